@@ -12,95 +12,114 @@ namespace {
 
 constexpr int kAmxRows = 16;
 
+FA_INLINE constexpr int slabs_for(int depth) { return ceil_div(depth, 2 * kAmxRows); }
+
 // g++ does not tell its optimiser which memory the tile instructions read.
 FA_INLINE void complete_stores(const void* to) { asm volatile("" : : "r"(to) : "memory"); }
+
+// Follows each tile instruction. While the core's other thread is busy, a load and a product take 33 ns back to back,
+// 22 ns with an allocation group of other instructions after each, and 16 ns if the first of those clears a tile
+// register. On an idle core they take 7 ns either way. Short no-ops would overflow the cache of decoded instructions.
+template <int kDeadRegister>
+FA_INLINE void space_out(bool alone) {
+  static_assert(kDeadRegister == 4 || kDeadRegister == 5);
+  if (kDeadRegister == 4) _tile_zero(4);
+  if (kDeadRegister == 5) _tile_zero(5);
+  if (alone) asm volatile(".rept 7; nopl 1(%rax); .endr");
+}
 
 // One patch of a product, whose depth is rounded up to 32. Only one at a time can be under way.
 template <bool kTall, bool kWide>
 class AmxPatch {
  public:
-  static constexpr int kStages = 16;
+  static constexpr int kStages = 32;
 
-  FA_INLINE AmxPatch(const LeftOperand& left, const RightOperand& right, const Destination& to, int depth)
-      : left_(left), right_(right), to_(to), slabs_(ceil_div(depth, 2 * kAmxRows)) {}
+  FA_INLINE AmxPatch(const LeftOperand& left, const RightOperand& right, const Destination& to)
+      : left_(left), right_(right), to_(to) {}
 
-  FA_INLINE void multiply() const {
+  FA_INLINE void multiply(int depth) const {
     begin();
-    for (int slab = 0; slab < slabs_; ++slab) add(slab);
+    for (int slab = 0; slab < slabs_for(depth); ++slab) {
+      FA_UNROLL
+      for (int step = 0; step < kSteps; ++step) add(slab, step, true);
+    }
     FA_UNROLL
-    for (int quarter = 0; quarter < 4; ++quarter) store(quarter);
+    for (int quarter = 0; quarter < 4; ++quarter) store(quarter, true);
   }
 
   // The same work in stages. The processor overlaps it with vector work only if the two are finely mixed.
+  template <int kSlabs>
   FA_INLINE void multiply_stage(int stage) const {
+    constexpr int kAdds = kSlabs * kSteps, kAll = kAdds + 4;
     if (stage == 0) begin();
-    if (stage >= 12) return store(stage - 12);
-    // Three stages take one slab, or two of a depth over 128.
-    static_assert(kMaxHeadDim <= 8 * 2 * kAmxRows);
-    const int share = ceil_div(slabs_, 4), slab = stage / 3 * share;
-    if (slab >= slabs_) return;
-    if (stage % 3 == 0) add_above(slab);
-    if (stage % 3 == 1) add_below(slab);
-    if (stage % 3 == 2 && share > 1 && slab + 1 < slabs_) add(slab + 1);
-  }
-
- private:
-  FA_INLINE float* result(int quarter) const {
-    return to_.floats + quarter / 2 * kAmxRows * to_.pitch + quarter % 2 * kLanes;
-  }
-
-  FA_INLINE void begin() const {
-    complete_stores(to_.floats);
-    if (to_.accumulate) {
-      const int64_t bytes = to_.pitch * sizeof(float);
-      _tile_loadd(0, result(0), bytes);
-      if (kWide) _tile_loadd(1, result(1), bytes);
-      if (kTall) _tile_loadd(2, result(2), bytes);
-      if (kTall && kWide) _tile_loadd(3, result(3), bytes);
-    } else {
-      _tile_zero(0);
-      if (kWide) _tile_zero(1);
-      if (kTall) _tile_zero(2);
-      if (kTall && kWide) _tile_zero(3);
+    const int end = ceil_div((stage + 1) * kAll, kStages);
+    FA_UNROLL
+    for (int at = ceil_div(stage * kAll, kStages); at < end; ++at) {
+      if (at < kAdds) add(at / kSteps, at % kSteps, at + 1 < end);
+      if (at >= kAdds) store(at - kAdds, at + 1 < end);
     }
   }
 
-  FA_INLINE void add(int slab) const {
-    add_above(slab);
-    if (kTall) add_below(slab);
-  }
+ private:
+  static constexpr int kSteps = 8;  // for each slab
 
-  FA_INLINE const float* left_of(int slab) const { return left_.words + slab * kAmxRows * left_.step_pitch; }
-  FA_INLINE int64_t left_bytes() const { return (left_.step_pitch == 1 ? left_.row_pitch : kLanes) * sizeof(float); }
+  FA_INLINE float* result(int quarter) const {
+    return to_.floats + quarter / 2 * kAmxRows * to_.pitch + quarter % 2 * kLanes;
+  }
+  FA_INLINE static bool exists(int quarter) { return (kTall || quarter < 2) && (kWide || quarter % 2 == 0); }
+
+  FA_INLINE void begin() const {
+    complete_stores(to_.floats);
+    const int64_t bytes = to_.pitch * sizeof(float);
+    if (to_.accumulate) {
+      FA_UNROLL
+      for (int quarter = 0; quarter < 4; ++quarter) {
+        if (!exists(quarter)) continue;
+        if (quarter == 0) _tile_loadd(0, result(0), bytes);
+        if (quarter == 1) _tile_loadd(1, result(1), bytes);
+        if (quarter == 2) _tile_loadd(2, result(2), bytes);
+        if (quarter == 3) _tile_loadd(3, result(3), bytes);
+        space_out<5>(true);
+      }
+    } else {
+      _tile_zero(0);
+      _tile_zero(1);
+      _tile_zero(2);
+      _tile_zero(3);
+    }
+  }
 
   // The left operand streams past, and should not displace the right one from the first cache.
-  FA_INLINE void add_above(int slab) const {
+  FA_INLINE void add(int slab, int step, bool alone) const {
+    constexpr int kQuarterServed[kSteps] = {0, 0, 0, 1, 1, 2, 2, 3};
+    if (!exists(kQuarterServed[step])) return;
+    const float* left = left_.words + slab * kAmxRows * left_.step_pitch;
     const float* right = right_.words + slab * kAmxRows * right_.pitch;
-    _tile_stream_loadd(4, left_of(slab), left_bytes());
-    _tile_loadd(6, right, right_.pitch * sizeof(float));
-    _tile_dpbf16ps(0, 4, 6);
-    if (kWide) _tile_loadd(7, right + kLanes, right_.pitch * sizeof(float));
-    if (kWide) _tile_dpbf16ps(1, 4, 7);
+    const int64_t left_bytes = (left_.step_pitch == 1 ? left_.row_pitch : kLanes) * sizeof(float);
+    if (step == 0) _tile_stream_loadd(4, left, left_bytes);
+    if (step == 1) _tile_loadd(6, right, right_.pitch * sizeof(float));
+    if (step == 2) _tile_dpbf16ps(0, 4, 6);
+    if (step == 3) _tile_loadd(7, right + kLanes, right_.pitch * sizeof(float));
+    if (step == 4) _tile_dpbf16ps(1, 4, 7);
+    if (step == 5) _tile_stream_loadd(5, left + kAmxRows * left_.row_pitch, left_bytes);
+    if (step == 6) _tile_dpbf16ps(2, 5, 6);
+    if (step == 7) _tile_dpbf16ps(3, 5, 7);
+    step >= 4 && step < 7 ? space_out<4>(alone) : space_out<5>(alone);
   }
 
-  FA_INLINE void add_below(int slab) const {
-    _tile_stream_loadd(5, left_of(slab) + kAmxRows * left_.row_pitch, left_bytes());
-    _tile_dpbf16ps(2, 5, 6);
-    if (kWide) _tile_dpbf16ps(3, 5, 7);
-  }
-
-  FA_INLINE void store(int quarter) const {
+  FA_INLINE void store(int quarter, bool alone) const {
+    if (!exists(quarter)) return;
     const int64_t bytes = to_.pitch * sizeof(float);
     if (quarter == 0) _tile_stored(0, result(0), bytes);
-    if (quarter == 1 && kWide) _tile_stored(1, result(1), bytes);
-    if (quarter == 2 && kTall) _tile_stored(2, result(2), bytes);
-    if (quarter == 3 && kTall && kWide) _tile_stored(3, result(3), bytes);
+    if (quarter == 1) _tile_stored(1, result(1), bytes);
+    if (quarter == 2) _tile_stored(2, result(2), bytes);
+    if (quarter == 3) _tile_stored(3, result(3), bytes);
+    space_out<5>(alone);
   }
 
   LeftOperand left_;
   RightOperand right_;
   Destination to_;
-  int slabs_;
 };
 
 struct AmxOperands : Bf16Operands {
@@ -108,9 +127,6 @@ struct AmxOperands : Bf16Operands {
   static_assert(kBlockKeys % kKeyStep == 0 && kMaxKeyStep % kKeyStep == 0);
   // Beside such quick products, staging a block of keys is costly.
   static constexpr int kTileRows = 512;
-  // A chunk of the forward pass's products is one patch.
-  using ChunkProduct = AmxPatch<true, true>;
-  static constexpr int kForwardRows = 2 * kLanes, kForwardKeys = 256, kChunkKeys = 32;
 
   // Gives the thread back as it was found: released, or with the shapes that another library believes to be loaded.
   class Registers {
@@ -159,10 +175,10 @@ FA_ONE_COPY void multiply<AmxOperands>(const LeftOperand& left, const RightOpera
       const RightOperand some_columns{right.words + column, right.pitch};
       const Destination patch{to.floats + row * to.pitch + column, to.pitch, to.accumulate};
       const bool tall = row + kAmxRows < rows, wide = column + kLanes < columns;
-      if (tall && wide) AmxPatch<true, true>(some_rows, some_columns, patch, depth).multiply();
-      if (tall && !wide) AmxPatch<true, false>(some_rows, some_columns, patch, depth).multiply();
-      if (!tall && wide) AmxPatch<false, true>(some_rows, some_columns, patch, depth).multiply();
-      if (!tall && !wide) AmxPatch<false, false>(some_rows, some_columns, patch, depth).multiply();
+      if (tall && wide) AmxPatch<true, true>(some_rows, some_columns, patch).multiply(depth);
+      if (tall && !wide) AmxPatch<true, false>(some_rows, some_columns, patch).multiply(depth);
+      if (!tall && wide) AmxPatch<false, true>(some_rows, some_columns, patch).multiply(depth);
+      if (!tall && !wide) AmxPatch<false, false>(some_rows, some_columns, patch).multiply(depth);
     }
   }
 }

@@ -15,7 +15,7 @@ inline Interval split_of(Interval keys, int split, int splits) {
   return overlap(keys, {edge(split) * kBlockKeys, edge(split + 1) * kBlockKeys});
 }
 
-template <class Operands>
+template <class Operands, class ForwardPass>
 void forward_tile(const Problem& problem, const Tile& tile, int split, int splits, PartialRow* partials,
                   void* scratch) {
   const Interval keys = split_of(keys_of_tile(problem, tile), split, splits);
@@ -23,7 +23,7 @@ void forward_tile(const Problem& problem, const Tile& tile, int split, int split
     static_cast<Decode*>(scratch)->run(problem, tile, keys, partials);
   } else {
     [[maybe_unused]] const typename Operands::Registers registers{};
-    static_cast<Forward<Operands>*>(scratch)->run(problem, tile, keys, partials);
+    static_cast<ForwardPass*>(scratch)->run(problem, tile, keys, partials);
   }
 }
 
@@ -33,12 +33,12 @@ void backward_tile(const Problem& problem, const Gradients& gradients, const Til
   static_cast<Backward<Operands>*>(scratch)->run(problem, gradients, tile, Share{}, sums);
 }
 
-template <class Operands>
+template <class Operands, class ForwardPass = Forward<Operands>>
 constexpr Kernels kernel_table() {
   return {Operands::kTileRows,
-          max_of(sizeof(Forward<Operands>), sizeof(Decode)),
+          max_of(sizeof(ForwardPass), sizeof(Decode)),
           sizeof(Backward<Operands>),
-          forward_tile<Operands>,
+          forward_tile<Operands, ForwardPass>,
           merge_splits,
           backward_tile<Operands>,
           store_key_sums};

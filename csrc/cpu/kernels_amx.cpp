@@ -2,10 +2,10 @@
 #include "cpu/kernels.h"
 
 #if defined(__AMX_BF16__)
-#include "cpu/amx.h"
+#include "cpu/amx_forward.h"
 #include "cpu/kernel_table.h"
 
-const fa::cpu::Kernels fa::cpu::kAmxKernels = kernel_table<AmxOperands>();
+const fa::cpu::Kernels fa::cpu::kAmxKernels = kernel_table<AmxOperands, AmxForward>();
 #else
 const fa::cpu::Kernels fa::cpu::kAmxKernels = {};
 #endif

@@ -19,8 +19,6 @@ struct NoQuantiser {
 // What the formats that are multiplied in vector registers have in common.
 struct VectorOperands {
   static constexpr int kTileRows = cpu::kTileRows;
-  // The forward pass's panels and blocks, and the keys whose scores it holds at once.
-  static constexpr int kForwardRows = kPanelRows, kForwardKeys = kBlockKeys, kChunkKeys = kBlockKeys;
   // Lives while a thread multiplies.
   struct Registers {};
 };
@@ -69,11 +67,22 @@ struct Bf16Operands : VectorOperands {
                                            __m512i(Words(values[0]) + 0x8000), __m512i(upper_halves)));
   }
 
+  // Rounds to nearest, ties to even, and takes any NaN.
+  FA_INLINE static Floats pack_results(Floats first, Floats second) {
+    const Ints order = lane_numbers() * 0x10001 + (kLanes << 16);
+    return Floats(_mm512_permutexvar_epi16(__m512i(order), __m512i(_mm512_cvtne2ps_pbh(second, first))));
+  }
+
+  // The first `count` elements of a vector: at least one.
+  FA_INLINE static __mmask32 leading(int count) { return ~0u >> max_of(2 * kLanes - count, 0); }
+  FA_INLINE static void store_leading(char* to, int count, Floats words) {
+    _mm512_mask_storeu_epi16(to, leading(count), __m512i(words));
+  }
+
   // Fills whole vectors, the last one's spare elements with zeros.
   FA_INLINE static void stage(const char* from, DType, int count, float* to) {
     for (int done = 0; done < count; done += 2 * kLanes) {
-      const __mmask32 live = ~0u >> max_of(2 * kLanes - (count - done), 0);
-      store(to + done / 2, from ? _mm512_maskz_loadu_epi16(live, from + 2 * done) : __m512i{});
+      store(to + done / 2, from ? _mm512_maskz_loadu_epi16(leading(count - done), from + 2 * done) : __m512i{});
     }
   }
 

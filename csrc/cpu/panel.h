@@ -76,17 +76,22 @@ struct Panel {
     return VectorScore::masked(scores, Ints{} + key, load<Ints>(key_begin + column), load<Ints>(key_end + column));
   }
 
+  // The addresses of the rows in a tensor shaped like q.
+  template <class Address>
+  FA_INLINE void locate(Strided tensor, DType dtype, Sequence sequence, Address* addresses) const {
+    for (int row = 0, end = rows; row < end; ++row) addresses[row] = place(row).in(tensor, dtype, sequence);
+  }
+
   // Fills `staged` with the rows of a tensor shaped like q, by column.
   template <class Operands>
   FA_ONE_COPY void gather(const Strided& tensor, DType dtype, const Sequence& sequence, int channels,
                           float* staged) const {
-    const int pitch = row_pitch(channels);
-    for (int row = 0; row < columns; ++row) {
-      if (row + kPrefetchRows < rows) {
-        prefetch(place(row + kPrefetchRows).in(tensor, dtype, sequence), channels * element_bytes(dtype));
-      }
-      Operands::stage(row < rows ? place(row).in(tensor, dtype, sequence) : nullptr, dtype, channels,
-                      staged + row * pitch);
+    const int pitch = row_pitch(channels), bytes = channels * element_bytes(dtype);
+    const char* from[kPanelRows];
+    locate(tensor, dtype, sequence, from);
+    for (int row = 0, live = rows, end = columns; row < end; ++row) {
+      if (row + kPrefetchRows < live) prefetch(from[row + kPrefetchRows], bytes);
+      Operands::stage(row < live ? from[row] : nullptr, dtype, channels, staged + row * pitch);
     }
   }
 

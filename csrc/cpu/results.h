@@ -7,15 +7,21 @@
 namespace fa::cpu {
 namespace {
 
-FA_ONE_COPY inline void write_row(const Problem& problem, const Sequence& sequence, QueryRow place, const float* values,
-                                  float offset, float sum) {
+// Returns the factor for the row's values.
+FA_INLINE float write_lse(const Problem& problem, const Sequence& sequence, QueryRow place, float offset, float sum) {
   const RowResult result = RowFinisher(problem, sequence.index, place.head)(offset, sum);
   *place.in(problem.lse, sequence) = result.lse;
+  return result.out_scale;
+}
+
+FA_ONE_COPY inline void write_row(const Problem& problem, const Sequence& sequence, QueryRow place, const float* values,
+                                  float offset, float sum) {
+  const float scale = write_lse(problem, sequence, place, offset, sum);
   char* out = place.in(problem.out, problem.dtype, sequence);
   if (sum == 0.f) {
     memset(out, 0, problem.head_dim_v * element_bytes(problem.dtype));
   } else {
-    store_row(values, problem.head_dim_v, result.out_scale, problem.dtype, out);
+    store_row(values, problem.head_dim_v, scale, problem.dtype, out);
   }
 }
 

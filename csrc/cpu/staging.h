@@ -38,44 +38,62 @@ inline Interval keys_of_tile(const Problem& problem, const Tile& tile) {
 // Rows that lie far apart defeat the processor's own prefetching.
 constexpr int kPrefetchRows = 12;
 
+// Into the second cache.
+FA_INLINE void prefetch_line(const char* at) { __builtin_prefetch(at, 0, 2); }
+
 FA_INLINE void prefetch(const char* row, int bytes) {
-  for (int done = 0; done < bytes; done += kLineFloats * sizeof(float)) __builtin_prefetch(row + done, 0, 2);
-  __builtin_prefetch(row + bytes - 1, 0, 2);
+  for (int done = 0; done < bytes; done += kLineFloats * sizeof(float)) prefetch_line(row + done);
+  prefetch_line(row + bytes - 1);
 }
 
-// Up to kKeys rows of K and of V, by column. Blocks start at multiples of kKeys, whatever the tile.
-template <class Operands, int kKeys = kBlockKeys>
-struct KeyBlock {
-  alignas(64) float k[kKeys * kMaxPitch];
-  alignas(64) float v[kKeys * kMaxPitch];
-  Interval keys;  // the rows held, from row 0 on
+struct KeyRows {
+  const char *k, *v;
+};
+
+FA_INLINE KeyRows key_rows(const Problem& problem, const Tile& tile, int key) {
+  const KeyPlace place = locate_key(problem.geometry, tile.sequence, key);
+  return {row_at(problem.k, problem.kv_dtype, place.batch, place.row, tile.head_k),
+          row_at(problem.v, problem.kv_dtype, place.batch, place.row, tile.head_k)};
+}
+
+// Some keys of one block. Blocks start at multiples of kKeys, whatever the tile.
+template <class Operands, int kKeys>
+struct BlockOfKeys {
+  Interval keys;  // those held, from row 0 on
 
   // A step of a product must hold the same keys in every tile. The keys that this adds are masked.
   FA_INLINE static Interval aligned(Interval keys) {
     return {keys.begin - keys.begin % Operands::kKeyStep, round_up(keys.end, Operands::kKeyStep)};
   }
 
-  // Reads no key outside `wanted`: those rows are zeros.
+  // Sets `keys`, and finds their rows and `beyond` more. No key outside `wanted` may be read: those get `absent`.
+  FA_INLINE void locate(const Problem& problem, const Tile& tile, int block, Interval wanted, int beyond,
+                        const char* absent, KeyRows* rows) {
+    const Interval held = keys = aligned(overlap(wanted, {block * kKeys, (block + 1) * kKeys}));
+    for (int key = held.begin; key < held.end + beyond; ++key) {
+      *rows++ = wanted.contains(key) ? key_rows(problem, tile, key) : KeyRows{absent, absent};
+    }
+  }
+};
+
+// A block's rows of K and of V, by column. Rows that are not wanted hold zeros.
+template <class Operands>
+struct KeyBlock : BlockOfKeys<Operands, kBlockKeys> {
+  alignas(64) float k[kBlockKeys * kMaxPitch];
+  alignas(64) float v[kBlockKeys * kMaxPitch];
+
   void stage(const Problem& problem, const Tile& tile, int block, Interval wanted) {
-    keys = aligned(overlap(wanted, {block * kKeys, (block + 1) * kKeys}));
     const DType dtype = problem.kv_dtype;
     const int dim = problem.head_dim, dim_v = problem.head_dim_v;
-    const char* k_rows[kKeys + kPrefetchRows];
-    const char* v_rows[kKeys + kPrefetchRows];
-    for (int row = 0; row < keys.size() + kPrefetchRows; ++row) {
-      k_rows[row] = v_rows[row] = nullptr;
-      if (!wanted.contains(keys.begin + row)) continue;
-      const KeyPlace place = locate_key(problem.geometry, tile.sequence, keys.begin + row);
-      k_rows[row] = row_at(problem.k, dtype, place.batch, place.row, tile.head_k);
-      v_rows[row] = row_at(problem.v, dtype, place.batch, place.row, tile.head_k);
-    }
-    for (int row = 0; row < keys.size(); ++row) {
-      if (k_rows[row + kPrefetchRows]) {
-        prefetch(k_rows[row + kPrefetchRows], dim * element_bytes(dtype));
-        prefetch(v_rows[row + kPrefetchRows], dim_v * element_bytes(dtype));
+    KeyRows rows[kBlockKeys + kPrefetchRows];
+    this->locate(problem, tile, block, wanted, kPrefetchRows, nullptr, rows);
+    for (int row = 0; row < this->keys.size(); ++row) {
+      if (const KeyRows ahead = rows[row + kPrefetchRows]; ahead.k) {
+        prefetch(ahead.k, dim * element_bytes(dtype));
+        prefetch(ahead.v, dim_v * element_bytes(dtype));
       }
-      Operands::stage(k_rows[row], dtype, dim, k + row * row_pitch(dim));
-      Operands::stage(v_rows[row], dtype, dim_v, v + row * row_pitch(dim_v));
+      Operands::stage(rows[row].k, dtype, dim, k + row * row_pitch(dim));
+      Operands::stage(rows[row].v, dtype, dim_v, v + row * row_pitch(dim_v));
     }
   }
 };

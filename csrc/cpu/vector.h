@@ -12,7 +12,7 @@
 
 #include "core/scalar_math.h"
 
-#define FA_UNROLL _Pragma("GCC unroll 16")
+#define FA_UNROLL _Pragma("GCC unroll 32")
 // For a large body with several callers, whose copies would only slow the build.
 #define FA_ONE_COPY __attribute__((noinline))
 
@@ -97,8 +97,8 @@ FA_INLINE Zipped zip(Floats a, Floats b) {
 #endif
 }
 
-// Moves 32-bit words unchanged, and spoils `square`.
-FA_INLINE void store_transposed(Floats (&square)[kLanes], float* to, int pitch) {
+// Moves 32-bit words unchanged.
+FA_INLINE void transpose(Floats (&square)[kLanes]) {
   FA_UNROLL
   for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
     Zipped pairs[kLanes / 2];
@@ -107,6 +107,11 @@ FA_INLINE void store_transposed(Floats (&square)[kLanes], float* to, int pitch) 
     FA_UNROLL
     for (int i = 0; i < kLanes; ++i) square[i] = i % 2 ? pairs[i / 2].high : pairs[i / 2].low;
   }
+}
+
+// Spoils `square`.
+FA_INLINE void store_transposed(Floats (&square)[kLanes], float* to, int pitch) {
+  transpose(square);
   FA_UNROLL
   for (int i = 0; i < kLanes; ++i) store(to + i * pitch, square[i]);
 }
@@ -174,6 +179,16 @@ constexpr float kLeastExponent = -80.f;
 FA_INLINE Floats exp2_weights(Floats x) {
   const Exponential parts = split_exp2(x);
   return x < kLeastExponent ? Floats{} : multiply_add(parts.power, parts.excess, parts.power);
+}
+
+// Within 2e-7, for a positive normal number. A NaN stays one.
+FA_INLINE Floats log2_of(Floats x) {
+  constexpr int kRootOfAHalf = 0x3f3504f3;
+  const Ints exponent = Ints(Words(x) - kRootOfAHalf) >> 23;
+  const Floats mantissa = Floats(Words(x) - (Words(exponent) << 23));
+  const Floats ratio = (mantissa - 1.f) / (mantissa + 1.f), square = ratio * ratio;
+  const Floats series = ((square * (1.f / 7) + 1.f / 5) * square + 1.f / 3) * square + 1.f;
+  return x == x ? to_floats(exponent) + series * ratio * (2 * kLog2e) : x;
 }
 
 // From e^2x - 1, which keeps its relative accuracy near zero.

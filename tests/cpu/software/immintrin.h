@@ -25,6 +25,8 @@ enum { _CMP_NLT_UQ = 5 };
 
 namespace software {
 
+using Halves = uint16_t __attribute__((vector_size(64)));
+
 template <class Vector, class Lane>
 static Vector lanes(uint32_t mask, Lane lane) {
   Vector result{};
@@ -32,6 +34,13 @@ static Vector lanes(uint32_t mask, Lane lane) {
     if (mask >> i & 1) result[i] = lane(i);
   }
   return result;
+}
+
+[[maybe_unused]] static __m512i unpack(__m512i a, __m512i b, int first) {
+  return lanes<__m512i>(~0u, [&](int i) {
+    const int from = i / 4 * 8 + first + i % 4;
+    return Halves(a)[from] | uint32_t{Halves(b)[from]} << 16;
+  });
 }
 
 static float flushed(float value) { return fabsf(value) < 0x1p-126f ? copysignf(0.f, value) : value; }
@@ -115,6 +124,26 @@ SOFTWARE __m512i _mm512_maskz_loadu_epi16(__mmask32 mask, const void* from) {
   }
   return result;
 }
+
+SOFTWARE void _mm512_mask_storeu_epi16(void* to, __mmask32 mask, __m512i x) {
+  for (int i = 0; i < 32; ++i) {
+    if (mask >> i & 1) memcpy(static_cast<char*>(to) + 2 * i, reinterpret_cast<const char*>(&x) + 2 * i, 2);
+  }
+}
+
+SOFTWARE __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
+  software::Halves result{};
+  for (int i = 0; i < 32; ++i)
+    result[i] = fa::narrow<fa::DType::kBf16>(software::flushed((i & 16 ? high : low)[i & 15]));
+  return __m512bh(result);
+}
+
+SOFTWARE __m512i _mm512_permutexvar_epi16(__m512i order, __m512i x) {
+  return __m512i(__builtin_shuffle(software::Halves(x), software::Halves(order)));
+}
+
+SOFTWARE __m512i _mm512_unpacklo_epi16(__m512i a, __m512i b) { return software::unpack(a, b, 0); }
+SOFTWARE __m512i _mm512_unpackhi_epi16(__m512i a, __m512i b) { return software::unpack(a, b, 4); }
 
 SOFTWARE __m512i _mm512_mask_shuffle_epi8(__m512i kept, uint64_t mask, __m512i a, __m512i b) {
   using Bytes = uint8_t __attribute__((vector_size(64)));
