@@ -12,13 +12,6 @@
 
 namespace fa::ampere {
 
-// The merge's launch slows the set-up of this kernel, so it is let in only once the first keys are in flight.
-FA_DEVICE void let_merge_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
 template <class Config>
 union DecodeMemory {
   using Stream = KeyStream<Config, kDecodeThreads>;
@@ -35,7 +28,8 @@ FA_DEVICE void attend_piece(const Problem& problem, const Split& split, const Pi
   constexpr int kBlockK = Config::kBlockK;
   const Interval keys = keys_of(problem, piece, kBlockK);
   typename DecodeMemory<Config>::Stream stream(problem, piece, keys, memory.stream);
-  let_merge_start();
+  // The merge's launch slows the set-up of this kernel, so it is let in only once the first keys are in flight.
+  let_next_kernel_start();
   const WarpRoles roles(piece.rows);
   WarpAttention<Config> warp(problem, piece, Mask(problem.window, piece.sequence), roles.first_row);
   // Loads return in order, so the queries go between the first tile and the others.
@@ -97,7 +91,7 @@ FA_DEVICE void attend_piece(const Problem& problem, const Split& split, const Pi
   const WarpRoles roles(kStepRows);
   WarpAttention<Config> warp(problem, piece, Mask(problem.window, piece.sequence), 0);
   warp.prepare_queries();
-  let_merge_start();
+  let_next_kernel_start();
 #pragma unroll 1
   for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
     const int key = tile * Config::kBlockK + roles.first_key;
@@ -132,7 +126,7 @@ __global__ __launch_bounds__(kRegisterShares<Config>* kDecodeThreads,
   }
   Share share(problem, split, kShape, blockIdx.x, memory.line);
   typename Memory::Ring ring(shared_address(memory.stages));
-  if (copies) return ring.fill(problem, split, share, let_merge_start);
+  if (copies) return ring.fill(problem, split, share, let_next_kernel_start);
   for (Piece piece; share.next(problem, split, piece);) attend_piece(problem, split, piece, memory, ring);
 }
 

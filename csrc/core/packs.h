@@ -116,11 +116,12 @@ struct ForwardPacks {
   PerRow<float> key_bias;  // MXFP4 only, by query head: mean(Q) . k[j], which centring took from Q's products
 };
 
-// All in E4M3. q and k by rows have the forward's bytes. By columns they are not rotated, so neither are dq and dk.
+// In E4M3. q and k by rows have the forward's bytes. By columns they are not rotated, so neither are dq and dk.
 struct BackwardPacks {
   PackFormat format;
   Pack q, k, v, dout;                       // by rows
   Pack q_columns, k_columns, dout_columns;  // dout's two packs share their values and scales
+  Pack k_wide;  // by rows, in bf16 and with no scales, in place of k_columns; null unless KernelInfo::wide_dq
   // For each packed query: backward_offset() of its LSE less its shift, and its delta. Filling has +inf and 0.
   PerRow<float> offset, delta;
 };

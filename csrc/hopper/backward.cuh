@@ -66,6 +66,7 @@ void launch_pass(const Problem& problem, const Gradients& gradients, const Group
   arguments.products_per_score = static_cast<float>(1.0 / (problem.scale * kLog2e));
   arguments.schedule.draws_first = true;
   if constexpr (Pass::kAddsDq) {
+    arguments.schedule.stagger(problem, Storage::ResidentLeft::kPanels * kPanelChannels, launch);
     arguments.dq_sums = dq_sums;
     arguments.dk = key_map(problem, gradients.dk, problem.head_dim, kKeys);
     arguments.dv = key_map(problem, gradients.dv, problem.head_dim_v, kKeys);
@@ -76,21 +77,17 @@ void launch_pass(const Problem& problem, const Gradients& gradients, const Group
 
 template <class Config>
 void launch_backward(const Problem& problem, const Gradients& gradients, const Launch& launch) {
-  // One allocation: the sums of dQ, a work counter for each pass, and the sums' counters.
   constexpr bool kSums = Config::kPasses == 1;
-  const int64_t floats = kSums ? dq_sum_floats(problem) : 0;
-  const int64_t pieces = kSums ? 2 * query_slots(problem.geometry, Config::kBlockQ).count() * problem.heads : 0;
-  const int counter_count = checked_grid(Config::kPasses + pieces, 1);
-  void* memory = launch.workspace->allocate((floats + counter_count) * sizeof(float));
-  uint32_t* counters = static_cast<uint32_t*>(memory) + floats;
   using KeyPass = Pass<Config, kSums ? Outputs::kAll : Outputs::kDkDv>;
   const int part_count = choose_part_count(problem, Config::kBlockQ, KeyPass::kResidentRows, launch.multiprocessors);
   const GroupParts parts = new_group_parts(problem, part_count, launch);
-  prepare_backward<Config>(problem, gradients, counters, counter_count, launch);
   if constexpr (kSums) {
-    launch_pass<KeyPass>(problem, gradients, parts, counters, launch,
-                         describe_dq_sums(problem, gradients.dq, memory, counters + 1));
+    const DqWorkspace workspace = new_dq_workspace(problem, gradients.dq, Config::kBlockQ, launch);
+    prepare_backward<Config>(problem, gradients, workspace.counters, workspace.counter_count, launch);
+    launch_pass<KeyPass>(problem, gradients, parts, workspace.counters, launch, workspace.sums);
   } else {
+    auto* counters = static_cast<uint32_t*>(launch.workspace->allocate(Config::kPasses * sizeof(uint32_t)));
+    prepare_backward<Config>(problem, gradients, counters, Config::kPasses, launch);
     launch_pass<KeyPass>(problem, gradients, parts, counters, launch);
     launch_pass<Pass<Config, Outputs::kDq>>(problem, gradients, {1}, counters + 1, launch);
   }

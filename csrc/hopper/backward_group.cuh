@@ -8,12 +8,6 @@
 
 namespace fa::hopper {
 
-struct BackwardStep {
-  const TileWork& work;
-  int head, first_column;
-  bool first, last;  // of the item
-};
-
 template <class Pass>
 struct BackwardGroup {
   using Config = typename Pass::Config;

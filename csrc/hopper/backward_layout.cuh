@@ -15,7 +15,7 @@
 #include "core/softmax.h"
 #include "hopper/backward_parts.cuh"
 #include "hopper/dq_sums.cuh"
-#include "hopper/work_queue.cuh"
+#include "hopper/staggered_schedule.cuh"
 
 namespace fa::hopper {
 
@@ -47,13 +47,19 @@ struct BackwardArguments {
   CUtensorMap resident_left, resident_right, streamed_left, streamed_right;
   Problem problem;
   Gradients gradients;
-  Schedule schedule;
+  StaggeredSchedule schedule;
   GroupParts parts;
   int group_size;            // the query heads of a part
   float products_per_score;  // 1 / (scale * log2(e))
   // Only for the pass that does everything.
   DqSums dq_sums;
   CUtensorMap dk, dv;
+};
+
+struct BackwardStep {
+  const TileWork& work;
+  int head, first_column;
+  bool first, last;  // of the item
 };
 
 // Tiles stream from the last to the first. With the keys resident, work.head is a KV head, and each tile streams by for

@@ -27,13 +27,25 @@ __global__ void open_backward_kernel(const Problem problem, const Gradients grad
   const WorkItem item = WorkOrder{query_slots(problem.geometry, kQueries), 1, 1, false}.locate(problem, blockIdx.x);
   const int first_query = item.tile * kQueries;
   if (!item.live || !Mask(problem.window, item.sequence).keys_of_any(first_query, kQueries).empty()) return;
-  const int rows = min(item.sequence.len_q - first_query, kQueries), pieces = problem.head_dim / 8;
+  const int rows = min(item.sequence.len_q - first_query, kQueries), size = element_bytes(problem.dtype);
+  const int pieces = problem.head_dim * size / 16;
   for (int head = 0; head < problem.heads; ++head) {
     for (int index = threadIdx.x; index < rows * pieces; index += blockDim.x) {
       const Origin origin = query_origin(item.sequence, first_query + index / pieces, head);
-      reinterpret_cast<uint4*>(gradients.dq.at<uint16_t>(origin.entry, origin.row, head))[index % pieces] = {};
+      uint8_t* row =
+          static_cast<uint8_t*>(gradients.dq.data) + gradients.dq.offset(origin.entry, origin.row, head) * size;
+      reinterpret_cast<uint4*>(row)[index % pieces] = {};
     }
   }
+}
+
+template <int kQueries>
+void open_backward(const Problem& problem, const Gradients& gradients, uint32_t* counters, int counter_count,
+                   int64_t deltas, bool zeroes_dq, const Launch& launch) {
+  constexpr int kThreads = 256;
+  const unsigned slots = checked_grid(query_slots(problem.geometry, kQueries).count(), kThreads);
+  open_backward_kernel<kQueries><<<slots, kThreads, 0, static_cast<cudaStream_t>(launch.stream)>>>(
+      problem, gradients, counters, counter_count, deltas, zeroes_dq);
 }
 
 // Eight lanes share a row. A warp takes a run of one head's rows, short enough for all its loads to be in flight.
@@ -115,14 +127,12 @@ template <class Config>
 void prepare_backward(const Problem& problem, const Gradients& gradients, uint32_t* counters, int counter_count,
                       const Launch& launch) {
   using Runs = DeltaRuns<Config::kHeadDimV>;
-  constexpr int kOpenThreads = 256;
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   const Extents extents = query_extents(problem, 0);
   const int64_t pairs = int64_t{extents.entries} * extents.heads;
   const unsigned runs = checked_grid(pairs * ceil_div(extents.rows, Runs::kRows), 1);
-  const unsigned slots = checked_grid(query_slots(problem.geometry, Config::kBlockQ).count(), kOpenThreads);
-  open_backward_kernel<Config::kBlockQ><<<slots, kOpenThreads, 0, stream>>>(problem, gradients, counters, counter_count,
-                                                                            pairs * extents.rows, Config::kPasses == 1);
+  open_backward<Config::kBlockQ>(problem, gradients, counters, counter_count, pairs * extents.rows,
+                                 Config::kPasses == 1, launch);
   const int blocks = min_of<int>(ceil_div<unsigned>(runs, Runs::kWarps), ceil_div(launch.multiprocessors, 4));
   delta_kernel<Config::kDType, Config::kHeadDimV><<<blocks, Runs::kThreads, 0, stream>>>(problem, gradients, runs);
   check_launch("preparing the backward pass");

@@ -5,19 +5,16 @@
 // blocks draw those first, so every wait ends.
 #pragma once
 
+#include "hopper/dq_piece.cuh"
 #include "hopper/staged_rows.cuh"
 #include "hopper/work_queue.cuh"
 
 namespace fa::hopper {
 
-// 64 queries x 64 channels: two panels of floats, or one of rounded values.
-using DqPiece = Tile<kGroupRows, 2 * kPanelChannels>;
-constexpr int kPanelFloats = kPanelRowBytes / sizeof(float);
-
 struct DqSums {
   CUtensorMap dq_map, sums_map;
   Strided sums;        // fp32, not yet scaled; each 8 channels lie in the order 0 2 4 6 1 3 5 7
-  uint32_t* counters;  // (query tile slot, head, piece)
+  uint32_t* counters;  // (query tile slot, head, warpgroup)
 };
 
 // Passes a piece from the warp that writes it out to its consumer warpgroup, and back.
@@ -39,7 +36,8 @@ struct DqPlace {
 };
 
 // A key tile, and its share in the sums.
-struct KeyTileWork : TileWork {
+template <class Work>
+struct WithDqShare : Work {
   DqPlace place;
   int summed_queries;   // the sequence's length, or 0 if no query sees these keys
   int lowest;           // Mask::lowest
@@ -47,6 +45,8 @@ struct KeyTileWork : TileWork {
 
   template <int kQueries, int kKeys>
   FA_DEVICE void join_sums(const Problem& problem) {
+    const Sequence& sequence = this->sequence;
+    const int first_row = this->first_row;
     const Mask mask(problem.window, sequence);
     const Interval earlier = first_row > 0 ? mask.queries_of_any(first_row - kKeys, kKeys) : Interval{};
     const Interval later = mask.queries_of_any(first_row + kKeys, kKeys);
@@ -57,110 +57,80 @@ struct KeyTileWork : TileWork {
   }
 };
 
-// A consumer warp's 16 rows of a piece. stmatrix and ldmatrix move floats as if they were pairs.
-class DqRows {
- public:
-  using Part = Accumulator[kPanelChannels / 8];
-
-  FA_DEVICE DqRows(DqPiece& piece, int first_row) : piece_(piece), first_row_(first_row) {
-    const int lane = fresh_lane_index();
-    floats_ = piece.piece_address(first_row + lane % 8 + lane / 16 * 8, lane / 8 % 2);
-  }
-
-  FA_DEVICE void store(const Part& part) const {
-#pragma unroll
-    for (int block = 0; block < kPanelChannels / 8; ++block) {
-      const auto word = [&](int index) { return __float_as_uint(part[block].value[index]); };
-      store_matrices(piece_.further(floats_, 2 * block), word(0), word(1), word(2), word(3));
-    }
-  }
-
-  // Stores the rounded sum of `part` and, unless it is alone, of what the piece holds.
-  template <DType kDType>
-  FA_DEVICE void finish(const Part& part, bool alone, float scale) const {
-    Fragment rounded[kPanelChannels / 16];
-#pragma unroll
-    for (int step = 0; step < kPanelChannels / 16; ++step) {
-      Accumulator sums[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const Fragment earlier = load_matrices(piece_.further(floats_, 2 * (2 * step + i)));
-#pragma unroll
-        for (int index = 0; index < 4; ++index) {
-          sums[i].value[index] = part[2 * step + i].value[index];
-          if (!alone) sums[i].value[index] += __uint_as_float(earlier.word[index]);
-          sums[i].value[index] *= scale;
-        }
-      }
-      rounded[step] = pack<kDType>(sums[0], sums[1]);
-    }
-    __syncwarp();
-    const int lane = fresh_lane_index();
-    const uint32_t first = piece_.piece_address(first_row_ + lane % 16, lane / 16);
-#pragma unroll
-    for (int step = 0; step < kPanelChannels / 16; ++step) {
-      const uint32_t* word = rounded[step].word;
-      store_matrices(piece_.further(first, 2 * step), word[0], word[1], word[2], word[3]);
-    }
-  }
-
- private:
-  DqPiece& piece_;
-  const int first_row_;
-  uint32_t floats_;
-};
+using KeyTileWork = WithDqShare<TileWork>;
 
 // A producer warp, which serves one consumer warpgroup.
-template <int kQueries, int kKeys>
+template <int kQueries, int kKeys, int kParts = 1, bool kMayWriteFloats = false>
 class DqWriter {
  public:
   FA_DEVICE DqWriter(const Problem& problem, const Gradients& gradients, const DqSums& sums, DqPiece& piece,
                      DqHandover& handover)
       : problem_(problem), gradients_(gradients), sums_(sums), piece_(piece), handover_(handover) {}
 
-  // Sees one step's piece through. It is the tile's piece `number`, and starts at `row` and `channel` of it.
-  FA_DEVICE void take(const KeyTileWork& work, int head, int first_query, int number, int row, int channel) {
-    const int rows = min(work.summed_queries - first_query - row, kGroupRows);
+  // Sees a warpgroup's share of a query tile through: kParts pieces, one below the other, from `row` and `channel` on.
+  template <class Work>
+  FA_DEVICE void take(const Work& work, int head, int first_query, int group, int row, int channel) {
+    const int rows = work.summed_queries - first_query - row;
     const int panels = min(ceil_div(problem_.head_dim, kPanelFloats) - channel / kPanelFloats, 2);
     const bool live = rows > 0 && panels > 0;
     const bool first = work.place.is_first(first_query), last = work.place.is_last(first_query);
     const bool loads = live && last && !first;
     if (!loads) handover_.offered.arrive_as_warp();
     const uint32_t slot = work.first_slot + static_cast<uint32_t>(first_query) / kQueries;
-    const int counter = 2 * (slot * problem_.heads + head) + number;
+    const int counter = 2 * (slot * problem_.heads + head) + group;
     const uint32_t first_key = max(first_query + work.lowest, 0);
     const uint32_t earlier_tiles = static_cast<uint32_t>(work.first_row) / kKeys - first_key / kKeys;
     meet_other_blocks(counter, !live || first ? 0 : last || gradients_.deterministic ? earlier_tiles : 1);
-    if (!live) return wait_for_consumers();
-    if (!last) unannounced_ = counter;
+    if (live && !last) unannounced_ = counter;
+#pragma unroll 1
+    for (int skipped = 0; skipped < kParts * kGroupRows; skipped += kGroupRows) {
+      const bool has_rows = live && rows > skipped;
+      if (skipped > 0 && !(loads && has_rows)) handover_.offered.arrive_as_warp();
+      if (has_rows) {
+        move_piece(work.sequence, head, first_query + row + skipped, min(rows - skipped, kGroupRows), channel, panels,
+                   first, last);
+      } else {
+        wait_for_consumers();
+      }
+    }
+  }
 
-    const auto origin = [&] { return query_origin(work.sequence, first_query + row, head); };  // holds no registers
+  FA_DEVICE void end_item() { meet_other_blocks(0, 0); }
+
+ private:
+  FA_DEVICE void move_piece(const Sequence& sequence, int head, int first_row, int rows, int channel, int panels,
+                            bool first, bool last) {
+    const auto origin = [&] { return query_origin(sequence, first_row, head); };  // holds no registers
     const auto for_each_panel = [&](auto visit) {
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) visit(panel, channel + panel * kPanelFloats);
     };
-    if (loads && elected()) {
+    if (last && !first && elected()) {
       handover_.offered.arrive_expecting(panels * DqPiece::kPanelBytes);
       for_each_panel([&](int panel, int from) {
         load_box(piece_.address(panel), sums_.sums_map, from, origin(), handover_.offered);
       });
     }
     wait_for_consumers();
+    const bool rounded = last && !(kMayWriteFloats && problem_.dtype == DType::kFp32);
     // The rows after a ragged sequence belong to the next one. They may receive zeros, and must not be overwritten.
     if (rows < kGroupRows && problem_.geometry.cu_seqlens_q) {
-      if (last) return copy_panel<uint16_t>(0, gradients_.dq, origin(), channel, rows);
-      if (first)
-        return for_each_panel([&](int panel, int from) { copy_panel<float>(panel, sums_.sums, origin(), from, rows); });
+      if (rounded) return copy_panel<uint16_t>(0, gradients_.dq, origin(), channel, rows);
+      if (first || last) {
+        const Strided& tensor = kMayWriteFloats && last ? gradients_.dq : sums_.sums;
+        return for_each_panel([&](int panel, int from) { copy_panel<float>(panel, tensor, origin(), from, rows); });
+      }
       piece_.zero_rows(rows, kGroupRows, fresh_lane_index(), kWarpSize);
       __syncwarp();
     }
     if (elected()) {
       // On the consumers' side of the barrier, this fence would stall them until their stores had landed.
       fence_for_async_readers();
-      if (last) {
+      if (rounded) {
         store_box(sums_.dq_map, piece_.address(), channel, origin());
-      } else if (first) {
-        for_each_panel([&](int panel, int from) { store_box(sums_.sums_map, piece_.address(panel), from, origin()); });
+      } else if (first || last) {
+        const CUtensorMap& map = kMayWriteFloats && last ? sums_.dq_map : sums_.sums_map;
+        for_each_panel([&](int panel, int from) { store_box(map, piece_.address(panel), from, origin()); });
       } else {
         for_each_panel([&](int panel, int from) { add_box(sums_.sums_map, piece_.address(panel), from, origin()); });
       }
@@ -170,9 +140,6 @@ class DqWriter {
     __syncwarp();
   }
 
-  FA_DEVICE void end_item() { meet_other_blocks(0, 0); }
-
- private:
   FA_DEVICE void wait_for_consumers() {
     handover_.staged.wait(parity_);
     parity_ ^= 1;
@@ -221,17 +188,25 @@ class DqWriter {
   bool patient_ = true;
 };
 
-inline int64_t dq_sum_floats(const Problem& problem) {
-  const Extents extents = query_extents(problem, round_up(problem.head_dim, kPanelFloats));
-  return int64_t{extents.entries} * extents.heads * extents.rows * extents.channels;
-}
+// One allocation: the sums, a work counter for the pass, and the sums' counters. open_backward() clears the counters.
+struct DqWorkspace {
+  DqSums sums;
+  uint32_t* counters;
+  int counter_count;
+};
 
-// `memory` has room for dq_sum_floats(problem).
-inline DqSums describe_dq_sums(const Problem& problem, const Strided& dq, void* memory, uint32_t* counters) {
-  const int64_t width = round_up(problem.head_dim, kPanelFloats), head_stride = width * problem.geometry.rows_q;
-  const Strided sums{memory, head_stride * problem.heads, width, head_stride};
-  return {query_map(problem, dq, problem.head_dim, kGroupRows),
-          make_tensor_map(sums, sizeof(float), query_extents(problem, problem.head_dim), kGroupRows), sums, counters};
+inline DqWorkspace new_dq_workspace(const Problem& problem, const Strided& dq, int block_q, const Launch& launch) {
+  const Extents extents = query_extents(problem, problem.head_dim);
+  const int64_t width = round_up(problem.head_dim, kPanelFloats), head_stride = width * extents.rows;
+  const int64_t entry_stride = head_stride * extents.heads, floats = entry_stride * extents.entries;
+  const int counter_count = checked_grid(1 + 2 * query_slots(problem.geometry, block_q).count() * problem.heads, 1);
+  void* memory = launch.workspace->allocate((floats + counter_count) * sizeof(float));
+  uint32_t* counters = static_cast<uint32_t*>(memory) + floats;
+  const Strided sums{memory, entry_stride, width, head_stride};
+  return {{make_tensor_map(dq, element_bytes(problem.dtype), extents, kGroupRows),
+           make_tensor_map(sums, sizeof(float), extents, kGroupRows), sums, counters + 1},
+          counters,
+          counter_count};
 }
 
 }  // namespace fa::hopper

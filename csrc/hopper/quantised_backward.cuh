@@ -1,8 +1,11 @@
-// The FP8 backward kernel, and the passes that make up an instance: one for dK and dV, or one each where they do not
-// fit in registers together, and one for dQ. No two blocks add to the same row, so the results are deterministic.
-// No pass reads what another writes, so each starts on the multiprocessors that the one before it has left.
+// The FP8 backward kernel, and the passes that make up an instance. The results are always deterministic.
+//
+// At width 128 one pass does everything, and its key tiles add to dQ in order. Otherwise there is one for dK and dV, or
+// one each where they do not fit in registers together, and one for dQ. None of those reads what another writes, so
+// each starts on the multiprocessors that the one before it has left.
 #pragma once
 
+#include "hopper/backward_prepare.cuh"
 #include "hopper/quantised_backward_consumer.cuh"
 #include "hopper/quantised_backward_producer.cuh"
 #include "nvidia/launch.cuh"
@@ -13,7 +16,7 @@ template <class Pass>
 __global__ __launch_bounds__(QuantisedBackwardStorage<Pass>::kThreads, 1) void quantised_backward_kernel(
     const __grid_constant__ QuantisedBackwardArguments arguments) {
   using Storage = QuantisedBackwardStorage<Pass>;
-  if (Pass::kKeysResident) let_next_kernel_start();
+  if (Pass::kKeysResident && !Pass::kAddsDq) let_next_kernel_start();
   run_roles<Storage>(
       [&](Storage& shared, int warp) { QuantisedBackwardProducer<Pass>(arguments, shared).run(warp); },
       [&](Storage& shared, int warp) { QuantisedBackwardConsumer<Pass>(arguments, shared, warp).run(); });
@@ -21,7 +24,7 @@ __global__ __launch_bounds__(QuantisedBackwardStorage<Pass>::kThreads, 1) void q
 
 template <class Pass>
 void launch_quantised_pass(const Problem& problem, const Gradients& gradients, const BackwardPacks& packs,
-                           uint32_t* work_counter, const Launch& launch) {
+                           uint32_t* work_counter, const Launch& launch, const DqSums& dq_sums = {}) {
   using Storage = QuantisedBackwardStorage<Pass>;
   constexpr bool kKeysResident = Pass::kKeysResident;
   const int resident_heads = kKeysResident ? problem.heads_k : problem.heads;
@@ -34,10 +37,12 @@ void launch_quantised_pass(const Problem& problem, const Gradients& gradients, c
   };
   const auto columns = [&](const Pack& pack) { return MappedPack{map_by_columns(pack, streamed_heads), pack}; };
   const MappedPack left_columns = columns(kKeysResident ? packs.q_columns : packs.k_columns);
+  // As in backward.cuh, key tiles that add in order want more heads together.
+  const int64_t cache_bytes = cache_share(launch) * (Pass::kAddsDq ? 3 : 1);
   WorkOrder order =
-      (kKeysResident ? key_tile_order : query_tile_order)(in_bytes(problem), Pass::kResidentRows, cache_share(launch));
+      (kKeysResident ? key_tile_order : query_tile_order)(in_bytes(problem), Pass::kResidentRows, cache_bytes);
   if (order.count() == 0) return;
-  if (uneven_work(problem) && !kKeysResident) order.end_evenly(launch.multiprocessors);
+  if (uneven_work(problem) && (Pass::kAddsDq || !kKeysResident)) order.end_evenly(launch.multiprocessors);
   QuantisedBackwardArguments arguments{resident(kKeysResident ? packs.k : packs.q),
                                        resident(kKeysResident ? packs.v : packs.dout),
                                        streamed(kKeysResident ? packs.q : packs.k),
@@ -50,6 +55,12 @@ void launch_quantised_pass(const Problem& problem, const Gradients& gradients, c
                                        gradients,
                                        {order, work_counter}};
   arguments.schedule.draws_first = true;
+  if constexpr (Pass::kAddsDq) {
+    arguments.wide_keys = map_by_rows(packs.k_wide, problem.heads_k, Pass::kResidentRows);
+    arguments.schedule.stagger(problem, Pass::kWidth, launch);
+    arguments.dq_sums = dq_sums;
+    arguments.gradients.deterministic = true;
+  }
   constexpr bool kFollowsAPass = !Pass::kWritesDv;
   launch_kernel<quantised_backward_kernel<Pass>, Storage::kThreads, sizeof(Storage), kFollowsAPass>(
       "the FP8 backward kernel", arguments.schedule.blocks(launch), launch, arguments);
@@ -58,14 +69,21 @@ void launch_quantised_pass(const Problem& problem, const Gradients& gradients, c
 template <class Config>
 void launch_quantised_backward(const Problem& problem, const Gradients& gradients, const BackwardPacks& packs,
                                const Launch& launch) {
-  uint32_t* counters = new_counters(Config::kPasses, launch);
-  if constexpr (Config::kPasses == 2) {
-    launch_quantised_pass<QuantisedPass<Config, Outputs::kDkDv>>(problem, gradients, packs, counters + 1, launch);
+  if constexpr (Config::kPasses == 1) {
+    const DqWorkspace workspace = new_dq_workspace(problem, gradients.dq, kPackRows, launch);
+    open_backward<kPackRows>(problem, gradients, workspace.counters, workspace.counter_count, 0, true, launch);
+    launch_quantised_pass<QuantisedPass<Config, Outputs::kAll>>(problem, gradients, packs, workspace.counters, launch,
+                                                                workspace.sums);
   } else {
-    launch_quantised_pass<QuantisedPass<Config, Outputs::kDv>>(problem, gradients, packs, counters + 2, launch);
-    launch_quantised_pass<QuantisedPass<Config, Outputs::kDk>>(problem, gradients, packs, counters + 1, launch);
+    uint32_t* counters = new_counters(Config::kPasses, launch);
+    if constexpr (Config::kPasses == 2) {
+      launch_quantised_pass<QuantisedPass<Config, Outputs::kDkDv>>(problem, gradients, packs, counters + 1, launch);
+    } else {
+      launch_quantised_pass<QuantisedPass<Config, Outputs::kDv>>(problem, gradients, packs, counters + 2, launch);
+      launch_quantised_pass<QuantisedPass<Config, Outputs::kDk>>(problem, gradients, packs, counters + 1, launch);
+    }
+    launch_quantised_pass<QuantisedPass<Config, Outputs::kDq>>(problem, gradients, packs, counters, launch);
   }
-  launch_quantised_pass<QuantisedPass<Config, Outputs::kDq>>(problem, gradients, packs, counters, launch);
 }
 
 }  // namespace fa::hopper

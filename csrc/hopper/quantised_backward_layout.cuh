@@ -14,12 +14,14 @@ template <class ConfigType, Outputs kOutputs>
 struct QuantisedPass {
   using Config = ConfigType;
   static constexpr bool kKeysResident = kOutputs != Outputs::kDq;
+  static constexpr bool kAddsDq = kOutputs == Outputs::kAll;
   static constexpr bool kNeedsDs = kOutputs != Outputs::kDv;
   static constexpr bool kWritesDv = kKeysResident && kOutputs != Outputs::kDk;
   static constexpr int kStreamedRows = kPackRows;
   static constexpr int kWidth = Config::kHeadDim;
   static constexpr int kGroups = kKeysResident ? 2 : Config::kDqGroups, kResidentRows = kGroups * kGroupRows;
-  static_assert(kOutputs != Outputs::kAll && Config::kHeadDimV == kWidth);
+  using Work = std::conditional_t<kAddsDq, WithDqShare<PackedWork>, PackedWork>;
+  static_assert(Config::kHeadDimV == kWidth && (!kAddsDq || kWidth == 2 * kPanelChannels));
 };
 
 constexpr int kStepRows = kScaleRows;
@@ -36,7 +38,10 @@ struct QuantisedBackwardArguments {
   PerRow<float> offset, delta;
   Problem problem;
   Gradients gradients;
-  Schedule schedule;
+  StaggeredSchedule schedule;
+  // Only for the pass that does everything.
+  CUtensorMap wide_keys;
+  DqSums dq_sums;
 };
 
 // The scales of a warpgroup's four products in one step. A plain kernel's `score` leads to log2 units.
@@ -56,10 +61,22 @@ struct QuantisedBackwardStorage {
   static constexpr int kSides = 1 + Pass::kNeedsDs;               // left, then right
   static constexpr int kSums = Pass::kNeedsDs + Pass::kWritesDv;  // dK or dQ, then dV
 
+  struct DqTiles {
+    Tile<Pass::kResidentRows, Pass::kWidth> keys;
+    Tile<Pass::kResidentRows, kStepRows> ds[2];
+    DqPiece pieces[kGroups];
+  };
+  struct DqBarriers {
+    Ring<1> key_ring;
+    Barrier exchanged;  // every warp has stored a step's dS, and has ended its dQ of the step before
+    DqHandover handover[kGroups];
+  };
+
   // Tiles get 224 KB. Two stages of each stream come first, then a second resident one, then more steps by rows.
   static constexpr int kColumnStages = 2;
   static constexpr int kResidentBytes = kSides * ResidentTile::kBytes, kStepBytes = kSides * RowTile::kBytes;
-  static constexpr int kSpareBytes = 224 * 1024 - kColumnStages * kSums * ColumnTile::kBytes;
+  static constexpr int kSpareBytes =
+      224 * 1024 - kColumnStages * kSums * ColumnTile::kBytes - Pass::kAddsDq * sizeof(DqTiles);
   static constexpr int kResidentStages = 2 * (kResidentBytes + kStepBytes) <= kSpareBytes ? 2 : 1;
   static constexpr int kStepStages = min_of((kSpareBytes - kResidentStages * kResidentBytes) / kStepBytes, 4);
 
@@ -71,16 +88,26 @@ struct QuantisedBackwardStorage {
   ResidentTile resident[kResidentStages][kSides];
   RowTile rows[kStepStages][kSides];
   ColumnTile columns[kColumnStages][kSums];
+  PresentIf<Pass::kAddsDq, DqTiles> dq;
   StepTerms terms[kStepStages];
+  DqBarriers dq_barriers;
   Ring<kResidentStages> resident_ring;
   Ring<kStepStages> step_ring;
   Ring<kColumnStages> column_ring;
-  WorkQueue<PackedWork> queue;
+  WorkQueue<typename Pass::Work> queue;
+
+  // Counts steps. Every ring's cursor repeats after 24.
+  FA_DEVICE static uint32_t step_after(uint32_t step) { return kStepStages == 3 && step == 23 ? 0 : step + 1; }
 
   FA_DEVICE void init() {
     resident_ring.init(1, kConsumerWarps);
     step_ring.init(2, kConsumerWarps);
     column_ring.init(1, kConsumerWarps);
+    if constexpr (Pass::kAddsDq) {
+      dq_barriers.key_ring.init(1, kConsumerWarps);
+      dq_barriers.exchanged.init(kConsumerWarps);
+      for (DqHandover& handover : dq_barriers.handover) handover.init();
+    }
     queue.init();
   }
 };

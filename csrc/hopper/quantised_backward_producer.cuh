@@ -1,5 +1,5 @@
 // The FP8 backward kernel's producer warpgroup: one warp schedules work and loads the resident tiles, one streams tiles
-// by rows with their terms and scales, and one streams tiles by columns.
+// with their terms and scales, and two may take the consumers' pieces of dQ to memory.
 #pragma once
 
 #include "hopper/quantised_backward_layout.cuh"
@@ -16,11 +16,12 @@ class QuantisedBackwardProducer {
       : arguments_(arguments), problem_(arguments.problem), shared_(shared) {}
 
   FA_DEVICE void run(int warp) {
-    if (warp == 1) {
-      stream_rows();
-    } else if (elected()) {
-      if (warp == 0) schedule();
-      if (warp == 2) stream_columns();
+    if (warp == 0) {
+      if (elected()) schedule();
+    } else if (warp == 1) {
+      stream();
+    } else if constexpr (Pass::kAddsDq) {
+      write_dq(warp - 2);
     }
   }
 
@@ -30,17 +31,29 @@ class QuantisedBackwardProducer {
   }
 
   FA_DEVICE void schedule() {
-    Cursor<Storage::kResidentStages> at;
-    const auto describe = [&](PackedWork& work) {
+    uint32_t items = 0;
+    const auto describe = [&](typename Pass::Work& work) {
       const Mask mask(problem_.window, work.sequence);
       work.stream_packs(kKeysResident ? mask.queries_of_any(work.first_row, Pass::kResidentRows)
                                       : mask.keys_of_any(work.first_row, Pass::kResidentRows),
                         problem_.geometry, nullptr);
+      if constexpr (Pass::kAddsDq) work.template join_sums<kPackRows, Pass::kResidentRows>(problem_);
     };
     const auto load = [&](const PackedWork& work) {
-      fetch_sides(shared_.resident[at.stage], arguments_.resident_left, arguments_.resident_right,
-                  origin_by_rows(resident_row(work), work.head), shared_.resident_ring.wait_until_free(at));
-      at.advance();
+      const auto at = Cursor<Storage::kResidentStages>::after(items);
+      const Origin origin = origin_by_rows(resident_row(work), work.head);
+      if constexpr (Pass::kAddsDq) {
+        prefetch_tile<typename Storage::ResidentTile>(arguments_.resident_left.map, origin);
+        prefetch_tile<typename Storage::ResidentTile>(arguments_.resident_right.map, origin);
+        prefetch_tile<decltype(shared_.dq.keys)>(arguments_.wide_keys, origin);
+      }
+      fetch_sides(shared_.resident[at.stage], arguments_.resident_left, arguments_.resident_right, origin,
+                  shared_.resident_ring.wait_until_free(at));
+      if constexpr (Pass::kAddsDq) {
+        fetch_tile(shared_.dq.keys, arguments_.wide_keys, origin,
+                   shared_.dq_barriers.key_ring.wait_until_free(Cursor<1>::after(items)));
+      }
+      ++items;
     };
     shared_.queue.run_scheduler(arguments_.schedule, problem_, describe, load);
     // The stream must not go on before the passes that this one has overtaken end.
@@ -66,23 +79,8 @@ class QuantisedBackwardProducer {
     });
   }
 
-  FA_DEVICE void stream_columns() {
-    Cursor<Storage::kColumnStages> at;
-    for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
-      const PackedWork& work = shared_.queue[number];
-      const int64_t tiles = int64_t{work.tiles} * (kKeysResident ? problem_.group_size() : 1);
-      int64_t until_asking = max_of<int64_t>(tiles - shared_.queue.kLeadTiles, 0);
-      for_each_tile(work, [&](int head, int row) {
-        if (until_asking-- == 0) shared_.queue.ask_for_more();
-        fetch_sides(shared_.columns[at.stage], Pass::kNeedsDs ? arguments_.left_columns : arguments_.right_columns,
-                    arguments_.right_columns, origin_by_columns(row, head), shared_.column_ring.wait_until_free(at));
-        at.advance();
-      });
-    }
-  }
-
   // Lane 4 g + i works out field i of warpgroup g's StepScales: a streamed scale, for S and dP times a resident one.
-  FA_DEVICE void stream_rows() {
+  FA_DEVICE void stream() {
     const int field = lane_index() % 4, group = lane_index() / 4 % Storage::kGroups;
     const Pack& streamed = (field == 0   ? arguments_.streamed_left
                             : field == 1 ? arguments_.streamed_right
@@ -90,19 +88,33 @@ class QuantisedBackwardProducer {
                                          : arguments_.right_columns)
                                .pack;
     const Pack& resident = (field == 0 ? arguments_.resident_left : arguments_.resident_right).pack;
-    Cursor<Storage::kStepStages> at;
+    uint32_t steps = 0;
     for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
       const PackedWork& work = shared_.queue[number];
       float factor = field == 0 && !Pass::Config::kGeneral ? problem_.scale * kLog2e : 1.f;
       // A third warpgroup's rows may lie past the end of the pack.
       const int own_row = min(resident_row(work) + group * kGroupRows, resident.rows - 1);
       if (field < 2 && work.has_packs()) factor *= *resident.scale_at(work.head, own_row);
+      const int64_t tiles = int64_t{work.tiles} * (kKeysResident ? problem_.group_size() : 1);
+      int until_asking = static_cast<int>(clamp_to<int64_t>(tiles - shared_.queue.kLeadTiles, 0, INT32_MAX));
       for_each_tile(work, [&](int head, int first_row) {
+        if (until_asking-- == 0 && elected()) shared_.queue.ask_for_more();
 #pragma unroll 1
-        for (int row = first_row; row < first_row + kPackRows; row += kStepRows, at.advance()) {
-          fetch_step(work, head, row, factor * (work.has_packs() ? *streamed.scale_at(head, row) : 1.f), at);
+        for (int row = first_row; row < first_row + kPackRows; row += kStepRows) {
+          fetch_step(work, head, row, factor * (work.has_packs() ? *streamed.scale_at(head, row) : 1.f),
+                     Cursor<Storage::kStepStages>::after(steps));
+          if (row == first_row) fetch_columns(head, row, Cursor<Storage::kColumnStages>::after(steps / kStepsPerTile));
+          steps = Storage::step_after(steps);
         }
       });
+    }
+  }
+
+  FA_DEVICE void fetch_columns(int head, int row, const Cursor<Storage::kColumnStages>& at) {
+    Barrier& filled = shared_.column_ring.wait_until_free(at);
+    if (elected()) {
+      fetch_sides(shared_.columns[at.stage], Pass::kNeedsDs ? arguments_.left_columns : arguments_.right_columns,
+                  arguments_.right_columns, origin_by_columns(row, head), filled);
     }
   }
 
@@ -129,6 +141,19 @@ class QuantisedBackwardProducer {
     }
     __syncwarp();
     filled.arrive_as_warp();
+  }
+
+  FA_DEVICE void write_dq(int group) {
+    DqWriter<kPackRows, Pass::kResidentRows, kStepsPerTile, true> writer(problem_, arguments_.gradients,
+                                                                         arguments_.dq_sums, shared_.dq.pieces[group],
+                                                                         shared_.dq_barriers.handover[group]);
+    for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
+      const auto& work = shared_.queue[number];
+      for_each_step<Pass>(work, problem_.group_size(), [&](int head, int first_query) {
+        writer.take(work, head, first_query, group, 0, group * kPanelChannels);
+      });
+      writer.end_item();
+    }
   }
 
   const QuantisedBackwardArguments& arguments_;

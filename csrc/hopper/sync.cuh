@@ -53,10 +53,29 @@ class Barrier {
         "r"(parity)
         : "memory");
   }
+  // Whether wait() would pass at once.
+  FA_DEVICE bool has_passed(uint32_t parity) {
+    uint32_t passed;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
+        : "=r"(passed)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return passed;
+  }
   FA_DEVICE uint32_t address() const { return shared_address(&state_); }
 
  private:
   uint64_t state_;
+};
+
+// One completion of a barrier.
+struct Phase {
+  Barrier& barrier;
+  uint32_t parity;
+
+  FA_DEVICE bool has_passed() const { return barrier.has_passed(parity); }
+  FA_DEVICE void wait() const { barrier.wait(parity); }
 };
 
 // A position in a ring of buffers.
@@ -89,6 +108,7 @@ struct Ring {
     released[at.stage].wait(at.parity ^ 1);
     return filled[at.stage];
   }
+  FA_DEVICE Phase filling(const Cursor<kStages>& at) { return {filled[at.stage], at.parity}; }
   FA_DEVICE void wait_until_filled(const Cursor<kStages>& at) { filled[at.stage].wait(at.parity); }
   FA_DEVICE void release(const Cursor<kStages>& at) { released[at.stage].arrive_as_warp(); }
 };
@@ -101,8 +121,7 @@ FA_DEVICE void give_turn(int group) { arrive_at_barrier<2 * kGroupThreads>(8 + g
 // Orders the stores to shared memory that this thread has made or acquired before later reads by wgmma or TMA.
 FA_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// A kernel that is launched to start early may do so once every block of the one before it has let it.
-FA_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+// In a kernel that has started early; see let_next_kernel_start().
 FA_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Sets up the block's shared memory, and gives the first warpgroup's spare registers to the others, the consumers.

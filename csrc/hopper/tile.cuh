@@ -76,10 +76,11 @@ struct alignas(1024) Tile {
     for (int step = 0; step < kChannels / 16; ++step) operands[step] = load_matrices(further(first, 2 * step));
   }
 
-  FA_DEVICE void store_operands(const Fragment (&operands)[kChannels / 16], int first_row) {
-    const uint32_t first = piece_address(first_row + lane_index() % 16, lane_index() / 16);
+  template <int kSteps>
+  FA_DEVICE void store_operands(const Fragment (&operands)[kSteps], int first_row, int lane = lane_index()) {
+    const uint32_t first = piece_address(first_row + lane % 16, lane / 16);
 #pragma unroll
-    for (int step = 0; step < kChannels / 16; ++step) {
+    for (int step = 0; step < kSteps; ++step) {
       const uint32_t* word = operands[step].word;
       store_matrices(further(first, 2 * step), word[0], word[1], word[2], word[3]);
     }

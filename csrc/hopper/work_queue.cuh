@@ -26,6 +26,7 @@ struct Schedule {
 
   int blocks(const Launch& launch) const { return static_cast<int>(min_of<int64_t>(count, launch.multiprocessors)); }
 
+  FA_DEVICE WorkItem locate(const Problem& problem, uint32_t index) const { return order.locate(problem, index); }
   FA_DEVICE uint32_t first() const { return draws_first ? after(0) : blockIdx.x; }
   FA_DEVICE uint32_t after(uint32_t index) const {
     if (!counter) return index + gridDim.x;
@@ -82,12 +83,12 @@ class WorkQueue {
 
   // For each item that serves(sequence) accepts, describe(work) completes a slot; load(work) then fetches its resident
   // rows.
-  template <class Describe, class Load, class Serves = EverySequence>
-  FA_DEVICE void run_scheduler(const Schedule& schedule, const Problem& problem, Describe describe, Load load,
+  template <class AnySchedule, class Describe, class Load, class Serves = EverySequence>
+  FA_DEVICE void run_scheduler(const AnySchedule& schedule, const Problem& problem, Describe describe, Load load,
                                Serves serves = {}) {
     uint32_t number = 0;
     for (uint32_t index = schedule.first(); index < schedule.count; index = schedule.after(index)) {
-      const WorkItem item = schedule.order.locate(problem, index);
+      const WorkItem item = schedule.locate(problem, index);
       if (!item.live) continue;
       if constexpr (!std::is_same_v<Serves, EverySequence>) {
         if (!serves(item.sequence)) continue;

@@ -20,7 +20,7 @@ struct KernelInfo {
   DType dtype, kv_dtype;  // in a quantised role, both are the encoding that the card multiplies
   int head_dim, head_dim_v;
   int block_q, block_k;
-  bool general, paged, deterministic, writes_dq, finds_delta, on_request;
+  bool general, paged, deterministic, writes_dq, finds_delta, wide_dq, on_request;
   // For decode kernels: the blocks that fit on a multiprocessor, and as many as it needs to keep up with memory.
   int resident_blocks, saturating_blocks;
   Launcher launcher = {};

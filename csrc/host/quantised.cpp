@@ -104,12 +104,18 @@ ForwardPacks new_forward_packs(const PackFormat& format, const Problem& problem,
   return packs;
 }
 
-BackwardPacks new_backward_packs(const PackFormat& format, const Problem& problem, const Launch& launch) {
+BackwardPacks new_backward_packs(const KernelInfo& kernel, const Problem& problem, const Launch& launch) {
+  const PackFormat format = format_of(kernel);
   const Side queries = query_side(problem, launch), keys = key_side(problem, launch);
   BackwardPacks packs{};
   packs.format = format;
   for (Pack* pack : {&packs.q, &packs.q_columns, &packs.dout}) *pack = queries.pack(format.width);
-  for (Pack* pack : {&packs.k, &packs.k_columns, &packs.v}) *pack = keys.pack(format.width);
+  for (Pack* pack : {&packs.k, &packs.v}) *pack = keys.pack(format.width);
+  if (kernel.wide_dq) {
+    packs.k_wide = keys.data_only(2 * format.width);
+  } else {
+    packs.k_columns = keys.pack(format.width);
+  }
   packs.dout_columns = queries.data_only(format.width);
   packs.dout_columns.scales = packs.dout.scales;
   packs.offset = queries.per_row<float>(problem.heads);
@@ -155,7 +161,7 @@ void run_quantised_forward(const KernelInfo& kernel, const Problem& problem, DTy
 
 void run_quantised_backward(const KernelInfo& kernel, const Problem& problem, const Gradients& gradients,
                             const Launch& launch) {
-  const BackwardPacks packs = new_backward_packs(format_of(kernel), problem, launch);
+  const BackwardPacks packs = new_backward_packs(kernel, problem, launch);
   portable::Quantiser quantiser{problem, problem.dtype,          Divisor::of(problem.group_size()), packs.format.width,
                                 true,    problem.geometry.rows_k};
   portable::gather_statistics(quantiser, {false, centres_keys(problem), false}, launch);

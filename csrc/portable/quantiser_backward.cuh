@@ -58,6 +58,27 @@ FA_QUANTISER void pack_dout_or_values(const Problem& problem, const Source& sour
   if (dout) store_deltas(problem, gradients, packs, work, tile, codes, scale);
 }
 
+// False if these rows are wanted by columns instead, as they always are on AMD.
+FA_QUANTISER bool store_wide_keys(const BackwardPacks& packs, const Work& work, const Tile& tile, const Patch& patch) {
+#if defined(__HIP__)
+  return false;
+#else
+  if (work.operand != kKeys || !packs.k_wide.data) return false;
+#pragma unroll
+  for (int row = 0; row < kPatchRows; ++row) {
+    Several<uint32_t, kPatchChannels / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < kPatchChannels; i += 2) {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
+          : "=r"(pairs.value[i / 2])
+          : "f"(patch.value[row][i + 1]), "f"(patch.value[row][i]));
+    }
+    tile.store_row(packs.k_wide, row, pairs);
+  }
+  return true;
+#endif
+}
+
 FA_QUANTISER void pack_queries_or_keys(const Quantiser& quantiser, const Source& source, const Gradients& gradients,
                                        const BackwardPacks& packs, const Work& work, const Tile& tile) {
   const Problem& problem = quantiser.problem;
@@ -70,10 +91,12 @@ FA_QUANTISER void pack_queries_or_keys(const Quantiser& quantiser, const Source&
   const ChannelFloats mean = tile.share(parts.mean());
   if (!keys) store_offsets(problem, packs, work, tile, patch.dot(tile.place, mean));
   if (keys && centre_columns) patch.centre(mean, rows);
-  const Pack columns = either(keys, packs.k_columns, packs.q_columns);
-  const float scale = fp8_scale(kCardFp8, tile.amax(patch), kLeastScale), factor = inverse_of_power(scale);
-  tile.store(columns, fp8_columns(patch, [&](int) { return factor; }));
-  tile.store_scale(columns, scale);
+  if (!store_wide_keys(packs, work, tile, patch)) {
+    const Pack columns = either(keys, packs.k_columns, packs.q_columns);
+    const float scale = fp8_scale(kCardFp8, tile.amax(patch), kLeastScale), factor = inverse_of_power(scale);
+    tile.store(columns, fp8_columns(patch, [&](int) { return factor; }));
+    tile.store_scale(columns, scale);
+  }
   if (keys && !centre_columns) patch.centre(mean, rows);
   patch.rotate(tile.place);
   tile.store_rotated_fp8(either(keys, packs.k, packs.q), patch);

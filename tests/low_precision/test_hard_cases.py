@@ -1,5 +1,7 @@
 """Values that defeat a quantiser: zeros, NaN, large means, and magnitudes far apart."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -193,6 +195,20 @@ def test_bits_do_not_depend_on_the_batch(backend, scheme):
     together = run_passes(backend, crowd)
     for name, actual in run_passes(backend, alone).items():
         assert_identical(name, actual, together[name][:, 3:] if name == "lse" else together[name][-len(actual) :])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_key_tiles_add_to_dq_in_order(backend, causal):
+    """With so many heads, Hopper also staggers them."""
+    if backend.arch != "sm90":
+        pytest.skip("only sm90 sums dq in memory")
+    len_q, len_k, heads, runs = (4000, 4100, 37, 20) if backend.is_gpu else (800, 390, 5, 1)
+    case = FP8.but(len_q=len_q, len_k=len_k, heads=heads, causal=causal)
+    check_exact(backend, "backward", case)
+    inputs = Inputs(case, backend.device)
+    results = (run_passes(backend, inputs)["dq"] for _ in range(runs - 1))
+    for first, again in itertools.pairwise(results):
+        assert_identical("dq", again, first)
 
 
 @each_scheme

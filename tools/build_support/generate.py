@@ -11,7 +11,7 @@ from .common import CSRC
 from .manifest import Instance
 
 BANNER = "// Generated from tools/build_support/manifest. Do not edit.\n"
-FLAGS = ("general", "paged", "deterministic", "writes_dq", "finds_delta")
+FLAGS = ("general", "paged", "deterministic", "writes_dq", "finds_delta", "wide_dq")
 SIZES = ("head_dim", "head_dim_v", "block_q", "block_k")
 
 

@@ -9,7 +9,7 @@ from .instance import Instance
 @dataclass(frozen=True)
 class BackwardTile:
     head_dim: int
-    passes: int  # 2: dK with dV, and dQ; 3: one for each.
+    passes: int  # 1: all, with dQ in bf16; 2: dK with dV, and dQ; 3: one for each.
     dq_groups: int = 2  # Consumer warpgroups in the pass for dQ.
     take_turns: bool = True
 
@@ -17,12 +17,12 @@ class BackwardTile:
 def backward_instance(tile: BackwardTile) -> Instance:
     options = asdict(tile)
     backward = Instance("sm90", "hopper", "quantised_backward", "fp8", options.pop("head_dim"), 64, 128)
-    return replace(backward, options=options, deterministic=True, writes_dq=True)
+    return replace(backward, options=options, deterministic=True, writes_dq=True, wide_dq=tile.passes == 1)
 
 
 BACKWARD = (
     BackwardTile(64, passes=2, dq_groups=3),
-    BackwardTile(128, passes=2, dq_groups=3),
+    BackwardTile(128, passes=1),
     BackwardTile(256, passes=3),
 )
 

@@ -33,6 +33,7 @@ class Instance:
     deterministic: bool = False
     writes_dq: bool = False  # A backward that needs no dQ accumulator.
     finds_delta: bool = False  # A backward that needs no pass before it.
+    wide_dq: bool = False  # An FP8 backward whose product for dQ is in bf16.
     options: Mapping[str, int | bool] = field(default_factory=dict, hash=False)  # `num_warps` becomes `kNumWarps`.
     tag: str = ""  # Tells apart instances whose names would otherwise be equal.
     on_request: bool = False  # An alternative tile, built only for tuning.

@@ -82,6 +82,15 @@ Action decode_mbarrier(Instruction& in, Modifiers& modifiers) {
       });
     };
   }
+  if (modifiers.take("test_wait") && modifiers.take("parity") && in.operands.size() == 3) {
+    return [](Warp& warp, const Instruction& in) {
+      Slot done{};
+      warp.for_each_lane([&](int lane) {
+        done[lane] = Mbarrier::at(*warp.block, warp.address(in.operands[1], lane)).parity != warp[in.operands[2]][lane];
+      });
+      warp.write(in.operands[0].low, done);
+    };
+  }
   // The hardware may give up waiting, but need not.
   if (modifiers.take("try_wait") && modifiers.take("parity") && in.operands.size() == 3) {
     return [](Warp& warp, const Instruction& in) {

@@ -65,6 +65,12 @@ void add_16_bit(Table& table, const std::string& single) {
     table.add("fma.rn" + type, [](u32 a, u32 b, u32 c) { return on_both_halves<Format>(fmaf, a, b, c); });
     table.add("min" + type, [](u32 a, u32 b) { return on_both_halves<Format>(smaller, a, b); });
     table.add("max" + type, [](u32 a, u32 b) { return on_both_halves<Format>(larger, a, b); });
+    table.add("max.xorsign.abs" + type, [](u32 a, u32 b) {
+      const auto by_size = [](f32 x, f32 y) {
+        return std::copysign(larger(std::fabs(x), std::fabs(y)), std::signbit(x) == std::signbit(y) ? 1.f : -1.f);
+      };
+      return on_both_halves<Format>(by_size, a, b);
+    });
   }
 }
 
