@@ -66,7 +66,7 @@ void launch_pass(const Problem& problem, const Gradients& gradients, const Group
   arguments.products_per_score = static_cast<float>(1.0 / (problem.scale * kLog2e));
   arguments.schedule.draws_first = true;
   if constexpr (Pass::kAddsDq) {
-    arguments.schedule.stagger(problem, Storage::ResidentLeft::kPanels * kPanelChannels, launch);
+    arguments.schedule.stagger(problem, kQueries * 11 / 5, launch);  // a little over two steps
     arguments.dq_sums = dq_sums;
     arguments.dk = key_map(problem, gradients.dk, problem.head_dim, kKeys);
     arguments.dv = key_map(problem, gradients.dv, problem.head_dim_v, kKeys);

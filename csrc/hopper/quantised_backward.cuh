@@ -57,7 +57,7 @@ void launch_quantised_pass(const Problem& problem, const Gradients& gradients, c
   arguments.schedule.draws_first = true;
   if constexpr (Pass::kAddsDq) {
     arguments.wide_keys = map_by_rows(packs.k_wide, problem.heads_k, Pass::kResidentRows);
-    arguments.schedule.stagger(problem, Pass::kWidth, launch);
+    arguments.schedule.stagger(problem, kStepRows * 25 / 8, launch);  // a little over three steps
     arguments.dq_sums = dq_sums;
     arguments.gradients.deterministic = true;
   }

@@ -15,15 +15,16 @@ struct StaggeredSchedule : Schedule {
 
   using Schedule::Schedule;
 
+  // A key tile should have streamed `rows_apart` queries when the next of its head starts.
   // Leaves the plain order to ragged batches, windows and groups of query heads, and to calls with few heads.
-  void stagger(const Problem& problem, int width, const Launch& launch) {
+  void stagger(const Problem& problem, int rows_apart, const Launch& launch) {
     const Geometry& geometry = problem.geometry;
     const int64_t tiles = order.slots.per_dense_sequence(), pairs = int64_t{geometry.batch} * order.heads;
     if (geometry.cu_seqlens_q || geometry.cu_seqlens_k || problem.window.left < kMaxLength) return;
     if (order.heads != problem.heads || tiles < 4) return;
     const bool causal = problem.window.right < kMaxLength;
     const int64_t mean_rows = max_of(geometry.rows_q - causal * min_of(geometry.rows_q, geometry.rows_k) / 2, 1);
-    const int64_t wanted = ceil_div(kSpacing * launch.multiprocessors, mean_rows * width);
+    const int64_t wanted = ceil_div(int64_t{rows_apart} * launch.multiprocessors, mean_rows);
     if (pairs < 2 * wanted) return;
     lanes = static_cast<uint32_t>(wanted);
     order = {order.slots, order.heads, 1, order.tiles_keys};
@@ -40,10 +41,6 @@ struct StaggeredSchedule : Schedule {
     }
     return order.locate(problem, index);
   }
-
- private:
-  // The elements of Q that a key tile has streamed when its head's next one starts.
-  static constexpr int64_t kSpacing = 200 * 128;
 };
 
 }  // namespace fa::hopper
