@@ -21,6 +21,8 @@ struct ScoreTransform {
     if (problem.q_descale.data || problem.k_descale.data) {
       const int head_k = head / problem.group_size();
       product_scale *= problem.q_descale.get(sequence, head_k, 1.f) * problem.k_descale.get(sequence, head_k, 1.f);
+      // A tensor of zeros may come with a descale of zero, which must not turn a masked score into NaN.
+      if (product_scale == 0.f) product_scale = 0x1p-126f;
     }
   }
 

@@ -173,6 +173,17 @@ def test_forward_of_equal_extreme_logits_is_the_mean(backend, base, query, key, 
     torch.testing.assert_close(results["out"].float().cpu(), mean, rtol=2**-7, atol=2**-9)
 
 
+@pytest.mark.parametrize("len_q", [2, 150])
+@pytest.mark.parametrize("which", range(3), ids=list("qkv"))
+def test_a_descale_of_zero_stands_for_a_tensor_of_zeros(backend, which, len_q):
+    """A descale is usually taken from the tensor's largest magnitude."""
+
+    def clear(inputs):
+        inputs.descales[which, :, 0] = 0
+
+    check(backend, "forward", Case(len_q=len_q, len_k=170, causal=True, descales=True), clear)
+
+
 @pytest.mark.parametrize("len_q", [1, 40])
 def test_forward_keeps_weights_that_are_subnormal_in_fp16(backend, len_q):
     """The first key outweighs each other one by e^11, and holds the only value of zero."""

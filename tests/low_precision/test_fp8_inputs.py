@@ -95,6 +95,13 @@ def test_quantization_of_inputs_that_are_already_fp8(backend, encoding, scheme):
     check_exact(backend, "forward", in_fp8(CALLS["dense"].but(quantization=scheme), encoding))
 
 
+def test_a_descale_of_zero(backend, encoding):
+    def clear(inputs):
+        inputs.descales[0, :, 0] = 0
+
+    check_exact(backend, "forward", in_fp8(CALLS["dense"].but(causal=True), encoding), clear)
+
+
 def test_descales_that_are_not_powers_of_two(backend, encoding):
     """Only the weights are rounded, so the LSE is as exact as the products' accumulator."""
     inputs = Inputs(in_fp8(CALLS["dense"], encoding))
