@@ -12,6 +12,7 @@ Work = Callable[[], object]
 Reading = Callable[[], float]  # Seconds; valid after `wait`, so that taking it never stalls the device.
 L2_FLUSH_BYTES = 256 << 20
 HOST_CALLS = 50
+RESTING_CYCLES_PER_MS = 2_000_000
 
 
 class Meter:
@@ -19,6 +20,9 @@ class Meter:
 
     def wait(self) -> None:
         pass
+
+    def rest(self, milliseconds: int) -> None:
+        time.sleep(milliseconds / 1e3)
 
     def time(self, work: Work) -> Reading:
         start = time.perf_counter()
@@ -56,6 +60,9 @@ class GpuMeter(Meter):
 
     def wait(self) -> None:
         torch.cuda.synchronize()
+
+    def rest(self, milliseconds: int) -> None:
+        torch.cuda._sleep(milliseconds * RESTING_CYCLES_PER_MS)  # On the device, so that the host stays ahead of it.
 
     def time(self, work: Work) -> Reading:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

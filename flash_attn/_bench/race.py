@@ -21,6 +21,7 @@ class Settings:
     rounds: int = 5
     calls: int = 4
     check: bool = True
+    rest_ms: int = 0
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,8 @@ def _time_in_turns(runners: list[_Runner], settings: Settings, meter: Meter, on_
     measure = meter.host_time if on_host else meter.time
     for _ in range(settings.rounds):
         for runner in runners:
+            if settings.rest_ms:
+                meter.rest(settings.rest_ms)
             with runner.call.context():
                 runner.readings += [measure(runner.work) for _ in range(settings.calls)]
     meter.wait()

@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=arguments.DTYPES, default="bf16")
     arguments.add_device(parser)
     arguments.add_turns(parser)
+    add("--rest", type=positive, metavar="MS", help="idle about this long before each turn, so that all start cool")
     add("--timeout", type=positive, metavar="SECONDS", help="give up on a row after this long")
     add("--no-check", action="store_true", help="time results without checking them")
     add("--json", type=_writable, metavar="PATH", help="also write every figure here, after each row")
@@ -48,7 +49,9 @@ def run(options: argparse.Namespace) -> int:
     gpu = options.device.type == "cuda"
     tasks = _tasks(options, gpu)
     dtype, peers = arguments.DTYPES[options.dtype], _peers(options)
-    settings = Settings(options.device, dtype, peers, options.rounds, options.calls, not options.no_check)
+    settings = Settings(
+        options.device, dtype, peers, options.rounds, options.calls, not options.no_check, options.rest or 0
+    )
     _check_plot(options.plot)
     worker = Worker(settings, options.timeout or (60 if gpu and "flex" not in peers else 900))
     report = Report(gpu, _environment(options, settings))
@@ -126,6 +129,7 @@ def _environment(options: argparse.Namespace, settings: Settings) -> dict[str, o
         "torch": str(torch.__version__),
         "rounds": settings.rounds,
         "calls": settings.calls,
+        "rest ms": settings.rest_ms,
         "checked": settings.check,
         "tuned choices": len(_tuning.active()),
         "variables": machine.variables(),

@@ -167,6 +167,16 @@ def test_the_worker_outlives_a_crash_and_a_hang():
         worker.stop()
 
 
+def test_a_rest_comes_before_each_turn_and_is_not_timed(monkeypatch):
+    meter, events = Meter(), []
+    monkeypatch.setattr(meter, "rest", events.append)
+    monkeypatch.setattr(meter, "time", lambda work: events.append("call") or (lambda: 1.0))
+    task = Task("grid", "flops", Row(Case(1, 8, 8, 1, 1, 32)), backward=False)
+    results = race(task, replace(SETTINGS, rounds=2, calls=3, rest_ms=7), meter)
+    assert events == [7, "call", "call", "call"] * 4
+    assert {result.seconds for result in results.values()} == {1.0}
+
+
 def test_a_failing_shape_does_not_lose_the_others(tmp_path, capsys):
     path = tmp_path / "results.json"
     arguments = "bench --device cpu --dtype fp32 --rounds 1 --pass forward --causal --shape 1x8x1x512 1x64x4:2x32"
@@ -185,6 +195,7 @@ def test_a_failing_shape_does_not_lose_the_others(tmp_path, capsys):
         ("--shape 1x8x6:4x64", "do not divide"),
         ("--causal", "apply to --shape"),
         ("--shape 1x1:8x1x64 --decode --precision fp8", "does not apply to --decode"),
+        ("--rest 0.5", "not a positive whole number"),
         ("--head-dim 5", "no case"),
         ("--match (", "not a regular expression"),
         ("--peers cudnn", "not present"),
