@@ -17,19 +17,45 @@ FA_INLINE constexpr int slabs_for(int depth) { return ceil_div(depth, 2 * kAmxRo
 // g++ does not tell its optimiser which memory the tile instructions read.
 FA_INLINE void complete_stores(const void* to) { asm volatile("" : : "r"(to) : "memory"); }
 
+// The instructions for one slab. '0' to '3' add a product to that register, '4' to '7' load that one, and 'a' to 'd'
+// load 4 to 7 from the low plane instead.
+struct SlabScript {
+  static constexpr int kLongest = 26;
+
+  struct Step {
+    int target;
+    bool low;
+    int dead;  // an operand's register that holds nothing of use afterwards, or 0
+  } steps[kLongest] = {};
+  int count = 0;
+
+  constexpr SlabScript(const char* text) {
+    for (; *text; ++text) steps[count++] = {*text >= 'a' ? *text - 'a' + 4 : *text - '0', *text >= 'a', 0};
+    for (int at = 0; at < count; ++at) {
+      int mentioned = 0;
+      for (int ahead = 1; ahead <= count; ++ahead) {
+        const int target = steps[(at + ahead) % count].target;
+        if (target >= 4 && !(mentioned >> target & 1)) steps[at].dead = target;
+        mentioned |= target >= 4 ? 1 << target : 1 << (4 + target / 2) | 1 << (6 + target % 2);
+      }
+    }
+  }
+};
+
 // Follows each tile instruction. While the core's other thread is busy, a load and a product take 33 ns back to back,
 // 22 ns with an allocation group of other instructions after each, and 16 ns if the first of those clears a tile
-// register. On an idle core they take 7 ns either way. Short no-ops would overflow the cache of decoded instructions.
-template <int kDeadRegister>
-FA_INLINE void space_out(bool alone) {
-  static_assert(kDeadRegister == 4 || kDeadRegister == 5);
-  if (kDeadRegister == 4) _tile_zero(4);
-  if (kDeadRegister == 5) _tile_zero(5);
+// register. On an idle core they take 7 ns either way. An instruction that is `alone` has no vector work after it, and
+// gets no-ops: long ones, since the cache of decoded instructions holds few from any one line.
+FA_INLINE void space_out(int dead_register, bool alone) {
+  if (dead_register == 4) _tile_zero(4);
+  if (dead_register == 5) _tile_zero(5);
+  if (dead_register == 6) _tile_zero(6);
+  if (dead_register == 7) _tile_zero(7);
   if (alone) asm volatile(".rept 7; nopl 1(%rax); .endr");
 }
 
 // One patch of a product, whose depth is rounded up to 32. Only one at a time can be under way.
-template <bool kTall, bool kWide>
+template <class Operands, bool kTall, bool kWide>
 class AmxPatch {
  public:
   static constexpr int kStages = 32;
@@ -61,7 +87,7 @@ class AmxPatch {
   }
 
  private:
-  static constexpr int kSteps = 8;  // for each slab
+  static constexpr int kSteps = Operands::kScript.count;
 
   FA_INLINE float* result(int quarter) const {
     return to_.floats + quarter / 2 * kAmxRows * to_.pitch + quarter % 2 * kLanes;
@@ -79,7 +105,7 @@ class AmxPatch {
         if (quarter == 1) _tile_loadd(1, result(1), bytes);
         if (quarter == 2) _tile_loadd(2, result(2), bytes);
         if (quarter == 3) _tile_loadd(3, result(3), bytes);
-        space_out<5>(true);
+        space_out(5, true);
       }
     } else {
       _tile_zero(0);
@@ -89,22 +115,25 @@ class AmxPatch {
     }
   }
 
-  // The left operand streams past, and should not displace the right one from the first cache.
   FA_INLINE void add(int slab, int step, bool alone) const {
-    constexpr int kQuarterServed[kSteps] = {0, 0, 0, 1, 1, 2, 2, 3};
-    if (!exists(kQuarterServed[step])) return;
-    const float* left = left_.words + slab * kAmxRows * left_.step_pitch;
-    const float* right = right_.words + slab * kAmxRows * right_.pitch;
+    const auto [target, low, dead] = Operands::kScript.steps[step];
+    constexpr int kFirstQuarterServed[] = {0, 1, 2, 3, 0, 2, 0, 1};
+    if (!exists(kFirstQuarterServed[target])) return;
+    const float* left = left_.words + slab * kAmxRows * left_.step_pitch + low * kPlaneFloats;
+    const float* lower = left + kAmxRows * left_.row_pitch;
+    const float* right = right_.words + slab * kAmxRows * right_.pitch + low * kPlaneFloats;
     const int64_t left_bytes = (left_.step_pitch == 1 ? left_.row_pitch : kLanes) * sizeof(float);
-    if (step == 0) _tile_stream_loadd(4, left, left_bytes);
-    if (step == 1) _tile_loadd(6, right, right_.pitch * sizeof(float));
-    if (step == 2) _tile_dpbf16ps(0, 4, 6);
-    if (step == 3) _tile_loadd(7, right + kLanes, right_.pitch * sizeof(float));
-    if (step == 4) _tile_dpbf16ps(1, 4, 7);
-    if (step == 5) _tile_stream_loadd(5, left + kAmxRows * left_.row_pitch, left_bytes);
-    if (step == 6) _tile_dpbf16ps(2, 5, 6);
-    if (step == 7) _tile_dpbf16ps(3, 5, 7);
-    step >= 4 && step < 7 ? space_out<4>(alone) : space_out<5>(alone);
+    if (target == 0) _tile_dpbf16ps(0, 4, 6);
+    if (target == 1) _tile_dpbf16ps(1, 4, 7);
+    if (target == 2) _tile_dpbf16ps(2, 5, 6);
+    if (target == 3) _tile_dpbf16ps(3, 5, 7);
+    if (target == 4 && !Operands::kLeftStreams) _tile_loadd(4, left, left_bytes);
+    if (target == 5 && !Operands::kLeftStreams) _tile_loadd(5, lower, left_bytes);
+    if (target == 4 && Operands::kLeftStreams) _tile_stream_loadd(4, left, left_bytes);
+    if (target == 5 && Operands::kLeftStreams) _tile_stream_loadd(5, lower, left_bytes);
+    if (target == 6) _tile_loadd(6, right, right_.pitch * sizeof(float));
+    if (target == 7) _tile_loadd(7, right + kLanes, right_.pitch * sizeof(float));
+    space_out(dead, alone);
   }
 
   FA_INLINE void store(int quarter, bool alone) const {
@@ -114,7 +143,7 @@ class AmxPatch {
     if (quarter == 1) _tile_stored(1, result(1), bytes);
     if (quarter == 2) _tile_stored(2, result(2), bytes);
     if (quarter == 3) _tile_stored(3, result(3), bytes);
-    space_out<5>(alone);
+    space_out(5, alone);
   }
 
   LeftOperand left_;
@@ -123,6 +152,8 @@ class AmxPatch {
 };
 
 struct AmxOperands : Bf16Operands {
+  static constexpr SlabScript kScript = "46071523";
+  static constexpr bool kOnTiles = true, kLeftStreams = false;
   static constexpr int kKeyStep = kDepth * kAmxRows;
   static_assert(kBlockKeys % kKeyStep == 0 && kMaxKeyStep % kKeyStep == 0);
   // Beside such quick products, staging a block of keys is costly.
@@ -166,19 +197,19 @@ struct AmxOperands : Bf16Operands {
 };
 
 // Rows are rounded up to 16 as well, and the depth to 32: both operands hold zeros there. There are no column factors.
-template <>
-FA_ONE_COPY void multiply<AmxOperands>(const LeftOperand& left, const RightOperand& right, const Destination& to,
-                                       int rows, int columns, int depth) {
+template <class Operands>
+FA_ONE_COPY void multiply_on_tiles(const LeftOperand& left, const RightOperand& right, const Destination& to, int rows,
+                                   int columns, int depth) {
   for (int row = 0; row < rows; row += 2 * kAmxRows) {
     for (int column = 0; column < columns; column += 2 * kLanes) {
       const LeftOperand some_rows{left.words + row * left.row_pitch, left.row_pitch, left.step_pitch};
       const RightOperand some_columns{right.words + column, right.pitch};
       const Destination patch{to.floats + row * to.pitch + column, to.pitch, to.accumulate};
       const bool tall = row + kAmxRows < rows, wide = column + kLanes < columns;
-      if (tall && wide) AmxPatch<true, true>(some_rows, some_columns, patch).multiply(depth);
-      if (tall && !wide) AmxPatch<true, false>(some_rows, some_columns, patch).multiply(depth);
-      if (!tall && wide) AmxPatch<false, true>(some_rows, some_columns, patch).multiply(depth);
-      if (!tall && !wide) AmxPatch<false, false>(some_rows, some_columns, patch).multiply(depth);
+      if (tall && wide) AmxPatch<Operands, true, true>(some_rows, some_columns, patch).multiply(depth);
+      if (tall && !wide) AmxPatch<Operands, true, false>(some_rows, some_columns, patch).multiply(depth);
+      if (!tall && wide) AmxPatch<Operands, false, true>(some_rows, some_columns, patch).multiply(depth);
+      if (!tall && !wide) AmxPatch<Operands, false, false>(some_rows, some_columns, patch).multiply(depth);
     }
   }
 }

@@ -6,9 +6,15 @@
 
 #include "cpu/amx_keys.h"
 #include "cpu/forward_panel.h"
+#include "cpu/lookahead.h"
 
 namespace fa::cpu {
 namespace {
+
+// K and V pass by once for each panel, and should not displace its queries and weights from the first cache.
+struct StreamedKeys : AmxOperands {
+  static constexpr bool kLeftStreams = true;
+};
 
 // Lives in a thread's scratch memory and needs no initialisation.
 class AmxForward {
@@ -19,6 +25,8 @@ class AmxForward {
     const Interval blocks = keys.tiles(kKeys);
     for (int block = blocks.begin; block < blocks.end; ++block) {
       block_.stage(problem, tile, block, keys);
+      lookahead_.clear();
+      if (block + 1 < blocks.end) lookahead_.add_keys(problem, tile, block_.within(block + 1, keys));
       attend_to_block(problem, tile, keys, partials);
     }
     for (State* panel = panels_; panel < panels_ + panels; ++panel) {
@@ -30,7 +38,7 @@ class AmxForward {
   static constexpr int kRows = 2 * kLanes, kKeys = 256, kChunk = AmxOperands::kKeyStep;
   static constexpr int kPanels = AmxOperands::kTileRows / kRows;
   using State = ForwardPanel<AmxOperands, kRows>;
-  using Product = AmxPatch<true, true>;
+  using Product = AmxPatch<StreamedKeys, true, true>;
 
   // A panel, and the keys of the block that it has yet to see.
   struct Visit {
@@ -39,7 +47,7 @@ class AmxForward {
   };
 
   void attend_to_block(const Problem& problem, const Tile& tile, Interval keys, PartialRow* partials) {
-    Visit visits[kPanels + 1] = {};
+    Visit visits[kPanels + 2] = {};
     Visit* end = visits;
     for (State* panel = panels_; panel < panels_ + ceil_div(tile.rows, kRows); ++panel) {
       const Interval seen = overlap(block_.keys, panel->keys_of_any);
@@ -53,9 +61,14 @@ class AmxForward {
     multiply_keys(problem, visits[0], scores_[0]);
     for (Visit* visit = visits; visit < end; ++visit) {
       State& panel = *visit->panel;
+      const bool ends = panel.ends_by(block_.keys.end, keys);
+      const int later_rows = lookahead_.count();
       if (is_new(visit[1])) visit[1].panel->stage_queries(problem, tile, rows_);
+      if (is_new(visit[2])) lookahead_.add_rows(*visit[2].panel, problem.q, DType::kBf16, tile.sequence);
+      if (ends && !partials) lookahead_.add_rows(panel, problem.out, DType::kBf16, tile.sequence);
       attend(problem, tile, visit->keys, panel, visit[1]);
-      if (panel.ends_by(block_.keys.end, keys)) finish(problem, tile, panel, partials);
+      lookahead_.drop_above(later_rows);
+      if (ends) finish(problem, tile, panel, partials);
     }
   }
 
@@ -100,8 +113,8 @@ class AmxForward {
   }
 
   FA_INLINE void multiply_keys(const Problem& problem, const Visit& visit, float* products) {
-    multiply<AmxOperands>(block_.k_from(visit.keys.begin), {visit.panel->q, kRows}, {products, kRows}, kChunk, kRows,
-                          problem.head_dim);
+    multiply<StreamedKeys>(block_.k_from(visit.keys.begin), {visit.panel->q, kRows}, {products, kRows}, kChunk, kRows,
+                           problem.head_dim);
   }
 
   // Turns scores_[turn_], times `scale`, into weights, and counts them unless a row's sum passes `largest_sum`. Either
@@ -122,12 +135,21 @@ class AmxForward {
     static_assert(kChunk / 2 * kVectors == kStages);
     Product product(kSlabs ? block_.k_from(next.keys.begin) : LeftOperand{}, {kSlabs ? next.panel->q : nullptr, kRows},
                     {scores_[turn_ ^ 1], kRows});
+    const char* const* ahead = kSlabs ? lookahead_.take() : nullptr;
     const float* scores = scores_[turn_];
     Floats offsets[kVectors], sums[kVectors] = {};
     for (int j = 0; j < kVectors; ++j) offsets[j] = -VectorScore::offsets_for(load(panel.maximum + j * kLanes));
     FA_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
-      if constexpr (kSlabs > 0) product.multiply_stage<kSlabs>(stage);
+      if constexpr (kSlabs > 0) {
+        product.multiply_stage<kSlabs>(stage);
+        // A slab of a row is a cache line.
+        constexpr int kLines = decltype(lookahead_)::kBatch * kSlabs;
+        FA_UNROLL
+        for (int line = stage * kLines / kStages; line < (stage + 1) * kLines / kStages; ++line) {
+          prefetch_line(ahead[line / kSlabs] + line % kSlabs * kLineFloats * sizeof(float));
+        }
+      }
       const int step = stage / kVectors, j = stage % kVectors;
       Floats word[2];
       FA_UNROLL
@@ -154,8 +176,8 @@ class AmxForward {
   }
 
   FA_INLINE void add_values(const Problem& problem, Interval keys, State& panel) {
-    multiply<AmxOperands>(block_.v_from(keys.begin), {weights_, kRows}, {panel.out, kRows, panel.attended},
-                          problem.head_dim_v, kRows, keys.size());
+    multiply<StreamedKeys>(block_.v_from(keys.begin), {weights_, kRows}, {panel.out, kRows, panel.attended},
+                           problem.head_dim_v, kRows, keys.size());
     panel.attended = true;
   }
 
@@ -165,6 +187,7 @@ class AmxForward {
 
   State panels_[kPanels];
   AmxKeyBlock<kKeys> block_;
+  Lookahead<2 * (kKeys + kRows)> lookahead_;
   int turn_;
   alignas(64) float scores_[2][kChunk * kRows];
   float weights_[kKeys / 2 * kRows];

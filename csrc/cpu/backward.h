@@ -37,6 +37,7 @@ class Backward {
 
  private:
   static constexpr int kDepth = Operands::kDepth;
+  using Sums = typename ForGradients<Operands>::Type;
 
   // A panel's rows of q or dout, in the two forms that the products need. By row, a word holds the same lane of
   // kDepth vectors of rows, so P and dS are packed by column without moving between lanes.
@@ -58,8 +59,11 @@ class Backward {
   void stage(const Panel& panel, const Strided& tensor, DType dtype, const Tile& tile, int channels, Input& input) {
     float* staged = kDepth == 1 ? input.by_row : rows_;
     panel.gather<Operands>(tensor, dtype, tile.sequence, channels, staged);
-    transpose(staged, row_pitch(channels), input.transposed, kPanelRows, panel.columns, ceil_div(channels, kDepth));
-    if constexpr (kDepth > 1) Operands::by_row(staged, panel.columns, channels, kLanes, input.by_row);
+    for (int plane = 0; plane < Operands::kPlanes * kPlaneFloats; plane += kPlaneFloats) {
+      transpose(staged + plane, row_pitch(channels), input.transposed + plane, kPanelRows, panel.columns,
+                ceil_div(channels, kDepth));
+      if constexpr (kDepth > 1) Operands::by_row(staged + plane, panel.columns, channels, kLanes, input.by_row + plane);
+    }
   }
 
   void stage_rounded(const Problem& problem, const Gradients& gradients, const Tile& tile, State& state) {
@@ -135,8 +139,8 @@ class Backward {
     const Panel& panel = state.panel;
     const auto add = [&](const float* scores, const Input& input, int channels, float* to) {
       const int64_t pitch = row_pitch(channels);
-      multiply<Operands>({scores, kPanelRows, 1}, {input.by_row, pitch}, {to + keys.begin * pitch, pitch, true},
-                         keys.size(), channels, kDepth == 1 ? panel.rows : panel.columns);
+      multiply<Sums>({scores, kPanelRows, 1}, {input.by_row, pitch}, {to + keys.begin * pitch, pitch, true},
+                     keys.size(), channels, kDepth == 1 ? panel.rows : panel.columns);
     };
     if constexpr (Quantiser::kActive) {
       add(quantiser.round_for_dv(panel, keys, p_, sums), state.dout, problem.head_dim_v, sums.dv);
@@ -151,8 +155,8 @@ class Backward {
     const int skipped = keys.begin - block_.keys.begin, columns = state.panel.columns;
     const float* ds = ds_by_row();
     if constexpr (Quantiser::kActive) ds = quantiser.round_for_dq(state.panel, keys, ds_, state.dq_scales);
-    multiply<Operands>(k.from_step(skipped / kDepth), {ds, kPanelRows}, {state.dq, kPanelRows, true}, problem.head_dim,
-                       columns, keys.size());
+    multiply<Sums>(k.from_step(skipped / kDepth), {ds, kPanelRows}, {state.dq, kPanelRows, true}, problem.head_dim,
+                   columns, keys.size());
   }
 
   FA_INLINE float* ds_by_row() { return kDepth == 1 ? ds_ : packed_ds_; }
@@ -188,13 +192,13 @@ class Backward {
             p[j] = weights * kept;
             ds_of_rows[j][i] = ds[j] = weights * (load(ds_ + at) * kept - deltas[j]) * derivative;
           }
-          store(p_ + row * kPanelRows + column / kDepth, Operands::pack(p));
-          store(ds_ + row * kPanelRows + column / kDepth, Operands::pack(ds));
+          Operands::store_packed(p_ + row * kPanelRows + column / kDepth, p);
+          Operands::store_packed(ds_ + row * kPanelRows + column / kDepth, ds);
         }
         if constexpr (kDepth > 1) {
           FA_UNROLL
           for (int j = 0; j < kDepth; ++j) {
-            store(packed_ds_ + step * kPanelRows + column + j * kLanes, Operands::pack(ds_of_rows[j]));
+            Operands::store_packed(packed_ds_ + step * kPanelRows + column + j * kLanes, ds_of_rows[j]);
           }
         }
       }

@@ -53,7 +53,7 @@ void forward(const Problem& problem, int num_splits, const Threads& threads) {
 
 // A part takes every parts-th tile of rows and has sums of its own for dk and dv, which are added in a fixed order.
 void backward(const Problem& problem, const Gradients& gradients, const Threads& threads) {
-  const Kernels& kernels = kernels_for(problem);
+  const Kernels& kernels = backward_kernels_for(problem);
   std::vector<Job> jobs = list_jobs(problem, kernels.tile_rows);
   const double fair = fair_cost(problem, jobs, threads.count);
   std::vector<Job> merges;

@@ -101,6 +101,15 @@ const Kernels& kernels_for([[maybe_unused]] const Problem& problem) {
   return kPortableKernels;
 }
 
+const Kernels& backward_kernels_for(const Problem& problem) {
+#if defined(__x86_64__)
+  if (problem.dtype == DType::kFp16 && problem.kv_dtype == DType::kFp16 && chosen_level() == kAmx && amx_granted()) {
+    return kAmxFp16Kernels;
+  }
+#endif
+  return kernels_for(problem);
+}
+
 const QuantisedKernels& quantised_kernels() {
   [[maybe_unused]] const Level level = chosen_level();
 #if defined(__x86_64__)

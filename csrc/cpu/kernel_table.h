@@ -33,15 +33,24 @@ void backward_tile(const Problem& problem, const Gradients& gradients, const Til
   static_cast<Backward<Operands>*>(scratch)->run(problem, gradients, tile, Share{}, sums);
 }
 
+template <class Operands>
+constexpr Kernels backward_table() {
+  constexpr size_t kBytes = sizeof(Backward<Operands>), kPlaneBytes = kPlaneFloats * sizeof(float);
+  static_assert(Operands::kPlanes == 1 || kBytes <= kPlaneBytes);
+  Kernels kernels{Operands::kTileRows};
+  kernels.backward_scratch_bytes = kBytes + (Operands::kPlanes - 1) * kPlaneBytes;
+  kernels.backward = backward_tile<Operands>;
+  kernels.store_key_sums = store_key_sums;
+  return kernels;
+}
+
 template <class Operands, class ForwardPass = Forward<Operands>>
 constexpr Kernels kernel_table() {
-  return {Operands::kTileRows,
-          max_of(sizeof(ForwardPass), sizeof(Decode)),
-          sizeof(Backward<Operands>),
-          forward_tile<Operands, ForwardPass>,
-          merge_splits,
-          backward_tile<Operands>,
-          store_key_sums};
+  Kernels kernels = backward_table<Operands>();
+  kernels.forward_scratch_bytes = max_of(sizeof(ForwardPass), sizeof(Decode));
+  kernels.forward = forward_tile<Operands, ForwardPass>;
+  kernels.merge_splits = merge_splits;
+  return kernels;
 }
 
 }  // namespace

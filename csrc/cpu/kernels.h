@@ -74,11 +74,13 @@ struct QuantisedKernels {
 };
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;
-extern const Kernels kAmxKernels;  // all zeros from a compiler without AMX
+// All zeros from a compiler without AMX. The second has only a backward pass.
+extern const Kernels kAmxKernels, kAmxFp16Kernels;
 extern const QuantisedKernels kPortableQuantisedKernels, kAvx2QuantisedKernels, kAvx512QuantisedKernels;
 
 // The best kernels for this problem that the processor can run.
 const Kernels& kernels_for(const Problem& problem);
+const Kernels& backward_kernels_for(const Problem& problem);
 const QuantisedKernels& quantised_kernels();
 
 }  // namespace fa::cpu

@@ -16,9 +16,21 @@ struct NoQuantiser {
   static constexpr bool kActive = false;
 };
 
+// A format may hold each element as a sum of two, in two planes. The low plane of any operand lies this far after its
+// high one, in a second copy of the whole pass's scratch memory. The extra lines put the two in different sets.
+constexpr int kPlaneFloats = (1 << 19) + 34 * kLineFloats;
+
+// The format for the products that sum gradients.
+template <class Operands>
+struct ForGradients {
+  using Type = Operands;
+};
+
 // What the formats that are multiplied in vector registers have in common.
 struct VectorOperands {
   static constexpr int kTileRows = cpu::kTileRows;
+  static constexpr int kPlanes = 1;
+  static constexpr bool kOnTiles = false;
   // Lives while a thread multiplies.
   struct Registers {};
 };
@@ -31,6 +43,7 @@ struct Fp32Operands : VectorOperands {
   FA_INLINE static Floats weights(Floats exponents) { return exp2_weights(exponents); }
   // Each lane's word, from kDepth vectors.
   FA_INLINE static Floats pack(const Floats (&values)[kDepth]) { return values[0]; }
+  FA_INLINE static void store_packed(float* to, const Floats (&values)[kDepth]) { store(to, pack(values)); }
 
   // One row of a tensor, by column.
   FA_INLINE static void stage(const char* from, DType dtype, int count, float* to) { load_row(from, dtype, count, to); }
@@ -66,6 +79,8 @@ struct Bf16Operands : VectorOperands {
     return Floats(_mm512_mask_shuffle_epi8(__m512i(Words(values[1]) + 0x8000), 0x3333333333333333,
                                            __m512i(Words(values[0]) + 0x8000), __m512i(upper_halves)));
   }
+
+  FA_INLINE static void store_packed(float* to, const Floats (&values)[kDepth]) { store(to, pack(values)); }
 
   // Rounds to nearest, ties to even, and takes any NaN.
   FA_INLINE static Floats pack_results(Floats first, Floats second) {

@@ -81,10 +81,9 @@ FA_ONE_COPY void multiply_strip(const LeftOperand& left, const RightOperand& rig
   for (; row < rows; ++row) multiply_patch<Operands, 1, kVectors>(left, right, to, row, column, steps);
 }
 
-// A rows x columns result, columns rounded up to whole vectors, summed over `depth` elements: at least one.
 template <class Operands>
-void multiply(const LeftOperand& left, const RightOperand& right, const Destination& to, int rows, int columns,
-              int depth) {
+void multiply_strips(const LeftOperand& left, const RightOperand& right, const Destination& to, int rows, int columns,
+                     int depth) {
   const int steps = ceil_div(depth, Operands::kDepth);
   for (int column = 0; column < columns;) {
     const int remaining = ceil_div(columns - column, kLanes);
@@ -97,6 +96,21 @@ void multiply(const LeftOperand& left, const RightOperand& right, const Destinat
       if (vectors == 4) multiply_strip<Operands, 4>(left, right, to, rows, column, steps);
     }
     column += vectors * kLanes;
+  }
+}
+
+// In cpu/amx.h.
+template <class Operands>
+void multiply_on_tiles(const LeftOperand&, const RightOperand&, const Destination&, int rows, int columns, int depth);
+
+// A rows x columns result, columns rounded up to whole vectors, summed over `depth` elements: at least one.
+template <class Operands>
+FA_INLINE void multiply(const LeftOperand& left, const RightOperand& right, const Destination& to, int rows,
+                        int columns, int depth) {
+  if constexpr (Operands::kOnTiles) {
+    multiply_on_tiles<Operands>(left, right, to, rows, columns, depth);
+  } else {
+    multiply_strips<Operands>(left, right, to, rows, columns, depth);
   }
 }
 

@@ -65,11 +65,14 @@ struct BlockOfKeys {
   FA_INLINE static Interval aligned(Interval keys) {
     return {keys.begin - keys.begin % Operands::kKeyStep, round_up(keys.end, Operands::kKeyStep)};
   }
+  FA_INLINE static Interval within(int block, Interval wanted) {
+    return overlap(wanted, {block * kKeys, (block + 1) * kKeys});
+  }
 
   // Sets `keys`, and finds their rows and `beyond` more. No key outside `wanted` may be read: those get `absent`.
   FA_INLINE void locate(const Problem& problem, const Tile& tile, int block, Interval wanted, int beyond,
                         const char* absent, KeyRows* rows) {
-    const Interval held = keys = aligned(overlap(wanted, {block * kKeys, (block + 1) * kKeys}));
+    const Interval held = keys = aligned(within(block, wanted));
     for (int key = held.begin; key < held.end + beyond; ++key) {
       *rows++ = wanted.contains(key) ? key_rows(problem, tile, key) : KeyRows{absent, absent};
     }

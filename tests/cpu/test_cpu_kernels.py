@@ -43,6 +43,41 @@ def test_each_instruction_set(instruction_set, direction, case):
     check(CPU, direction, case)
 
 
+@pytest.mark.parametrize("head_dim", range(30, 256, 32))
+def test_each_depth_of_the_bf16_forward(instruction_set, head_dim):
+    """AMX has a loop for each number of 32 channels, and it runs on from one panel into the next."""
+    check(CPU, "forward", Case("bf16", head_dim, batch=1, len_q=70, len_k=290, heads=1, causal=True))
+
+
+def fp16_gradients_and_fp32s(inputs):
+    out, lse = run_forward(CPU, inputs)
+    tensors = (inputs.dout, inputs.q, inputs.k, inputs.v, out)
+    results = []
+    for dtype in (torch.float16, torch.float32):
+        dout, *operands = (tensor.to(dtype) for tensor in tensors)
+        gradients = [torch.empty_like(tensor) for tensor in operands[:3]]
+        torch.ops.flash_attn._bwd_into(dout, None, *operands, lse, *gradients, **inputs.op_options("cpu"))
+        results.append(gradients)
+    return zip(*results, strict=True)
+
+
+@pytest.mark.parametrize("sharpness", [1, 30])
+def test_fp16_gradients_are_fp32s_rounded_once(instruction_set, sharpness):
+    inputs = Inputs(Case("fp16", 72, batch=1, len_q=100, len_k=130, heads=1))
+    inputs.q *= sharpness
+    for half, single in fp16_gradients_and_fp32s(inputs):
+        assert (half - single).norm() <= 1.01 * (single.half() - single).norm()
+
+
+@pytest.mark.parametrize("bits", [-1, 0x7C00], ids=["nan", "infinity"])
+def test_an_overflow_in_fp16_reaches_the_same_gradients_as_in_fp32(instruction_set, bits):
+    inputs = Inputs(Case("fp16", 16, batch=1, len_q=20, len_k=20, heads=1))
+    inputs.dout.view(torch.int16)[0, 3, 0, 5] = bits
+    for half, single in fp16_gradients_and_fp32s(inputs):
+        assert not half.isfinite().all()
+        assert torch.equal(half.isfinite(), single.isfinite())
+
+
 @pytest.mark.parametrize("growth", [0.02, 0.3, 4.0])
 def test_a_maximum_that_grows_by_less_or_more_than_a_stale_one_allows(instruction_set, growth):
     def prepare(inputs):

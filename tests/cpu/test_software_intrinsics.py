@@ -20,7 +20,7 @@ def chosen():
     return flash_attn.explain("cpu", head_dim=64).kernels[0].name
 q = torch.randn(1, 50, 1, 64)
 flash_attn.flash_attn_func(q, q, q)
-assert chosen() == "cpu_forward_amx"  # Only a bf16 call asks.
+assert chosen() == "cpu_forward_amx"  # Only a call that would use it asks.
 q = q.bfloat16()
 out = flash_attn.flash_attn_func(q, q, q)
 assert chosen() == "cpu_forward_avx512"
