@@ -44,21 +44,17 @@ struct QuantisedForwardStorage {
   static constexpr int kWarps = kGroups * kGroupWarps;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kItemStages = 2;
-  static constexpr int kScaleStages = 2 * Config::kStages;  // K's scales are still read once its tile is released
-  static constexpr bool kSharesTotals = kGroups > 2;        // three consumers have too few registers for them
+  // With stages to spare, K has no release of its own: it is held until the V of the same keys is released.
+  static constexpr bool kHoldsKeys = Config::kStages > 2;
   static_assert(Config::kBlockK == kPackRows && Config::kHeadDimV == kWidth);
 
   // What an item needs beside its tiles. It is kept until the item's rows are stored.
   struct alignas(16) Terms {
     fa::QueryTerms rows[Config::kBlockQ];  // shifts are in log2 units, and so are a plain kernel's scales
     float v_scales[kWidth];
-    Interval unmasked[kWarps];  // tiles that need no mask, counted from the item's lowest
-    int tiles;                  // 0 ends the work
-  };
-
-  // A consumer thread's own. It is as large as RowTotals, so that one register addresses both.
-  struct alignas(16) RowScales {
-    float2 scales;
+    Interval unmasked[kGroups];  // tiles that need no mask, counted from the item's lowest
+    int seen_tiles[kGroups];     // from the lowest to the highest that a warpgroup sees; 0 if it has no live rows
+    int tiles;                   // 0 ends the work
   };
 
   TileByRows<Config::kBlockQ, kWidth> q[kItemStages];
@@ -66,9 +62,7 @@ struct QuantisedForwardStorage {
   TileByColumns<kWidth> v[Config::kStages];
   ValuePacker<kWidth> packer;
   Terms terms[kItemStages];
-  RowScales row_scales[kWarps * kWarpSize];
-  RowTotals totals[kSharesTotals ? kWarps * kWarpSize : 1];
-  float2 k_scales[kScaleStages];
+  float2 k_scales[Config::kStages];
   SplitRing<kItemStages> items;      // Q, early, and the terms
   SplitRing<Config::kStages> steps;  // V of the step before, early, and K
   WorkQueue<QuantisedForwardWork> queue;

@@ -61,11 +61,13 @@ class QuantisedForwardProducer {
     Origin values = origin_by_columns(Work::kBeyondPacks, 0);
     const auto fetch = [&](const Origin& keys, float2 scales) {
       const auto at = Cursor<Config::kStages>::after(step);
-      Barrier& filled = shared_.steps.wait_until_early_part_is_free(at);
-      shared_.k_scales[step++ % Storage::kScaleStages] = scales;
-      filled.arrive_expecting(shared_.k[0].kBytes + shared_.v[0].kBytes);
+      shared_.steps.wait_until_early_part_is_free(at.after(step++ + Storage::kHoldsKeys));
+      Barrier& filled = shared_.steps.filled[at.stage];
       load_tile(shared_.v[at.stage], arguments_.v, values, filled);
-      load_tile(shared_.k[at.stage], arguments_.k, keys, shared_.steps.wait_until_free(at));
+      if (!Storage::kHoldsKeys) shared_.steps.wait_until_free(at);
+      shared_.k_scales[at.stage] = scales;
+      filled.arrive_expecting(shared_.k[0].kBytes + shared_.v[0].kBytes);
+      load_tile(shared_.k[at.stage], arguments_.k, keys, filled);
     };
     for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
       const Work& work = shared_.queue[number];
@@ -115,13 +117,13 @@ class QuantisedForwardProducer {
       const int channel = first + lane_index();
       terms.v_scales[channel] = rows > 0 ? packs_.v_scales[pair * Storage::kWidth + channel] : 1.f;
     }
-    const int warp = lane_index();
-    const Interval keys =
-        Mask(problem_.window, work.sequence).keys_of_all(work.first_row + warp * kWarpRows, kWarpRows);
-    if (warp < Storage::kWarps) {
-      terms.unmasked[warp] = {ceil_div(keys.begin, kPackRows) - work.first_tile,
-                              keys.end / kPackRows - work.first_tile};
-    }
+    const int group = lane_index(), first_row = work.first_row + group * kGroupRows;
+    if (group >= Storage::kGroups) return;
+    const Mask mask(problem_.window, work.sequence);
+    const Interval all = mask.keys_of_all(first_row, kGroupRows), any = mask.keys_of_any(first_row, kGroupRows);
+    terms.unmasked[group] = {ceil_div(all.begin, kPackRows) - work.first_tile, all.end / kPackRows - work.first_tile};
+    const bool live = group * kGroupRows < work.ending.rows;
+    terms.seen_tiles[group] = live ? max(ceil_div(any.end, kPackRows) - work.first_tile, 1) : 0;
   }
 
   const QuantisedForwardArguments& arguments_;

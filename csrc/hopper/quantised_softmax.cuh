@@ -24,15 +24,8 @@ struct ScoreScales {
   FA_DEVICE float of(int block, int index) const { return scale[index / 2][block / kScaleBlocks]; }
 };
 
-// The part of a lane's state that is touched only once a tile, and so may live in shared memory.
-struct alignas(16) RowTotals {
-  float sum[2];      // this lane's share
-  float pending[2];  // brings the sums so far to the row's offset
-
-  FA_DEVICE static RowTotals empty() { return {{0.f, 0.f}, {1.f, 1.f}}; }
-};
-
-// For each tile, the whole warp calls try_weighing() or weigh() or both, and then accept().
+// For each tile, the whole warp calls try_weighing() or weigh() or both, and then add_sums(). If the tile was
+// crowded(), it calls make_room() before the next.
 class QuantisedSoftmax {
   static constexpr int kBlocks = kPackRows / 8;
   using Values = Accumulator[kBlocks];
@@ -40,23 +33,15 @@ class QuantisedSoftmax {
  public:
   using Weights = Fragment[kPackRows / kByteTerms];
 
-  // What a tile does to the sums: earlier ones are multiplied by `shrink`.
-  struct Outcome {
-    float sums[2];
-    float shrink[2];
-  };
-
-  // Takes no maximum, and says whether the weights stand. The last weigh() must have found the rows settled.
-  template <class Block>
-  FA_DEVICE bool try_weighing(const Block (&tile)[kBlocks], const ScoreScales& scales, Weights& weights,
-                              Outcome& outcome) const {
-    exponentiate(tile, scales, offset_, weights, outcome.sums);
-    outcome.shrink[0] = outcome.shrink[1] = 1.f;
-    return !any_above(outcome.sums, kLargestSum);
+  // Takes no maximum. The last weigh() must have found the rows settled.
+  template <bool kPaced, class Block>
+  FA_DEVICE void try_weighing(const Block (&tile)[kBlocks], const ScoreScales& scales, Weights& weights) {
+    exponentiate<kPaced>(tile, scales, offset_, weights);
   }
 
-  // Says whether the rows are settled: all have a usable offset, and none has just met a score that stands alone.
-  FA_DEVICE bool weigh(Values& tile, ScoreScales scales, Weights& weights, Outcome& outcome) {
+  // Earlier sums must be multiplied by `shrink`. Says whether one of the lane's rows is unsettled: it has no usable
+  // offset, or has just met a score that stands alone.
+  FA_DEVICE bool weigh(Values& tile, ScoreScales scales, Weights& weights, float (&shrink)[2]) {
     float tops[2][ScoreScales::kRuns];
     for_each_value<kBlocks>([&](int block, int index) {
       float& top = tops[index / 2][block / kScaleBlocks];
@@ -71,45 +56,53 @@ class QuantisedSoftmax {
       const float top = quad_maximum(fmaxf(tops[half][0] * scale[0], tops[half][1] * scale[1]));
       const float before = offset_[half], after = huge(top - kTopExponent) ? top : top - kTopExponent;
       record[half] = top - before > kRoom + lift(before);
-      outcome.shrink[half] = record[half] ? fast_exp2(before - after + (lift(before) - lift(after))) : 1.f;
+      shrink[half] = record[half] ? fast_exp2(before - after + (lift(before) - lift(after))) : 1.f;
       if (record[half]) offset_[half] = after;
       offsets[half] = offset_for(offset_[half]);
     }
     if (__builtin_expect(__any_sync(kAllLanes, huge(offsets[0]) || huge(offsets[1])), false)) {
       subtract_early(tile, scales, offsets);
     }
-    exponentiate(tile, scales, offsets, weights, outcome.sums);
-    const auto unsettled = [&](int half) {
-      return huge(offset_[half]) | (record[half] & (outcome.sums[half] < kSparseSum));
-    };
-    return !__any_sync(kAllLanes, unsettled(0) | unsettled(1));
+    exponentiate<false>(tile, scales, offsets, weights);
+    const auto unsettled = [&](int half) { return huge(offset_[half]) | (record[half] & (sums_[half] < kSparseSum)); };
+    return unsettled(0) | unsettled(1);
   }
 
-  // Gives the factors that bring earlier sums to the scale of this tile's weights.
-  FA_DEVICE void accept(const Outcome& outcome, RowTotals& kept, float (&shrink)[2]) {
-    RowTotals totals = kept;
+  FA_DEVICE bool crowded() const { return sums_pass(kCrowdedSum); }
+  FA_DEVICE bool may_have_overflowed() const { return sums_pass(kLargestSum); }
+
+  FA_DEVICE void add_sums(const float (&shrink)[2]) {
+    for (int half = 0; half < 2; ++half) totals_[half] = fmaf(totals_[half], shrink[half], sums_[half]);
+  }
+
+  // `out` must include the latest tile. If `early`, rows need not be crowded yet. A row whose sum may be mostly one
+  // weight keeps its offset, and with it the range for its small weights.
+  template <int kOutBlocks>
+  FA_DEVICE void make_room(Accumulator (&out)[kOutBlocks], bool early) {
+    if (!early && !__any_sync(kAllLanes, crowded())) return;
+    float shrink[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      shrink[half] = outcome.shrink[half] * totals.pending[half];
-      totals.sum[half] = fmaf(totals.sum[half], shrink[half], outcome.sums[half]);
-      totals.pending[half] = 1.f;
+      const int exponent = (bit_cast<int32_t>(quad_sum(sums_[half])) >> 23) - 127;
+      const float before = offset_[half], after = before + (exponent + 1 - kTopExponent);
+      const bool due = early | any_in_quad(sums_[half] > kCrowdedSum), spread = !any_in_quad(sums_[half] < kSparseSum);
+      const bool rises = due & (exponent + spread > kTopExponent) & !huge(before) & !huge(after);
+      shrink[half] = rises ? fast_exp2(before - after) : 1.f;
+      offset_[half] = rises ? after : before;
+      totals_[half] *= shrink[half];
     }
-    if (__builtin_expect(any_above(outcome.sums, kCrowdedSum), false)) make_room(outcome.sums, totals);
-    kept = totals;
+    if (__any_sync(kAllLanes, (shrink[0] != 1.f) | (shrink[1] != 1.f))) scale_rows(out, shrink);
   }
 
   // A shift is what all of a row's scores have lacked.
-  FA_DEVICE void finish(RowTotals totals, const float (&shifts)[2], const RowFinisher& finisher,
-                        RowResult (&rows)[2]) const {
+  FA_DEVICE void finish(const float (&shifts)[2], const RowFinisher& finisher, RowResult (&rows)[2]) const {
     float offsets[2], sums[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       offsets[half] = offset_[half] + shifts[half] + (lift(offset_[half]) - kTopExponent);
-      sums[half] = quad_sum(totals.sum[half]) * totals.pending[half];
+      sums[half] = quad_sum(totals_[half]);
     }
     finish_two_rows(finisher, offsets, sums, rows);
-    rows[0].out_scale *= totals.pending[0];
-    rows[1].out_scale *= totals.pending[1];
   }
 
  private:
@@ -123,33 +116,45 @@ class QuantisedSoftmax {
   FA_DEVICE static bool huge(float offset) { return fabsf(offset) > kFusedOffsetLimit; }
   FA_DEVICE static float lift(float offset) { return huge(offset) ? 0.f : kTopExponent; }
 
-  FA_DEVICE static bool any_above(const float (&sums)[2], float limit) {
-    return __any_sync(kAllLanes, !(sums[0] <= limit) || !(sums[1] <= limit));
+  FA_DEVICE static bool any_in_quad(bool vote) {
+    return __ballot_sync(kAllLanes, vote) >> (fresh_lane_index() & ~3) & 0xf;
   }
+  FA_DEVICE bool sums_pass(float limit) const { return !(sums_[0] <= limit) | !(sums_[1] <= limit); }
 
-  // A row whose sum may be mostly one weight keeps its offset, and with it the range for its small weights.
-  FA_DEVICE void make_room(const float (&sums)[2], RowTotals& totals) {
+  // Left alone, the assembler puts the conversions first and the exponentials last, where their unit limits the rate.
+  // kPaced holds it to a pipeline: each stage works on the value that lies its lag behind the one being converted.
+  template <bool kPaced, class Block>
+  FA_DEVICE void exponentiate(const Block (&tile)[kBlocks], const ScoreScales& scales, const float (&offsets)[2],
+                              Weights& weights) {
+    constexpr int kValues = 4 * kBlocks, kScaleLag = 1, kPowerLag = 3, kSumLag = 8, kRun = 16;
+    // Values are numbered as they lie in the weights' bytes.
+    const auto block = [](int value) { return value / 8 * 2 + value / 2 % 2; };
+    const auto index = [](int value) { return value / 4 % 2 * 2 + value % 2; };
+    float values[kValues];
+    sums_[0] = sums_[1] = -0.f;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int exponent = (bit_cast<int32_t>(quad_sum(sums[half])) >> 23) - 127;
-      const float before = offset_[half], after = before + (exponent + 1 - kTopExponent);
-      const bool rises =
-          (quad_maximum(sums[half]) > kCrowdedSum) & (exponent > kTopExponent) & !huge(before) & !huge(after);
-      totals.pending[half] = rises ? fast_exp2(before - after) : 1.f;
-      offset_[half] = rises ? after : before;
+    for (int lead = 0; lead < kValues + kSumLag; ++lead) {
+      const auto stage = [&](int lag, auto next) {
+        const int i = lead - lag;
+        if (i < 0 || i >= kValues) return;
+        values[i] = next(i);
+        if (kPaced) pin(values[i]);
+      };
+      stage(0, [&](int i) { return static_cast<float>(tile[block(i)].value[index(i)]); });
+      stage(kScaleLag, [&](int i) { return fmaf(values[i], scales.of(block(i), index(i)), -offsets[index(i) / 2]); });
+      stage(kPowerLag, [&](int i) { return fast_exp2(values[i]); });
+      if (const int i = lead - kSumLag; i >= 0) {
+        float& sum = sums_[index(i) / 2];
+        sum += values[i];
+        if (kPaced) pin(sum);
+        if (i % 4 == 3) {
+          uint32_t& word = weights[i / 16].word[i / 4 % 4];
+          word = pack_e4m3(values[i - 3], values[i - 2], values[i - 1], values[i]);
+          if (kPaced) asm volatile("" : "+r"(word));
+        }
+      }
+      if (kPaced && lead % kRun == kRun - 1 && lead < kValues) keep_instruction_order();
     }
-  }
-
-  template <class Block>
-  FA_DEVICE static void exponentiate(const Block (&tile)[kBlocks], const ScoreScales& scales, const float (&offsets)[2],
-                                     Weights& weights, float (&sums)[2]) {
-    sums[0] = sums[1] = -0.f;
-    pack_e4m3_tile(weights, [&](int block, int index) {
-      const float value = static_cast<float>(tile[block].value[index]);
-      const float weight = fast_exp2(fmaf(value, scales.of(block, index), -offsets[index / 2]));
-      sums[index / 2] += weight;
-      return weight;
-    });
   }
 
   // See kFusedOffsetLimit. The product must round as the maximum did.
@@ -167,6 +172,8 @@ class QuantisedSoftmax {
   }
 
   float offset_[2] = {-kInfinity, -kInfinity};
+  float totals_[2] = {};  // this lane's share
+  float sums_[2] = {};    // of this lane's weights in the latest tile
 };
 
 }  // namespace fa::hopper

@@ -118,6 +118,19 @@ FA_DEVICE void sync_group(int group) { wait_at_barrier<kGroupThreads>(1 + group)
 FA_DEVICE void wait_for_turn(int group) { wait_at_barrier<2 * kGroupThreads>(8 + group); }
 FA_DEVICE void give_turn(int group) { arrive_at_barrier<2 * kGroupThreads>(8 + group); }
 
+// Also a sync_group(). The second vote tells the compiler that the lanes agree.
+FA_DEVICE bool any_in_group(int group, bool vote) {
+  uint32_t any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(uint32_t{vote}), "r"(1 + group), "n"(kGroupThreads)
+               : "memory");
+  return __any_sync(kAllLanes, any);
+}
+
+// The assembler moves nothing across this instruction, which otherwise only counts an event for profilers.
+FA_DEVICE void keep_instruction_order() { asm volatile("pmevent 1;"); }
+
 // Orders the stores to shared memory that this thread has made or acquired before later reads by wgmma or TMA.
 FA_DEVICE void fence_for_async_readers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

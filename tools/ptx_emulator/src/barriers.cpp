@@ -41,11 +41,17 @@ Action decode_barrier(Instruction& in, Modifiers& modifiers) {
 }
 
 template <bool kNeedsAll>
-void barrier_with_vote(Warp& warp, const Instruction& in) {
-  const NamedBarrier* barrier = pass(warp, warp.uniform(in.operands[1]), 0, true, warp.lanes_where(in.operands[2].low));
-  if (!barrier) return;
-  const bool result = kNeedsAll ? barrier->last_votes == barrier->last_voters : barrier->last_votes > 0;
-  warp.for_each_lane([&](int lane) { warp[in.operands[0]][lane] = result; });
+Action decode_vote(Instruction& in, Modifiers&) {
+  in.gathers = Gathers::kLiveLanes;
+  if (in.operands.size() != 3 && in.operands.size() != 4) return {};
+  return [](Warp& warp, const Instruction& in) {
+    const u32 expected = in.operands.size() == 4 ? warp.uniform(in.operands[2]) : 0;
+    const u32 ayes = warp.lanes_where(in.operands.back().low);
+    const NamedBarrier* barrier = pass(warp, warp.uniform(in.operands[1]), expected, true, ayes);
+    if (!barrier) return;
+    const bool result = kNeedsAll ? barrier->last_votes == barrier->last_voters : barrier->last_votes > 0;
+    warp.for_each_lane([&](int lane) { warp[in.operands[0]][lane] = result; });
+  };
 }
 
 // It lies in its 8 bytes of shared memory, so that a stray store to it shows.
@@ -130,8 +136,8 @@ void Block::complete_bytes(u32 barrier, u32 bytes) {
 void add_barriers(Table& table) {
   table.families["bar.sync"] = table.families["barrier.sync"] = decode_barrier<true>;
   table.families["bar.arrive"] = table.families["barrier.arrive"] = decode_barrier<false>;
-  table.exact["bar.red.or.pred"] = {barrier_with_vote<false>, 3, Gathers::kLiveLanes};
-  table.exact["bar.red.and.pred"] = {barrier_with_vote<true>, 3, Gathers::kLiveLanes};
+  table.families["bar.red.or.pred"] = decode_vote<false>;
+  table.families["bar.red.and.pred"] = decode_vote<true>;
   table.families["mbarrier"] = decode_mbarrier;
 }
 

@@ -168,7 +168,7 @@ void add_memory(Table& table) {
                            "fence.proxy.async.global", "griddepcontrol.wait", "griddepcontrol.launch_dependents"}) {
     table.exact[name] = {nothing, 0};
   }
-  for (const char* name : {"prefetch.global.L2", "prefetch.tensormap"}) table.exact[name] = {nothing, 1};
+  for (const char* name : {"prefetch.global.L2", "prefetch.tensormap", "pmevent"}) table.exact[name] = {nothing, 1};
   for (const char* name : {"fence.proxy.async", "fence.proxy.async.shared::cta"}) {
     table.exact[name] = {[](Warp& warp, const Instruction&) { ++warp.block->proxy_fences; }, 0};
   }
