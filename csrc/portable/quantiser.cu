@@ -1,6 +1,9 @@
-// The quantiser's kernels and their launches. Widths, dtypes and schemes are run-time values, so each is compiled once.
+// The quantiser's kernels and their launches. Widths, dtypes and schemes are run-time values, except for strips.
 #include "portable/quantiser_backward.cuh"
 #include "portable/quantiser_forward.cuh"
+#if !defined(__HIP__)
+#include "portable/quantiser_strip_slots.cuh"
+#endif
 
 namespace fa::portable {
 namespace {
@@ -32,6 +35,39 @@ __global__ __launch_bounds__(kWidestPack,
                       });
   }
 }
+
+#if !defined(__HIP__)
+template <DType kDType, Scheme kScheme>
+__global__ __launch_bounds__(kStripWidth,
+                             2 * kResidentBlocks) void pack_strips_kernel(FA_PARAMETER Quantiser quantiser,
+                                                                          FA_PARAMETER Sweep sweep,
+                                                                          FA_PARAMETER ForwardPacks packs) {
+  if constexpr (kCardHasFp8) {
+    with_forward_tile(quantiser, sweep, packs, BlockPlace(sweep, 1), [&](const Work& work, const Tile& tile) {
+      pack_forward_slot<kDType, kScheme>(quantiser, sweep.stretches[work.operand].source, packs, work,
+                                         tile.packed_row - tile.first_row);
+    });
+  }
+}
+
+template <DType kDType>
+auto strip_packer(Scheme scheme) {
+  return scheme == Scheme::kFp8 ? pack_strips_kernel<kDType, Scheme::kFp8> : pack_strips_kernel<kDType, Scheme::kSage>;
+}
+
+template <DType kDType>
+__global__ __launch_bounds__(kStripWidth,
+                             2 * kResidentBlocks) void pack_backward_strips_kernel(FA_PARAMETER Quantiser quantiser,
+                                                                                   FA_PARAMETER Sweep sweep,
+                                                                                   FA_PARAMETER Gradients gradients,
+                                                                                   FA_PARAMETER BackwardPacks packs) {
+  if constexpr (kCardHasFp8) {
+    with_backward_work(quantiser, sweep, 1, [&](const Work& work, const Source& source, int first_row) {
+      pack_backward_slot<kDType>(quantiser, source, gradients, packs, work, first_row);
+    });
+  }
+}
+#endif
 
 __global__ __launch_bounds__(kWidestPack) void pack_verbatim_kernel(FA_PARAMETER Quantiser quantiser,
                                                                     FA_PARAMETER Sweep sweep,
@@ -142,8 +178,14 @@ void lay_out_round(const Quantiser& quantiser, const PagedRound& round, const La
 
 void pack_forward(const Quantiser& quantiser, const ForwardPacks& packs, const PagedRound* round,
                   const Launch& launch) {
-  launch_over_tiles(pack_forward_kernel, quantiser, forward_sweep(quantiser, packs, round, kBlocksPerSlot), launch,
-                    packs);
+  auto kernel = pack_forward_kernel;
+#if !defined(__HIP__)
+  if (packs_in_strips(quantiser)) {
+    kernel = quantiser.q_dtype == DType::kBf16 ? strip_packer<DType::kBf16>(packs.format.scheme)
+                                               : strip_packer<DType::kFp16>(packs.format.scheme);
+  }
+#endif
+  launch_over_tiles(kernel, quantiser, forward_sweep(quantiser, packs, round, kBlocksPerSlot), launch, packs);
 }
 
 void pack_verbatim(const Quantiser& quantiser, const ForwardPacks& packs, const PagedRound* round,
@@ -156,13 +198,21 @@ void pack_backward(const Quantiser& quantiser, const Gradients& gradients, const
                    const Launch& launch) {
   const Problem& problem = quantiser.problem;
   const TileSlots keys = key_slots(problem.geometry, kPackRows), queries = query_slots(problem.geometry, kPackRows);
+  auto kernel = pack_backward_kernel;
+  int blocks_each = kTilesPerSlot;
+#if !defined(__HIP__)
+  if (packs_in_strips(quantiser)) {
+    kernel = quantiser.q_dtype == DType::kBf16 ? pack_backward_strips_kernel<DType::kBf16>
+                                               : pack_backward_strips_kernel<DType::kFp16>;
+    blocks_each = 1;
+  }
+#endif
   Sweep sweep{};
-  sweep.add(kKeys, quantiser, keys, kTilesPerSlot);
-  sweep.add(kValues, quantiser, keys, kTilesPerSlot);
-  sweep.add(kQueries, quantiser, queries, kTilesPerSlot);
-  sweep.add(kDout, Source::of(gradients.dout, problem.dtype, problem.head_dim_v), queries, problem.heads,
-            kTilesPerSlot);
-  launch_over_tiles(pack_backward_kernel, quantiser, sweep, launch, gradients, packs);
+  sweep.add(kKeys, quantiser, keys, blocks_each);
+  sweep.add(kValues, quantiser, keys, blocks_each);
+  sweep.add(kQueries, quantiser, queries, blocks_each);
+  sweep.add(kDout, Source::of(gradients.dout, problem.dtype, problem.head_dim_v), queries, problem.heads, blocks_each);
+  launch_over_tiles(kernel, quantiser, sweep, launch, gradients, packs);
 }
 
 }  // namespace fa::portable

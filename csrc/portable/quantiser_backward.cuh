@@ -8,18 +8,20 @@
 
 namespace fa::portable {
 
-FA_QUANTISER void store_offsets(const Problem& problem, const BackwardPacks& packs, const Work& work, const Tile& tile,
-                                const RowFloats& shifts) {
+FA_QUANTISER void store_offset(const Problem& problem, const BackwardPacks& packs, const Work& work, const Tile& tile,
+                               int row, float shift) {
   const Sequence& sequence = work.sequence;
-  tile.for_each_row(shifts, [&](int row, float shift) {
-    const int query = tile.first_row + row;
-    float offset = kInfinity;
-    if (query < sequence.len_q) {
-      offset = backward_offset(*problem.lse.at(sequence.batch_q, sequence.begin_q + query, work.head)) -
-               ScoreTransform(problem, sequence.index, work.head).scale(shift);
-    }
-    *packs.offset.at(work.head, tile.packed_row + row) = offset;
-  });
+  const int query = tile.first_row + row;
+  float offset = kInfinity;
+  if (query < sequence.len_q) {
+    offset = backward_offset(*problem.lse.at(sequence.batch_q, sequence.begin_q + query, work.head)) -
+             ScoreTransform(problem, sequence.index, work.head).scale(shift);
+  }
+  *packs.offset.at(work.head, tile.packed_row + row) = offset;
+}
+
+FA_QUANTISER Source out_source(const Problem& problem) {
+  return Source::of(problem.out, problem.dtype, problem.head_dim_v);
 }
 
 // From the rounded dout, as dP is, so that dP - delta cancels where one key takes all of a row's weight.
@@ -27,7 +29,7 @@ FA_QUANTISER void store_deltas(const Problem& problem, const Gradients& gradient
                                const Work& work, const Tile& tile, const RowCodes& dout, float scale) {
   const Sequence& sequence = work.sequence;
   Patch out;
-  out.load<false>(tile.rows_in(problem, work, Source::of(problem.out, problem.dtype, problem.head_dim_v)));
+  out.load<false>(tile.rows_in(problem, work, out_source(problem)));
   const RowFloats sums =
       out.dot(tile.place, [&](int row, int i) { return widen_four(dout.row[row].value[i / 4]).value[i % 4]; });
   tile.for_each_row(sums, [&](int row, float sum) {
@@ -79,6 +81,14 @@ FA_QUANTISER bool store_wide_keys(const BackwardPacks& packs, const Work& work, 
 #endif
 }
 
+FA_QUANTISER void store_unrotated(const BackwardPacks& packs, const Work& work, const Tile& tile, const Patch& patch) {
+  if (store_wide_keys(packs, work, tile, patch)) return;
+  const Pack columns = either(work.operand == kKeys, packs.k_columns, packs.q_columns);
+  const float scale = fp8_scale(kCardFp8, tile.amax(patch), kLeastScale), factor = inverse_of_power(scale);
+  tile.store(columns, fp8_columns(patch, [&](int) { return factor; }));
+  tile.store_scale(columns, scale);
+}
+
 FA_QUANTISER void pack_queries_or_keys(const Quantiser& quantiser, const Source& source, const Gradients& gradients,
                                        const BackwardPacks& packs, const Work& work, const Tile& tile) {
   const Problem& problem = quantiser.problem;
@@ -89,32 +99,38 @@ FA_QUANTISER void pack_queries_or_keys(const Quantiser& quantiser, const Source&
   patch.load<false>(rows);
 
   const ChannelFloats mean = tile.share(parts.mean());
-  if (!keys) store_offsets(problem, packs, work, tile, patch.dot(tile.place, mean));
-  if (keys && centre_columns) patch.centre(mean, rows);
-  if (!store_wide_keys(packs, work, tile, patch)) {
-    const Pack columns = either(keys, packs.k_columns, packs.q_columns);
-    const float scale = fp8_scale(kCardFp8, tile.amax(patch), kLeastScale), factor = inverse_of_power(scale);
-    tile.store(columns, fp8_columns(patch, [&](int) { return factor; }));
-    tile.store_scale(columns, scale);
+  if (!keys) {
+    tile.for_each_row(patch.dot(tile.place, mean),
+                      [&](int row, float shift) { store_offset(problem, packs, work, tile, row, shift); });
   }
+  if (keys && centre_columns) patch.centre(mean, rows);
+  store_unrotated(packs, work, tile, patch);
   if (keys && !centre_columns) patch.centre(mean, rows);
   patch.rotate(tile.place);
   tile.store_rotated_fp8(either(keys, packs.k, packs.q), patch);
 }
 
-FA_QUANTISER void pack_backward_tile(const Quantiser& quantiser, const Sweep& sweep, const Gradients& gradients,
-                                     const BackwardPacks& packs) {
-  const BlockPlace block(sweep, kTilesPerSlot);
+// Calls body(work, its source, its sequence's first packed row) if this block has anything to pack.
+template <class Body>
+FA_QUANTISER void with_backward_work(const Quantiser& quantiser, const Sweep& sweep, int blocks_per_slot, Body body) {
+  const BlockPlace block(sweep, blocks_per_slot);
   const Sweep::Stretch& stretch = sweep.stretches[block.operand];
   const Work work(quantiser, with_known_size<kPackRows>(stretch.slots), block);
   // A margin has no packs, but it has deltas.
   if ((!work.wanted && work.operand != kDout) || work.tile * kPackRows >= work.length()) return;
-  const Tile tile(packs.format, work, (work.slot - work.tile) * kPackRows);
-  if (work.operand == kDout || work.operand == kValues) {
-    pack_dout_or_values(quantiser.problem, stretch.source, gradients, packs, work, tile);
-  } else {
-    pack_queries_or_keys(quantiser, stretch.source, gradients, packs, work, tile);
-  }
+  body(work, stretch.source, (work.slot - work.tile) * kPackRows);
+}
+
+FA_QUANTISER void pack_backward_tile(const Quantiser& quantiser, const Sweep& sweep, const Gradients& gradients,
+                                     const BackwardPacks& packs) {
+  with_backward_work(quantiser, sweep, kTilesPerSlot, [&](const Work& work, const Source& source, int first_row) {
+    const Tile tile(packs.format, work, first_row);
+    if (work.operand == kDout || work.operand == kValues) {
+      pack_dout_or_values(quantiser.problem, source, gradients, packs, work, tile);
+    } else {
+      pack_queries_or_keys(quantiser, source, gradients, packs, work, tile);
+    }
+  });
 }
 
 }  // namespace fa::portable

@@ -27,11 +27,15 @@ FA_QUANTISER void store_v_scale(const Problem& problem, const ForwardPacks& pack
   if (tile.first_row == 0) packs.v_scales[pair * tile.width + threadIdx.x] = work.overlong ? kNanScale : scale;
 }
 
+FA_QUANTISER void store_terms_of_row(const ForwardPacks& packs, const Work& work, const Tile& tile, int row,
+                                     QueryTerms terms) {
+  *packs.terms.at(tile.head, tile.packed_row + row) = {terms.scale, work.overlong ? kNanScale : terms.shift};
+}
+
 FA_QUANTISER void store_terms(const ForwardPacks& packs, const Work& work, const Tile& tile, const RowFloats& scales,
                               const RowFloats& shifts) {
-  tile.for_each_row(scales, [&](int row, float scale) {
-    *packs.terms.at(tile.head, tile.packed_row + row) = {scale, work.overlong ? kNanScale : tile.own(shifts)};
-  });
+  tile.for_each_row(
+      scales, [&](int row, float scale) { store_terms_of_row(packs, work, tile, row, {scale, tile.own(shifts)}); });
 }
 
 FA_QUANTISER RowFloats same_for_rows(float value) { return {{value, value, value, value}}; }
@@ -43,14 +47,11 @@ FA_QUANTISER RowFloats store_rotated_int8(const Pack& pack, const Tile& tile, co
                           : tile.place.over_rows(patch.amax(), [](float a, float b) { return larger_magnitude(a, b); });
 #pragma unroll
   for (int row = 0; row < kPatchRows; ++row) {
-    scales.value[row] = int8_scale(scales.value[row] * norm);
-    const float factor = norm / scales.value[row];
+    const RotatedScale rotated = RotatedScale::for_int8(scales.value[row], norm);
+    scales.value[row] = rotated.scale;
     FourWords codes;
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
-      const auto code = [&](int i) { return int8_in_low_byte(patch.value[row][4 * word + i] * factor); };
-      codes.value[word] = pick_bytes<0x5410>(pick_bytes<0x40>(code(0), code(1)), pick_bytes<0x40>(code(2), code(3)));
-    }
+    for (int word = 0; word < 4; ++word) codes.value[word] = int8_word(patch.value[row] + 4 * word, rotated.factor);
     tile.store_row(pack, row, codes);
   }
   tile.store_scale(pack, keys ? scales.value[0] : 1.f);

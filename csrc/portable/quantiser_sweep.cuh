@@ -101,6 +101,15 @@ struct Work : BlockPlace {
     return source.bytes.at<const uint8_t>(first.batch, first.row, head);
   }
 
+  // A row that is not live may have no page, and gets an address that must not be read.
+  FA_QUANTISER const uint8_t* row_in(const Problem& problem, const Source& source, int row, bool live) const {
+    if (!on_keys() || !problem.geometry.block_table) {
+      return origin_in(source) + static_cast<uint32_t>(row) * source.bytes.row_stride;
+    }
+    const KeyPlace key = live ? locate_paged_key(problem.geometry, sequence, row) : KeyPlace{};
+    return source.bytes.at<const uint8_t>(key.batch, key.row, head);
+  }
+
   // The rows that are read. All others are taken as zeros.
   FA_QUANTISER Interval live_rows(const Problem& problem) const {
     return on_keys() ? visible_keys(problem.window, sequence) : Interval{0, sequence.len_q};

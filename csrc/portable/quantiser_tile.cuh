@@ -18,12 +18,19 @@ struct ColumnCodes {
   uint32_t channel[kPatchChannels];
 };
 
+FA_QUANTISER uint32_t fp8_word(const float* four, float factor) {
+  return narrow_four(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
+}
+
+FA_QUANTISER uint32_t int8_word(const float* four, float factor) {
+  const auto code = [&](int i) { return int8_in_low_byte(four[i] * factor); };
+  return pick_bytes<0x5410>(pick_bytes<0x40>(code(0), code(1)), pick_bytes<0x40>(code(2), code(3)));
+}
+
 FA_QUANTISER RowCodes fp8_rows(const Patch& patch, float factor) {
   RowCodes codes;
   Patch::for_each([&](int row, int i) {
-    if (i % 4) return;
-    const float* four = patch.value[row] + i;
-    codes.row[row].value[i / 4] = narrow_four(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
+    if (i % 4 == 0) codes.row[row].value[i / 4] = fp8_word(patch.value[row] + i, factor);
   });
   return codes;
 }
@@ -58,6 +65,28 @@ FA_QUANTISER ColumnCodes transposed(const RowCodes& rows) {
 // Exact for a power of two from 2^-126 to 2^126, and NaN for NaN.
 FA_QUANTISER float inverse_of_power(float scale) {
   return scale == scale ? bit_cast<float>(0x7f000000u - bit_cast<uint32_t>(scale)) : scale;
+}
+
+// For values that are rotated but for their norm. `factor` turns them into codes.
+struct RotatedScale {
+  float scale, factor;
+
+  FA_QUANTISER static RotatedScale for_fp8(float amax, float norm) {
+    const float scale = fp8_scale(kCardFp8, amax * norm, kLeastRotatedScale);
+    return {scale, norm * inverse_of_power(scale)};
+  }
+  FA_QUANTISER static RotatedScale for_int8(float amax, float norm) {
+    const float scale = int8_scale(amax * norm);
+    return {scale, norm / scale};
+  }
+};
+
+// Over runs of kLanes lanes.
+template <int kLanes>
+FA_QUANTISER float largest_of_lanes(float amax) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) amax = larger_magnitude(amax, from_lane_xor(amax, distance));
+  return amax;
 }
 
 // Member by member: for a choice between two references, clang may copy the kernel's parameters to scratch memory.
@@ -131,8 +160,7 @@ struct Tile {
     float amax = rows.value[0];
 #pragma unroll
     for (int i = 1; i < kPatchRows; ++i) amax = larger_magnitude(amax, rows.value[i]);
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) amax = larger_magnitude(amax, from_lane_xor(amax, distance));
+    amax = largest_of_lanes<32>(amax);
     // A block with fewer warps repeats their figures, so that every thread can read them all with no test.
     auto* of_warps = shared<Several<float, kWidestPack / 32>>();
     const int entry = threadIdx.x / 32 + threadIdx.x % 32 * (width / 32);
@@ -189,9 +217,8 @@ struct Tile {
 
   // Stores a rotated patch under Scheme::kFp8, and returns its scale.
   FA_QUANTISER float store_rotated_fp8(const Pack& pack, const Patch& patch) const {
-    const float norm = rotation_norm(width);
-    const float scale = fp8_scale(kCardFp8, amax(patch) * norm, kLeastRotatedScale);
-    store(pack, fp8_rows(patch, norm * inverse_of_power(scale)));
+    const auto [scale, factor] = RotatedScale::for_fp8(amax(patch), rotation_norm(width));
+    store(pack, fp8_rows(patch, factor));
     store_scale(pack, scale);
     return scale;
   }

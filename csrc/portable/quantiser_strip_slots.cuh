@@ -1,0 +1,70 @@
+// Fills a slot of either pass's packs, with Q and K by rows in strips. The rest goes in patches, which take fewer
+// instructions here because the width and the dtype are known.
+#pragma once
+
+#include "portable/quantiser_backward.cuh"
+#include "portable/quantiser_forward.cuh"
+#include "portable/quantiser_strip.cuh"
+
+namespace fa::portable {
+
+// Both passes must choose alike, so that they round Q and K alike.
+inline bool packs_in_strips(const Quantiser& quantiser) {
+  const DType dtype = quantiser.q_dtype;
+  return quantiser.width == kStripWidth && element_bytes(dtype) == 2 && quantiser.problem.kv_dtype == dtype;
+}
+
+constexpr PackFormat kStripFormat{Scheme::kFp8, kCardFp8, ColumnOrder::kWgmma, kStripWidth};
+
+template <DType kDType, Scheme kScheme, class Packs, class TakeTerms>
+FA_QUANTISER void pack_rotated_slot(const Quantiser& quantiser, const Source& source, const Packs& packs,
+                                    const Work& work, const Tile& tile, TakeTerms take_terms) {
+  if (work.operand == kKeys) {
+    pack_strips<kDType, kScheme, true>(quantiser, source, packs.k, work, tile, take_terms);
+  } else {
+    pack_strips<kDType, kScheme, false>(quantiser, source, packs.q, work, tile, take_terms);
+  }
+}
+
+template <DType kDType, Scheme kScheme>
+FA_QUANTISER void pack_forward_slot(const Quantiser& quantiser, Source source, const ForwardPacks& packs,
+                                    const Work& work, int first_packed_row) {
+  source.dtype = kDType;
+  const Tile tile(PackFormat(kStripFormat), work, first_packed_row);
+  if (work.operand == kValues) return pack_tiles(quantiser, source, packs, work, tile);
+  pack_rotated_slot<kDType, kScheme>(
+      quantiser, source, packs, work, tile,
+      [&](const Tile& at, int row, QueryTerms terms) { store_terms_of_row(packs, work, at, row, terms); });
+}
+
+template <DType kDType>
+FA_QUANTISER void pack_backward_slot(const Quantiser& quantiser, Source source, const Gradients& gradients,
+                                     const BackwardPacks& packs, const Work& work, int first_packed_row) {
+  const Problem& problem = quantiser.problem;
+  source.dtype = kDType;
+  Tile tile(PackFormat(kStripFormat), work, first_packed_row);
+  prefetch_rows(problem, work, source, tile.first_row, kPackRows);
+  if (work.operand == kDout) prefetch_rows(problem, work, out_source(problem), tile.first_row, kPackRows);
+  const bool rotated = work.operand == kKeys || work.operand == kQueries;
+  if (rotated) {
+    pack_rotated_slot<kDType, Scheme::kFp8>(
+        quantiser, source, packs, work, tile,
+        [&](const Tile& at, int row, QueryTerms terms) { store_offset(problem, packs, work, at, row, terms.shift); });
+  }
+  const bool centred = work.operand == kKeys && centres_keys_for_dq(problem, gradients);
+  const float mean = centred ? key_parts(quantiser, quantiser.k_sum, work).mean() : 0.f;
+#pragma unroll 1
+  for (int within = 0; within < kTilesPerSlot; ++within, tile.advance()) {
+    if (rotated) {
+      const PatchRows rows = tile.rows_in(problem, work, source);
+      Patch patch;
+      patch.load<false>(rows);
+      if (centred) patch.centre(tile.share(mean), rows);
+      store_unrotated(packs, work, tile, patch);
+    } else {
+      pack_dout_or_values(problem, source, gradients, packs, work, tile);
+    }
+  }
+}
+
+}  // namespace fa::portable
