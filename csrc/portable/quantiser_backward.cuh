@@ -20,16 +20,12 @@ FA_QUANTISER void store_offset(const Problem& problem, const BackwardPacks& pack
   *packs.offset.at(work.head, tile.packed_row + row) = offset;
 }
 
-FA_QUANTISER Source out_source(const Problem& problem) {
-  return Source::of(problem.out, problem.dtype, problem.head_dim_v);
-}
-
 // From the rounded dout, as dP is, so that dP - delta cancels where one key takes all of a row's weight.
 FA_QUANTISER void store_deltas(const Problem& problem, const Gradients& gradients, const BackwardPacks& packs,
                                const Work& work, const Tile& tile, const RowCodes& dout, float scale) {
   const Sequence& sequence = work.sequence;
   Patch out;
-  out.load<false>(tile.rows_in(problem, work, out_source(problem)));
+  out.load<false>(tile.rows_in(problem, work, Source::of(problem.out, problem.dtype, problem.head_dim_v)));
   const RowFloats sums =
       out.dot(tile.place, [&](int row, int i) { return widen_four(dout.row[row].value[i / 4]).value[i % 4]; });
   tile.for_each_row(sums, [&](int row, float sum) {

@@ -43,8 +43,6 @@ FA_QUANTISER void pack_backward_slot(const Quantiser& quantiser, Source source, 
   const Problem& problem = quantiser.problem;
   source.dtype = kDType;
   Tile tile(PackFormat(kStripFormat), work, first_packed_row);
-  prefetch_rows(problem, work, source, tile.first_row, kPackRows);
-  if (work.operand == kDout) prefetch_rows(problem, work, out_source(problem), tile.first_row, kPackRows);
   const bool rotated = work.operand == kKeys || work.operand == kQueries;
   if (rotated) {
     pack_rotated_slot<kDType, Scheme::kFp8>(
