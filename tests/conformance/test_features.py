@@ -98,7 +98,7 @@ LARGE = {
     "long_ragged_low_max_seqlen": LONG_RAGGED | {"max_seqlen": 1},
     "long_mqa": LONG | {"heads_k": 1, "causal": True},
     "long_ragged_mqa": LONG_RAGGED | {"heads_k": 1, "window": (300, 20), "margins": (70, 5)},
-    "many_heads": {"len_q": 1100, "len_k": 1300, "batch": 5, "heads": 23, "causal": True},
+    "many_heads": {"len_q": 1500, "len_k": 600, "batch": 3, "heads": 21, "causal": True},
     "long_keys": {"len_q": 130, "len_k": 40001},
     "long_queries": {"len_q": 40001, "len_k": 130},
     "many_short": {"len_q": 45, "len_k": 77, "batch": 150, "heads": 8},

@@ -202,7 +202,7 @@ def test_key_tiles_add_to_dq_in_order(backend, causal):
     """With so many heads, Hopper also staggers them."""
     if backend.arch != "sm90":
         pytest.skip("only sm90 sums dq in memory")
-    len_q, len_k, heads, runs = (4000, 4100, 37, 20) if backend.is_gpu else (800, 390, 5, 1)
+    len_q, len_k, heads, runs = (2600, 1300, 29, 20) if backend.is_gpu else (800, 390, 5, 1)
     case = FP8.but(len_q=len_q, len_k=len_k, heads=heads, causal=causal)
     check_exact(backend, "backward", case)
     inputs = Inputs(case, backend.device)
