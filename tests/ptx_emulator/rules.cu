@@ -56,7 +56,7 @@ __global__ void store(char* global, int offset, bool shared) {
   *reinterpret_cast<volatile int*>((shared ? dynamic : global) + offset) = 1;
 }
 
-__global__ void unknown() { asm volatile("pmevent 1;"); }
+__global__ void unknown() { asm volatile("brkpt;"); }
 
 // The sum of each lane's own count of ones, over the warp, after a loop that the lanes leave one by one.
 __global__ void diverge(const int* counts, int* out) {

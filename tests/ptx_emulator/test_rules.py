@@ -67,7 +67,7 @@ def test_inputs_are_read_only(kernels):
 
 
 def test_an_unknown_instruction_stops(kernels):
-    with pytest.raises(RuntimeError, match="unknown instruction: pmevent"):
+    with pytest.raises(RuntimeError, match="unknown instruction: brkpt"):
         kernels("run_unknown")
 
 
