@@ -36,7 +36,7 @@ FA_DEVICE void prefetch_row(const Strided& tensor, KeyPlace place, int head, int
   const char* row = static_cast<const char*>(tensor.data) + tensor.offset(place.batch, place.row, head) * element_bytes;
 #pragma unroll
   for (int byte = 0; byte < kMostBytes; byte += 128) {
-    if (byte == 0 || byte < channels * element_bytes) asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
+    if (byte == 0 || byte < channels * element_bytes) prefetch_into_l2(row + byte);
   }
 }
 

@@ -10,9 +10,6 @@ using namespace nvidia;
 
 constexpr int kChunkBytes = 16;
 
-// The shuffle tells the compiler that the whole warp has the same value.
-FA_DEVICE int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
-
 template <int kRows, int kRowBytes>
 struct SharedTile {
   static_assert(kRows % 8 == 0 && kRowBytes % 64 == 0);

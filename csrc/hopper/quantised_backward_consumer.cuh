@@ -14,6 +14,7 @@ template <class Pass>
 class QuantisedBackwardConsumer {
   using Config = typename Pass::Config;
   using Storage = QuantisedBackwardStorage<Pass>;
+  using GroupTurns = Turns<Storage::kGroups, Config::kTakeTurns>;
   static constexpr int kWidth = Pass::kWidth, kSums = Storage::kSums, kBlocks = kStepRows / 8;
   static constexpr int kPiecesPerSum = kWidth / kStepRows, kPieces = kSums * kPiecesPerSum;
   static constexpr int kOfDs = 0, kOfP = kSums - 1;  // the same where a pass has one sum
@@ -33,7 +34,7 @@ class QuantisedBackwardConsumer {
         dq_(problem_, shared, warp) {}
 
   FA_DEVICE void run() {
-    if (Config::kTakeTurns && group_ == 0) give_turn(0);
+    GroupTurns::begin(group_);
     for (; open_item(); ++items_) {
       open_step(false);
 #pragma unroll 1
@@ -84,25 +85,18 @@ class QuantisedBackwardConsumer {
     scores_.read_terms(shared_.terms[step_at().stage]);
   }
 
-  FA_DEVICE void take_turn() const {
-    if (Config::kTakeTurns) wait_for_turn(group_);
-  }
-  FA_DEVICE void pass_turn() const {
-    if (Config::kTakeTurns) give_turn(group_ + 1 == Pass::kGroups ? 0 : group_ + 1);
-  }
-
   // The warpgroups take turns on starting S and dP, or in the pass that does everything, on the exponentials.
   FA_DEVICE void take_step() {
     StepTile tiles[2];
     StepTile &p = tiles[0], &ds = tiles[1];
-    if (!Pass::kAddsDq) take_turn();
+    if (!Pass::kAddsDq) GroupTurns::take(group_);
 #pragma unroll
     for (int side = 0; side < Storage::kSides; ++side) {
       start_row_product<kWidth>(tiles[side], false,
                                 shared_.resident[resident_at().stage][side].summing_channels(group_ * kGroupRows),
                                 shared_.rows[step_at().stage][side].summing_channels());
     }
-    if (!Pass::kAddsDq) pass_turn();
+    if (!Pass::kAddsDq) GroupTurns::pass(group_);
 
     const auto& terms = shared_.terms[step_at().stage];
     const BackwardStep step{work(), work().head * group_size_ + member_, tile_column_ + part() * kStepRows};
@@ -113,7 +107,7 @@ class QuantisedBackwardConsumer {
       columns.wait();
       if constexpr (Pass::kAddsDq) dq_.exchange(part()).wait();
     });
-    if (Pass::kAddsDq) take_turn();
+    if (Pass::kAddsDq) GroupTurns::take(group_);
     if constexpr (Pass::kNeedsDs) wait_for_products<0>(ds);
     const RowPeaks peaks = scores_.differentiate(terms, p, ds);
 
@@ -152,7 +146,7 @@ class QuantisedBackwardConsumer {
     if constexpr (Pass::kAddsDq) {
       StepTile &first = partials[1], &second = partials[0];
       start(0, first, false);
-      pass_turn();
+      GroupTurns::pass(group_);
       wait_for_products<1>(second);
       dq_.end_step(second, tile_column_);
       // The next product in dQ's registers would have to wait until the stores have read them.

@@ -17,6 +17,7 @@ namespace fa::hopper {
 template <class Config>
 class QuantisedForwardConsumer {
   using Storage = QuantisedForwardStorage<Config>;
+  using GroupTurns = Turns<Storage::kGroups, Config::kTakeTurns>;
   static constexpr int kWidth = Storage::kWidth;
   static constexpr int kScoreBlocks = kPackRows / 8;
   using ScoreTile = Accumulator[kScoreBlocks];
@@ -39,7 +40,7 @@ class QuantisedForwardConsumer {
       : problem_(problem), shared_(shared), group_(warp / kGroupWarps), warp_row_(warp * kWarpRows) {}
 
   FA_DEVICE void run() {
-    if (Config::kTakeTurns && group_ == 0) give_turn(0);
+    GroupTurns::begin(group_);
     for (; open_item(); ++item_) {
       skip_unseen_tiles();
       if (tile_ >= 0) {
@@ -60,13 +61,6 @@ class QuantisedForwardConsumer {
   FA_DEVICE auto item_at() const { return Cursor<Storage::kItemStages>::after(item_); }
   FA_DEVICE const auto& terms() const { return shared_.terms[item_at().stage]; }
   FA_DEVICE const Interval& unmasked() const { return terms().unmasked[group_]; }
-
-  FA_DEVICE void take_turn() const {
-    if (Config::kTakeTurns) wait_for_turn(group_);
-  }
-  FA_DEVICE void pass_turn() const {
-    if (Config::kTakeTurns) give_turn(group_ + 1 == Storage::kGroups ? 0 : group_ + 1);
-  }
 
   // The four warps must run the very same product, so they take every branch together.
   FA_DEVICE bool any(bool vote) const { return any_in_group(group_, vote); }
@@ -126,12 +120,12 @@ class QuantisedForwardConsumer {
       add_values(partial, scales, [&](float sum, float term, int half) { return fmaf(sum, shrink[half], term); });
       if (tile_ < 0) break;
       start_scores(products);
-      pass_turn();
+      GroupTurns::pass(group_);
       // A masked tile says little about the sums of whole ones.
       softmax_.make_room(out_, tile_ + 1 == top_unmasked);
       end_scores(products);
     }
-    pass_turn();
+    GroupTurns::pass(group_);
   }
 
   // Stops once it has tried tile `lowest`, or one whose weights crowd their range.
@@ -146,7 +140,7 @@ class QuantisedForwardConsumer {
       softmax_.add_sums({1.f, 1.f});
       add_values(partial, scales, [](float sum, float term, int) { return sum + term; });
       start_scores(products);
-      pass_turn();
+      GroupTurns::pass(group_);
       end_scores(products);
     }
   }
@@ -170,9 +164,9 @@ class QuantisedForwardConsumer {
       if (!Storage::kHoldsKeys) shared_.steps.release(step_at());
       ++step_;
       shared_.steps.wait_until_filled(step_at());
-      take_turn();
+      GroupTurns::take(group_);
       shared_.steps.release_early_part(step_at());
-      pass_turn();
+      GroupTurns::pass(group_);
     }
   }
 
@@ -226,7 +220,7 @@ class QuantisedForwardConsumer {
   template <class Add>
   FA_DEVICE void add_values(Piece& partial, ScoreScales& scales, Add add) {
     --tile_, ++step_;
-    take_turn();
+    GroupTurns::take(group_);
     pin(weights_);
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {

@@ -13,10 +13,6 @@ constexpr int kWarpRows = 16;
 constexpr int kGroupRows = kGroupWarps * kWarpRows;
 constexpr int kMaxSharedBytes = 227 * 1024;
 
-// Through a shuffle, so that the compiler knows that the lanes agree and uses uniform registers.
-FA_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-FA_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
-
 // Read anew each time, so that what is derived from it holds no register across a loop.
 FA_DEVICE int fresh_thread_index() {
   int thread;
@@ -117,6 +113,20 @@ struct Ring {
 FA_DEVICE void sync_group(int group) { wait_at_barrier<kGroupThreads>(1 + group); }
 FA_DEVICE void wait_for_turn(int group) { wait_at_barrier<2 * kGroupThreads>(8 + group); }
 FA_DEVICE void give_turn(int group) { arrive_at_barrier<2 * kGroupThreads>(8 + group); }
+
+// kGroups warpgroups take turns in rotation, from the first on. Unless kTaken, they run freely.
+template <int kGroups, bool kTaken>
+struct Turns {
+  FA_DEVICE static void begin(int group) {
+    if (kTaken && group == 0) give_turn(0);
+  }
+  FA_DEVICE static void take(int group) {
+    if (kTaken) wait_for_turn(group);
+  }
+  FA_DEVICE static void pass(int group) {
+    if (kTaken) give_turn(group + 1 == kGroups ? 0 : group + 1);
+  }
+};
 
 // Also a sync_group(). The second vote tells the compiler that the lanes agree.
 FA_DEVICE bool any_in_group(int group, bool vote) {

@@ -16,6 +16,10 @@ namespace fa::nvidia {
 constexpr int kWarpSize = 32;
 constexpr uint32_t kAllLanes = 0xffffffffu;
 
+// Through a shuffle, so that the compiler knows that the lanes agree and uses uniform registers.
+FA_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+FA_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
+
 // Four 8 x 8 blocks of 16-bit elements: an A operand, or two B operands.
 struct Fragment {
   uint32_t word[4];
@@ -124,6 +128,8 @@ FA_DEVICE uint4 load_shared_16(uint32_t address) {
                : "memory");
   return words;
 }
+
+FA_DEVICE void prefetch_into_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts a copy of 16 bytes to shared memory. Unless `live`, it reads nothing and writes zeros.
 FA_DEVICE void copy_async(uint32_t address, const void* source, bool live = true) {

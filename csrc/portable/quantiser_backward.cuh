@@ -67,9 +67,7 @@ FA_QUANTISER bool store_wide_keys(const BackwardPacks& packs, const Work& work, 
     Several<uint32_t, kPatchChannels / 2> pairs;
 #pragma unroll
     for (int i = 0; i < kPatchChannels; i += 2) {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;"
-          : "=r"(pairs.value[i / 2])
-          : "f"(patch.value[row][i + 1]), "f"(patch.value[row][i]));
+      pairs.value[i / 2] = nvidia::pack<DType::kBf16>(patch.value[row][i], patch.value[row][i + 1]);
     }
     tile.store_row(packs.k_wide, row, pairs);
   }

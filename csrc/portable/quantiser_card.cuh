@@ -5,6 +5,9 @@
 
 #include "core/quantise.h"
 #include "portable/lanes.cuh"
+#if !defined(__HIP__)
+#include "nvidia/ptx.cuh"
+#endif
 
 #define FA_QUANTISER __device__ inline __attribute__((always_inline))
 
@@ -75,7 +78,7 @@ FA_QUANTISER int opaque(int value) {
 constexpr int kLineBytes = 128;
 FA_QUANTISER void prefetch([[maybe_unused]] const void* address) {
 #if !defined(__HIP__)
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+  nvidia::prefetch_into_l2(address);
 #endif
 }
 
