@@ -1,7 +1,5 @@
 """Values that defeat a quantiser: zeros, NaN, large means, and magnitudes far apart."""
 
-import itertools
-
 import pytest
 import torch
 
@@ -202,13 +200,14 @@ def test_key_tiles_add_to_dq_in_order(backend, causal):
     """With so many heads, Hopper also staggers them."""
     if backend.arch != "sm90":
         pytest.skip("only sm90 sums dq in memory")
-    len_q, len_k, heads, runs = (2600, 1300, 29, 20) if backend.is_gpu else (800, 390, 5, 1)
+    len_q, len_k, heads = (2600, 1300, 29) if backend.is_gpu else (800, 390, 5)
     case = FP8.but(len_q=len_q, len_k=len_k, heads=heads, causal=causal)
     check_exact(backend, "backward", case)
-    inputs = Inputs(case, backend.device)
-    results = (run_passes(backend, inputs)["dq"] for _ in range(runs - 1))
-    for first, again in itertools.pairwise(results):
-        assert_identical("dq", again, first)
+    if backend.is_gpu:
+        inputs = Inputs(case, backend.device)
+        first = run_passes(backend, inputs)["dq"]
+        for _ in range(18):
+            assert_identical("dq", run_passes(backend, inputs)["dq"], first)
 
 
 @each_scheme
