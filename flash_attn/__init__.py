@@ -3,21 +3,21 @@
 # Clients compare this with upstream's releases. `python -m flash_attn info` gives this project's own revision.
 __version__ = "2.8.3"
 
-from flash_attn import _library  # noqa: F401  (defines the ops that every other module looks up)
+from flash_attn._dispatch import library as _library  # noqa: F401  (defines the ops that every other module looks up)
 
 # isort: split
-from flash_attn import _reference_backend, _sdpa, _tuning, flash_attn_interface  # noqa: F401
-from flash_attn._explain import explain
-from flash_attn._low_precision import (
+from flash_attn import flash_attn_interface  # noqa: F401
+from flash_attn._api.explain import explain
+from flash_attn._api.low_precision import (
     flash_attn_fp8_func,
     flash_attn_qkvpacked_fp8_func,
     flash_attn_varlen_fp8_func,
     flash_attn_varlen_qkvpacked_fp8_func,
     sageattn,
 )
-from flash_attn._merge import merge_attention
-from flash_attn._serving import flash_attn_with_kvcache, unified_attention
-from flash_attn._training import (
+from flash_attn._api.merge import merge_attention
+from flash_attn._api.serving import flash_attn_with_kvcache, unified_attention
+from flash_attn._api.training import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -25,7 +25,10 @@ from flash_attn._training import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from flash_attn._transformers import register_with_transformers
+from flash_attn._integrations import sdpa as _sdpa
+from flash_attn._integrations.transformers import register_with_transformers
+from flash_attn._kernels import tuning as _tuning
+from flash_attn._reference import backend as _reference_backend
 
 __all__ = [
     "explain",

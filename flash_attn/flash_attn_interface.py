@@ -5,10 +5,9 @@
 import torch
 from torch import Tensor
 
-from flash_attn import _extension as flash_attn_gpu
-from flash_attn._dropout_mask import round_multiple
-from flash_attn._serving import flash_attn_with_kvcache
-from flash_attn._training import (
+from flash_attn._api.dropout_mask import round_multiple
+from flash_attn._api.serving import flash_attn_with_kvcache
+from flash_attn._api.training import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
@@ -16,7 +15,8 @@ from flash_attn._training import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
-from flash_attn._upstream_functions import (
+from flash_attn._compat import extension as flash_attn_gpu
+from flash_attn._compat.functions import (
     FlashAttnFunc,
     FlashAttnKVPackedFunc,
     FlashAttnQKVPackedFunc,
@@ -24,7 +24,7 @@ from flash_attn._upstream_functions import (
     FlashAttnVarlenKVPackedFunc,
     FlashAttnVarlenQKVPackedFunc,
 )
-from flash_attn._upstream_ops import (
+from flash_attn._compat.ops import (
     _flash_attn_backward,
     _flash_attn_forward,
     _flash_attn_varlen_backward,

@@ -1,7 +1,7 @@
 // The plain records that describe one validated call. Kernels take them by value.
 #pragma once
 
-#include "core/dtype.h"
+#include "core/util/dtype.h"
 
 namespace fa {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/problem.h"
-#include "core/scalar_math.h"
+#include "core/util/scalar_math.h"
 
 namespace fa {
 

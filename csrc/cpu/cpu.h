@@ -1,7 +1,7 @@
 // The CPU back end's entry points. They take any head size up to 256 and any alignment.
 #pragma once
 
-#include "core/packs.h"
+#include "core/quant/operands.h"
 
 namespace fa::cpu {
 
@@ -20,8 +20,8 @@ void backward(const Problem& problem, const Gradients& gradients, const Threads&
 
 // The same passes on operands and weights rounded as a GPU rounds them, with E4M3 in the OCP encoding. Sequences that
 // are left_to_decode() stay exact.
-void quantised_forward(const Problem& problem, Scheme scheme, const Threads& threads);
-void quantised_backward(const Problem& problem, const Gradients& gradients, const Threads& threads);
+void quantized_forward(const Problem& problem, Scheme scheme, const Threads& threads);
+void quantized_backward(const Problem& problem, const Gradients& gradients, const Threads& threads);
 
 // "portable", "avx2", "avx512", "avx512bf16" or "amx": the processor's best, or FLASH_ATTN_CPU_ISA if that names a
 // lesser one. Like the two passes, it throws std::invalid_argument if that variable holds another word.

@@ -5,8 +5,8 @@
 
 #include <stddef.h>
 
-#include "core/mask.h"
-#include "cpu/statistics.h"
+#include "core/mask/mask.h"
+#include "cpu/quant/statistics.h"
 
 namespace fa::cpu {
 
@@ -66,7 +66,7 @@ struct Kernels {
 };
 
 // For sequences with visible keys. `measure` fills the statistics of the tile's whole (sequence, KV head).
-struct QuantisedKernels {
+struct QuantizedKernels {
   size_t measure_scratch_bytes, forward_scratch_bytes, backward_scratch_bytes;
   void (*measure)(const Problem&, const Gradients* if_backward, const Tile&, const Statistics&, void* scratch);
   void (*forward)(const Problem&, const Tile&, const Statistics&, void* scratch);
@@ -76,11 +76,11 @@ struct QuantisedKernels {
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;
 // All zeros from a compiler without AMX. The second has only a backward pass.
 extern const Kernels kAmxKernels, kAmxFp16Kernels;
-extern const QuantisedKernels kPortableQuantisedKernels, kAvx2QuantisedKernels, kAvx512QuantisedKernels;
+extern const QuantizedKernels kPortableQuantizedKernels, kAvx2QuantizedKernels, kAvx512QuantizedKernels;
 
 // The best kernels for this problem that the processor can run.
 const Kernels& kernels_for(const Problem& problem);
 const Kernels& backward_kernels_for(const Problem& problem);
-const QuantisedKernels& quantised_kernels();
+const QuantizedKernels& quantized_kernels();
 
 }  // namespace fa::cpu

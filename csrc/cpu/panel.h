@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/dropout.h"
-#include "core/score.h"
+#include "core/variant/score.h"
 #include "cpu/staging.h"
 
 namespace fa::cpu {

@@ -1,7 +1,7 @@
 // Copies rows of the tensors into a thread's scratch memory, in the operands' format.
 #pragma once
 
-#include "cpu/operands.h"
+#include "cpu/simd/operands.h"
 
 namespace fa::cpu {
 namespace {

@@ -1,7 +1,7 @@
 // The pass after a decode kernel.
 #pragma once
 
-#include "core/split.h"
+#include "core/schedule/split.h"
 #include "host/launch.h"
 
 namespace fa::portable {

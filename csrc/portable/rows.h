@@ -1,7 +1,7 @@
-// Runs the row moves of core/rotary.h and core/append.h on a GPU.
+// Runs the row moves of core/cache/rotary.h and core/cache/append.h on a GPU.
 #pragma once
 
-#include "core/append.h"
+#include "core/cache/append.h"
 #include "host/launch.h"
 
 namespace fa::portable {

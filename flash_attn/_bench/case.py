@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from flash_attn._explain import SCHEMES, Explanation, arch_of, explain, native_fp8
+from flash_attn._api.explain import SCHEMES, Explanation, arch_of, explain, native_fp8
 
-# Inputs that already are FP8, and the schemes that quantise inside the timed call.
+# Inputs that already are FP8, and the schemes that quantize inside the timed call.
 PRECISIONS = ("fp8_inputs", *SCHEMES)
 DESCALE = 1 / 32  # Normal data then fills the upper part of either E4M3 range.
 

@@ -70,7 +70,7 @@ def _flash_call(module: Any, inputs: Inputs, **options: Any) -> Call:
     return Call(partial(module.flash_attn_func, q, k, v, **options))
 
 
-def _quantised_call(inputs: Inputs) -> Call:
+def _quantized_call(inputs: Inputs) -> Call:
     case, operands = inputs.case, (inputs.q, inputs.k, inputs.v)
     _allow_only(case, case.precision)
     if refusal := case.plan(inputs.arch, inputs.dtype, inputs.backward).reason:
@@ -89,7 +89,7 @@ def _ours(inputs: Inputs) -> Call:
     if case.dropout:
         options["dropout_p"] = case.dropout
     if case.quantization:
-        return _quantised_call(inputs)
+        return _quantized_call(inputs)
     return _flash_call(flash_attn, inputs, **options)
 
 

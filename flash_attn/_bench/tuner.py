@@ -6,12 +6,12 @@ from functools import partial
 
 import torch
 
-from flash_attn import _library
 from flash_attn._bench.case import Inputs
 from flash_attn._bench.meters import Meter
 from flash_attn._bench.peers import OURS, PEERS, Call
 from flash_attn._bench.race import Result, Settings, Task, race_among
-from flash_attn._tuning import LONGEST, Choice, choosing
+from flash_attn._dispatch import library
+from flash_attn._kernels.tuning import LONGEST, Choice, choosing
 
 # A rival must save more than timing noise does.
 LEAST_GAIN = 1.02
@@ -27,7 +27,7 @@ def rivals_of(task: Task, arch: str, dtype: torch.dtype) -> list[str]:
 
     if not (usual := plan()):
         return []
-    return [name for name in _library.build_info().kernels if name in plan(Choice(name, case.causal)) - usual]
+    return [name for name in library.build_info().kernels if name in plan(Choice(name, case.causal)) - usual]
 
 
 def race_rivals(task: Task, rivals: list[str], settings: Settings, meter: Meter) -> dict[str, Result]:

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from flash_attn import _library, _tuning
 from flash_attn._bench.case import PRECISIONS
 from flash_attn._bench.peers import OURS, PEERS, platform_of
 from flash_attn._bench.race import Result, Settings, Task, measure_ceiling, race
@@ -18,6 +17,8 @@ from flash_attn._bench.report import Report
 from flash_attn._bench.suites import SUITES, Metric, Row
 from flash_attn._bench.worker import Worker, WorkerLost, describe_device
 from flash_attn._cli import arguments, machine
+from flash_attn._dispatch import library
+from flash_attn._kernels import tuning
 
 PASSES = ("forward", "backward")
 
@@ -131,9 +132,9 @@ def _environment(options: argparse.Namespace, settings: Settings) -> dict[str, o
         "calls": settings.calls,
         "rest ms": settings.rest_ms,
         "checked": settings.check,
-        "tuned choices": len(_tuning.active()),
+        "tuned choices": len(tuning.active()),
         "variables": machine.variables(),
-        "revision": _library.build_record().get("revision"),
+        "revision": library.build_record().get("revision"),
     }
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from flash_attn import _library, explain
+from flash_attn import explain
+from flash_attn._api.explain import SCHEMES, arch_of
 from flash_attn._cli import arguments, machine
-from flash_attn._explain import SCHEMES, arch_of
+from flash_attn._dispatch import library
 
 DTYPES = arguments.DTYPES | {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     if options.kernels:
-        for kernel in _library.build_info().kernels:
+        for kernel in library.build_info().kernels:
             print(kernel)
         return 0
     arch, case = options.arch or arch_of(options.device), replace(options.shape, causal=options.causal)

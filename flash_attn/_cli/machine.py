@@ -7,8 +7,9 @@ from collections import Counter
 import torch
 
 import flash_attn
-from flash_attn import _library, _tuning
-from flash_attn._explain import arch_of
+from flash_attn._api.explain import arch_of
+from flash_attn._dispatch import library
+from flash_attn._kernels import tuning
 
 
 def variables() -> dict[str, str]:
@@ -17,7 +18,7 @@ def variables() -> dict[str, str]:
 
 
 def description() -> str:
-    build, record = _library.build_info(), _library.build_record()
+    build, record = library.build_info(), library.build_record()
     counts = Counter(kernel.split("_")[0] for kernel in build.kernels)
     kernels = ", ".join(f"{count} for {arch}" for arch, count in counts.items()) or "none"
     if record.get("kernel_filter"):
@@ -26,11 +27,11 @@ def description() -> str:
     facts = {
         "flash-attn": f"{flash_attn.__version__} API, independent implementation",
         "revision": record.get("revision", "unknown"),
-        "library": _library.PATH,
+        "library": library.PATH,
         "built with": f"torch {record.get('torch', 'unknown')}{toolkit}",
         "GPU kernels": kernels + (", emulated" if build.emulated else ""),
         "CPU kernels": build.cpu_isa,
-        "tuning": f"{len(_tuning.active())} choices from {_tuning.path()}" if _tuning.active() else "none",
+        "tuning": f"{len(tuning.active())} choices from {tuning.path()}" if tuning.active() else "none",
         "torch": torch.__version__,
         "Python": f"{platform.python_version()} on {platform.platform()}",
     }

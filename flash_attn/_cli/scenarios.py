@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from flash_attn import explain, flash_attn_with_kvcache
-from flash_attn._explain import SCHEMES, Explanation, native_fp8
-from flash_attn._reference import Attention, rotated
+from flash_attn._api.explain import SCHEMES, Explanation, native_fp8
+from flash_attn._reference.attention import Attention, rotated
 
 Comparisons = dict[str, tuple[Tensor, Tensor]]  # By name: what the kernels gave, and the exact value.
 BATCH, HEADS, HEADS_K = 2, 4, 2

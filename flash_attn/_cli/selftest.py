@@ -6,10 +6,10 @@ from collections import Counter
 
 import torch
 
-from flash_attn import _library
+from flash_attn._api.explain import arch_of
 from flash_attn._cli import arguments, machine
 from flash_attn._cli.scenarios import SCENARIOS, Trial
-from flash_attn._explain import arch_of
+from flash_attn._dispatch import library
 
 HEAD_DIMS = [(32, 32), (64, 64), (72, 72), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 # Of |result - exact| / |exact|. Rounding the probabilities and the result alone gives about a quarter of each.
@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
 class _Session:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.partial_build = bool(_library.build_record().get("kernel_filter", True))
+        self.partial_build = bool(library.build_record().get("kernel_filter", True))
         self.counts = Counter(passed=0, failed=0, skipped=0)
         self.notes: dict[str, None] = {}
         self.kernels: set[str] = set()

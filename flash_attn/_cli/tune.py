@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from flash_attn import _library, _tuning
+from flash_attn._api.explain import SCHEMES, arch_of
 from flash_attn._bench.case import Case
 from flash_attn._bench.peers import OURS
 from flash_attn._bench.race import Result, Settings, Task
@@ -14,7 +14,8 @@ from flash_attn._bench.suites import Row
 from flash_attn._bench.tuner import lengths_served, race_rivals, rivals_of, winner
 from flash_attn._bench.worker import Worker, WorkerLost, describe_device
 from flash_attn._cli import arguments
-from flash_attn._explain import SCHEMES, arch_of
+from flash_attn._dispatch import library
+from flash_attn._kernels import tuning
 
 DTYPES = ("bf16", "fp16")
 HEAD_DIMS = (64, 128, 256)
@@ -42,14 +43,14 @@ def run(options: argparse.Namespace) -> int:
         return 0
     file = _destination()
     tunings = _read(file)
-    choices: list[_tuning.Choice] = []
+    choices: list[tuning.Choice] = []
     card, all_right = "", True
     for dtype, tasks in contests.items():
         worker = Worker(
             Settings(options.device, arguments.DTYPES[dtype], (), options.rounds, options.calls), TIMEOUT_SECONDS
         )
         try:
-            card = "emulator" if _library.build_info().emulated else worker.call(describe_device)
+            card = "emulator" if library.build_info().emulated else worker.call(describe_device)
             for task, rivals in tasks:
                 case = task.row.case
                 print(f"{dtype} {task.row.label()}, {task.pass_name}: ", end="", flush=True)
@@ -57,7 +58,7 @@ def run(options: argparse.Namespace) -> int:
                 print(", ".join(_describe(*entry) for entry in results.items()))
                 all_right &= all(result.status == "ok" for result in results.values())
                 if kernel := winner(results):
-                    choices.append(_tuning.Choice(kernel, case.causal, *lengths_served(case.seqlen_q, options.length)))
+                    choices.append(tuning.Choice(kernel, case.causal, *lengths_served(case.seqlen_q, options.length)))
         except (WorkerLost, KeyboardInterrupt) as error:
             print(f"{str(error) or 'interrupted'}\n{file} is unchanged.")
             return 1
@@ -66,9 +67,9 @@ def run(options: argparse.Namespace) -> int:
     # Kernel names start with the table's architecture, which for some NVIDIA cards is not the card's own.
     raced = {name for tasks in contests.values() for _, rivals in tasks for name in rivals}
     table = min(raced).partition("_")[0]
-    still_valid = set(_library.build_info().kernels) - raced
+    still_valid = set(library.build_info().kernels) - raced
     kept = [choice for choice in tunings[table].choices if choice.kernel in still_valid] if table in tunings else []
-    _tuning.write(file, tunings | {table: _tuning.Tuning(card, (*kept, *choices))})
+    tuning.write(file, tunings | {table: tuning.Tuning(card, (*kept, *choices))})
     print(f"Saved {len(choices)} choices that beat the planner's own in {file}")
     return 0 if all_right else 1
 
@@ -88,10 +89,10 @@ def _contests(options: argparse.Namespace, arch: str, dtype: str) -> list[tuple[
 
 
 def _destination() -> Path:
-    file = _tuning.path()
+    file = tuning.path()
     if file is None:
         raise argparse.ArgumentTypeError("FLASH_ATTN_TUNING_FILE is empty, so there is nowhere to save the winners")
-    if _library.build_info().emulated and "FLASH_ATTN_TUNING_FILE" not in os.environ:
+    if library.build_info().emulated and "FLASH_ATTN_TUNING_FILE" not in os.environ:
         raise argparse.ArgumentTypeError("emulated times say nothing of a card; set FLASH_ATTN_TUNING_FILE to try it")
     folder = next(parent for parent in file.resolve().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
@@ -99,10 +100,10 @@ def _destination() -> Path:
     return file
 
 
-def _read(file: Path) -> dict[str, _tuning.Tuning]:
+def _read(file: Path) -> dict[str, tuning.Tuning]:
     try:
-        return _tuning.read(file)
-    except _tuning.UnreadableFile as error:
+        return tuning.read(file)
+    except tuning.UnreadableFile as error:
         raise argparse.ArgumentTypeError(f"will not overwrite {file}: {error}. Delete it first.") from None
 
 

@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from flash_attn._low_precision import (
+from flash_attn._api.low_precision import (
     flash_attn_fp8_func,
     flash_attn_qkvpacked_fp8_func,
     flash_attn_varlen_fp8_func,

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from flash_attn._arguments import Window, window_bounds
-from flash_attn._serving import flash_attn_with_kvcache
-from flash_attn._training import (
+from flash_attn._api.serving import flash_attn_with_kvcache
+from flash_attn._api.training import (
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from flash_attn._dispatch.arguments import Window, window_bounds
 from flash_attn.layers.rotary import RotaryEmbedding
 
 

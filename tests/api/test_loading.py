@@ -7,38 +7,38 @@ import re
 import pytest
 import torch
 
-from flash_attn import _library
+from flash_attn._dispatch import library
 
 
 def test_a_missing_library_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(_library, "PATH", tmp_path / "_ops.so")
+    monkeypatch.setattr(library, "PATH", tmp_path / "_ops.so")
     with pytest.raises(ImportError, match=f"{re.escape(str(tmp_path))}/_ops.so is missing"):
-        _library._load()
+        library._load()
 
 
 def test_a_library_that_does_not_load_is_explained(monkeypatch, tmp_path):
-    monkeypatch.setattr(_library, "PATH", tmp_path / "_ops.so")
-    _library.PATH.write_text("not a library")
+    monkeypatch.setattr(library, "PATH", tmp_path / "_ops.so")
+    library.PATH.write_text("not a library")
     with pytest.raises(ImportError, match="does not load: .*_ops.so"):
-        _library._load()
+        library._load()
 
     (tmp_path / "_build_info.json").write_text('{"vendor": "hip", "toolkit": "6.4"}')
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     with pytest.raises(ImportError, match=r"built for AMD \(ROCm\) GPUs, but torch .* is for NVIDIA"):
-        _library._load()
+        library._load()
 
     monkeypatch.setattr(torch.version, "hip", "7.1.25424")
     with pytest.raises(ImportError, match="built with ROCm 6.4, but torch .* uses ROCm 7.1"):
-        _library._load()
+        library._load()
 
 
 def test_an_old_torch_is_refused(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.10.0a0+git1234")
-    _library._require_recent_torch()
+    library._require_recent_torch()
     monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
     with pytest.raises(ImportError, match="needs torch 2.10 or later, but torch 2.9.1"):
-        _library._require_recent_torch()
+        library._require_recent_torch()
 
 
 def test_a_leftover_extension_is_pointed_out(monkeypatch, tmp_path):
@@ -46,7 +46,7 @@ def test_a_leftover_extension_is_pointed_out(monkeypatch, tmp_path):
     leftover.touch()
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.warns(RuntimeWarning, match=re.escape(f"{leftover} is left over")):
-        _library._warn_of_leftover_extension()
+        library._warn_of_leftover_extension()
 
 
 @pytest.mark.parametrize("name", ["flash_attn.cute", "flash_attn.ops.rms_norm", "flash_attn_interface"])

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from flash_attn import _reference_backend, flash_attn_func
+from flash_attn import flash_attn_func
+from flash_attn._reference import backend as reference_backend
 
 
 @pytest.mark.native
@@ -44,4 +45,4 @@ def test_only_the_reference_computes_in_pytorch(backend):
 def test_the_triton_back_ends_variable_is_an_alias(monkeypatch, value, expected):
     monkeypatch.delenv("FLASH_ATTN_BACKEND", raising=False)
     monkeypatch.setenv("FLASH_ATTENTION_TRITON_AMD_REF", value)
-    assert _reference_backend.requested() == expected
+    assert reference_backend.requested() == expected

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, activate_flash_attention_impl, sdpa_kernel
 
-from flash_attn import _sdpa, flash_attn_func
+from flash_attn import flash_attn_func
+from flash_attn._integrations import sdpa as switch
 from tests.api.common import (
     DTYPE,
     assert_matches_oracle,
@@ -25,8 +26,8 @@ pytestmark = pytest.mark.native
 def restore():
     if hasattr(torch.nn.attention, "restore_flash_attention_impl"):
         torch.nn.attention.restore_flash_attention_impl(_raise_warn=False)
-    elif _sdpa._active:  # torch 2.10
-        _sdpa._active.remove()
+    elif switch._active:  # torch 2.10
+        switch._active.remove()
         torch.nn.attention._registry._FLASH_ATTENTION_ACTIVE = None
 
 
@@ -88,7 +89,7 @@ def test_other_calls_stay_with_pytorch_and_restoring_undoes_everything(backend):
         masked = with_gradients(lambda *xs: sdpa(*xs, attn_mask=mask), *inputs)
         with sdpa_kernel(SDPBackend.MATH):
             sdpa(*inputs)
-        order = _sdpa._active._order
+        order = switch._active._order
         restore()
         with_gradients(sdpa, *inputs)
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
@@ -168,8 +169,8 @@ def test_the_seed_survives_either_of_atens_encodings(backend, monkeypatch, hip):
     settings, keywords = (cu, cu, 40, 40, 0.3, False), {"scale": 0.1, "window_size_left": 9}
     with torch.no_grad():
         torch.manual_seed(1)
-        out, lse, *state, _ = _sdpa._flash_attention_forward(*inputs, *settings, False, **keywords)
-        gradients = _sdpa._flash_attention_backward(cotangent(out), *inputs, out, lse, *settings, *state, **keywords)
+        out, lse, *state, _ = switch._flash_attention_forward(*inputs, *settings, False, **keywords)
+        gradients = switch._flash_attention_backward(cotangent(out), *inputs, out, lse, *settings, *state, **keywords)
     inputs = [x[None] for x in inputs]
     torch.manual_seed(1)
     keep = flash_attn_func(*inputs, 0.3, return_attn_probs=True)[2][:, :, :40, :40] >= 0

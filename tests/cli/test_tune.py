@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import flash_attn
-from flash_attn import _tuning
 from flash_attn._bench.race import Result
 from flash_attn._bench.tuner import lengths_served, winner
 from flash_attn._cli import main, tune
-from flash_attn._tuning import LONGEST, Choice, Tuning
+from flash_attn._kernels import tuning
+from flash_attn._kernels.tuning import LONGEST, Choice, Tuning
 from tools.build_support.manifest import all_instances
 
 VERSION_1 = Path(__file__).with_name("tuning_version_1.json")
@@ -23,8 +23,8 @@ TINY = ["tune", "--dtype=bf16", "--head-dim=128", "--length=64", "--tokens=64", 
 @pytest.fixture
 def file(tmp_path, monkeypatch):
     monkeypatch.setenv("FLASH_ATTN_TUNING_FILE", str(tmp_path / "new folder" / "tuning.json"))
-    with _tuning.choosing():
-        yield _tuning.path()
+    with tuning.choosing():
+        yield tuning.path()
 
 
 @pytest.fixture
@@ -40,16 +40,16 @@ def backward_kernels(backend, **question):
 
 
 def test_a_version_1_file_opens_and_survives_rewriting(file):
-    assert _tuning.read(VERSION_1) == EXAMPLE
-    _tuning.write(file, EXAMPLE)
+    assert tuning.read(VERSION_1) == EXAMPLE
+    tuning.write(file, EXAMPLE)
     assert json.loads(file.read_text()) == json.loads(VERSION_1.read_text())
 
 
 def test_every_kernel_that_a_released_file_may_name_has_a_successor(file):
     released = Path(__file__).with_name("released_kernels.txt").read_text().split()
-    _tuning.write(file, {"any": Tuning("a card", tuple(Choice(name, True) for name in released))})
+    tuning.write(file, {"any": Tuning("a card", tuple(Choice(name, True) for name in released))})
     instances = {instance.name: instance for instance in all_instances()}
-    for name, choice in zip(released, _tuning.read(file)["any"].choices, strict=True):
+    for name, choice in zip(released, tuning.read(file)["any"].choices, strict=True):
         assert choice.kernel == name if name in instances else name.startswith(f"{choice.kernel}_")
         assert choice.kernel in instances
 
@@ -57,7 +57,7 @@ def test_every_kernel_that_a_released_file_may_name_has_a_successor(file):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_by_an_editor_opens(tmp_path, encoding):
     (tmp_path / "edited").write_text(VERSION_1.read_text(), encoding, newline="\r\n")
-    assert _tuning.read(tmp_path / "edited") == EXAMPLE
+    assert tuning.read(tmp_path / "edited") == EXAMPLE
 
 
 @pytest.mark.parametrize(
@@ -79,19 +79,19 @@ def test_a_damaged_or_foreign_file_is_ignored_with_a_warning(file, old, new, rea
     file.parent.mkdir()
     file.write_text(VERSION_1.read_text().replace(old, new))
     with pytest.warns(RuntimeWarning, match=reason):
-        _tuning.load()
-    assert _tuning.active() == ()
+        tuning.load()
+    assert tuning.active() == ()
 
 
 @pytest.mark.parametrize("switched_off", [False, True])
 def test_no_file_is_no_fault(file, monkeypatch, switched_off):
     if switched_off:
-        _tuning.write(file, {"gfx1100": Tuning("", ())})
+        tuning.write(file, {"gfx1100": Tuning("", ())})
         monkeypatch.setenv("FLASH_ATTN_TUNING_FILE", "")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        _tuning.load()
-    assert _tuning.active() == ()
+        tuning.load()
+    assert tuning.active() == ()
 
 
 def test_a_rival_must_be_right_and_clearly_quicker():
@@ -112,8 +112,8 @@ def test_the_cpu_has_nothing_to_tune(file, capsys):
 
 
 def test_the_planner_follows_the_file_within_its_limits(backend, dq_kernel, file):
-    _tuning.write(file, {backend.arch: Tuning("", (Choice(dq_kernel, True, 513, 2048),))})
-    _tuning.load()
+    tuning.write(file, {backend.arch: Tuning("", (Choice(dq_kernel, True, 513, 2048),))})
+    tuning.load()
     for length in (513, 2048):
         assert dq_kernel in backward_kernels(backend, causal=True, seqlen_q=length)
     for other in ({"seqlen_q": 512}, {"seqlen_q": 2049}, {"causal": False}, {"head_dim": 64}, {"dtype": torch.float16}):
@@ -121,9 +121,9 @@ def test_the_planner_follows_the_file_within_its_limits(backend, dq_kernel, file
 
 
 def test_a_file_that_names_an_unbuilt_kernel_is_ignored(backend, dq_kernel, file):
-    _tuning.write(file, {backend.arch: Tuning("", (Choice(dq_kernel, False), Choice(f"{dq_kernel}\0", True)))})
+    tuning.write(file, {backend.arch: Tuning("", (Choice(dq_kernel, False), Choice(f"{dq_kernel}\0", True)))})
     with pytest.warns(RuntimeWarning, match="which this build lacks"):
-        _tuning.load()
+        tuning.load()
     assert dq_kernel not in backward_kernels(backend)
 
 
@@ -134,10 +134,10 @@ def test_tune_saves_the_winners_and_keeps_other_cards(backend, dq_kernel, file, 
 
     monkeypatch.setattr(tune, "winner", slow_usual)
     other_card = {"sm90": Tuning("another card", (Choice("sm90_forward_bf16_d64_short", False),))}
-    _tuning.write(file, other_card)
+    tuning.write(file, other_card)
     assert main([*TINY, "--device", backend.device]) == 0
-    assert _tuning.read(file)["sm90"] == other_card["sm90"]
-    _tuning.load()
+    assert tuning.read(file)["sm90"] == other_card["sm90"]
+    tuning.load()
     assert all(dq_kernel in backward_kernels(backend, causal=causal) for causal in (False, True))
 
 

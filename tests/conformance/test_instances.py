@@ -57,7 +57,7 @@ def kernels_of(backend):
         if (
             kernel.arch != backend.arch
             or kernel.role == "decode"
-            or kernel.quantised
+            or kernel.quantized
             or kernel.on_request
             or kernel.kv_dtype != kernel.dtype
         ):

@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "core/dropout.h"
-#include "core/mask.h"
-#include "core/score.h"
+#include "core/mask/mask.h"
+#include "core/schedule/split.h"
+#include "core/schedule/work_order.h"
 #include "core/softmax.h"
-#include "core/split.h"
-#include "core/work_order.h"
+#include "core/variant/score.h"
 
 namespace py = pybind11;
 using namespace fa;

@@ -25,7 +25,7 @@ FLAGS = [
 @pytest.fixture(scope="session")
 def core():
     pybind11 = pytest.importorskip("pybind11")
-    sources = b"".join(path.read_bytes() for path in [BINDING, *sorted((ROOT / "csrc/core").glob("*.h"))])
+    sources = b"".join(path.read_bytes() for path in [BINDING, *sorted((ROOT / "csrc/core").rglob("*.h"))])
     library = ROOT / "build" / "test-core" / f"{hashlib.sha256(sources + sys.version.encode()).hexdigest()[:16]}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tools.build_support import hip_toolchain
-from tools.emulator.library import Library
+from tools.emulator.amd.library import Library
 
 # Floats round after every step, and the host has hardware for fp16, so that host and device agree to the bit.
 FLAGS = ["-ffp-contract=off", "-fwrapv", "-Xarch_host", "-march=native"]

@@ -16,7 +16,7 @@ import torch
 from tools.build_support.common import cache_dir, locked
 from tools.build_support.composable_kernel import baselines
 from tools.build_support.hip_toolchain import TRITON
-from tools.emulator import api
+from tools.emulator.amd import api
 
 TRITON_SOURCE = Path(__file__).parent / "kernels" / "triton_gemms.py"
 TRITON_PYTHON = (3, 11)  # The pinned wheel's.

@@ -10,14 +10,14 @@ import pytest
 from tests.emulator.witnessed import layout_instructions, witnessed
 from tools.build_support.manifest import all_instances
 from tools.build_support.targets import Targets, choose_instances
-from tools.emulator import api, assembly, main_loop, workloads
+from tools.emulator.amd import api, assembly, main_loop, workloads
 
 ARCH = os.environ.get("FLASH_ATTN_EMULATED_ARCH")
 pytestmark = pytest.mark.skipif(not ARCH, reason="needs tools/emulate")
 
 BUILT = choose_instances(all_instances(), Targets((ARCH,))) if ARCH else []
 FORWARD_INSTRUCTIONS = {"gfx942": 260, "gfx950": 150}  # per 32 x 32 scores, bf16, head size 128
-QUANTISED_INSTRUCTIONS = {"gfx942": 140, "gfx950": 115}  # the same in a plain forward below 16 bits
+QUANTIZED_INSTRUCTIONS = {"gfx942": 140, "gfx950": 115}  # the same in a plain forward below 16 bits
 
 
 def built(keep):
@@ -62,7 +62,7 @@ def test_loads_are_a_tile_ahead_of_their_waits(kernel, causal):
     assert loop_of(kernel, causal).lead_rows >= kernel.tile
 
 
-@built(lambda instance: instance.role in ("forward", "quantised_forward") and instance.head_dim <= 128)
+@built(lambda instance: instance.role in ("forward", "quantized_forward") and instance.head_dim <= 128)
 def test_forward_keeps_two_waves_per_simd(kernel):
     assert loop_of(kernel).waves_per_simd >= 2
 
@@ -72,12 +72,12 @@ def test_forward_instruction_count(kernel):
     assert loop_of(kernel).instructions <= FORWARD_INSTRUCTIONS[ARCH]
 
 
-@built(lambda instance: instance.role == "quantised_forward" and instance.head_dim == 128 and not instance.general)
-def test_quantised_forward_seldom_rescales(kernel):
-    assert loop_of(kernel).instructions <= QUANTISED_INSTRUCTIONS[ARCH]
+@built(lambda instance: instance.role == "quantized_forward" and instance.head_dim == 128 and not instance.general)
+def test_quantized_forward_seldom_rescales(kernel):
+    assert loop_of(kernel).instructions <= QUANTIZED_INSTRUCTIONS[ARCH]
 
 
-@built(lambda instance: instance.role == "quantised_forward" and ARCH == "gfx950")
+@built(lambda instance: instance.role == "quantized_forward" and ARCH == "gfx950")
 def test_scaled_mfmas_stay_in_their_places(kernel):
     """The compiler may move them past a branch, into a clump with no vector work between them."""
     assert not any(a.category == b.category == "mfma" for a, b in itertools.pairwise(loop_of(kernel).lines))

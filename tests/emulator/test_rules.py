@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from tools.emulator import api, assembly
+from tools.emulator.amd import api, assembly
 
 POISON = 0x7FFF7FFF
 INPUT = torch.arange(128, dtype=torch.int32)

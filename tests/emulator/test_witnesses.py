@@ -10,8 +10,8 @@ import torch
 from tests.emulator import outside_gemms
 from tests.emulator.witnessed import BY_ASSEMBLY, BY_TRITON, BY_WARP_GEMM, layout_instructions
 from tools.build_support.composable_kernel import pinned_include_dir
-from tools.emulator import api, assembly, main_loop, stock, workloads
-from tools.emulator.library import Library
+from tools.emulator.amd import api, assembly, main_loop, stock, workloads
+from tools.emulator.amd.library import Library
 
 # An instance takes a minute or more to compile.
 STOCK = [

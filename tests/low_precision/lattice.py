@@ -1,4 +1,4 @@
-"""Inputs on which no scheme rounds anything, so that quantised kernels can be judged as sharply as 16-bit ones.
+"""Inputs on which no scheme rounds anything, so that quantized kernels can be judged as sharply as 16-bit ones.
 
 - A row of q or k, less its mean, has two entries of equal size. Rotated, it has one magnitude and zeros.
 - Scores are multiples of ln 2, so weights are powers of two. A soft cap is saturated, and dropout is one half.

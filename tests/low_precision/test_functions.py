@@ -49,7 +49,7 @@ def test_fp8_function(backend, lengths, packing, options):
             assert_identical(f"{name}, beside the op's", results[name], expected)
 
 
-def test_the_backward_is_quantised_and_repeats_its_bits(backend):
+def test_the_backward_is_quantized_and_repeats_its_bits(backend):
     inputs = Inputs(Case(heads=4, heads_k=1, len_q=70, quantization="fp8"))
     backend.require_case(inputs.case, backward=True)
     exact = inputs.evaluate(None, backward=True)

@@ -1,4 +1,4 @@
-"""Values that defeat a quantiser: zeros, NaN, large means, and magnitudes far apart."""
+"""Values that defeat a quantizer: zeros, NaN, large means, and magnitudes far apart."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Every quantised kernel of the manifest, on lengths chosen from its own tile. The ids hold the kernel's name."""
+"""Every quantized kernel of the manifest, on lengths chosen from its own tile. The ids hold the kernel's name."""
 
 import itertools
 
@@ -15,7 +15,7 @@ OUTPUT_DTYPES = ("bf16", "fp16", "fp32")
 
 
 def kernels_of(backend):
-    """(name, direction, base case, block_q, block_k, general) for each quantised kernel of the back end."""
+    """(name, direction, base case, block_q, block_k, general) for each quantized kernel of the back end."""
     if backend.arch == "cpu":
         passes = [*(("forward", scheme) for scheme in SCHEMES), ("backward", "fp8")]
         for (direction, scheme), size, general in itertools.product(passes, (64, 128, 256), (False, True)):
@@ -23,9 +23,9 @@ def kernels_of(backend):
             yield name, direction, Case(head_dim=size, quantization=scheme), 64, 48, general
         return
     for kernel in all_instances():
-        if kernel.arch == backend.arch and kernel.quantised and not kernel.on_request:
+        if kernel.arch == backend.arch and kernel.quantized and not kernel.on_request:
             base = Case(head_dim=kernel.head_dim, quantization=kernel.dtype)
-            direction = kernel.role.removeprefix("quantised_")
+            direction = kernel.role.removeprefix("quantized_")
             yield kernel.name, direction, base, kernel.block_q, kernel.block_k, kernel.general
 
 

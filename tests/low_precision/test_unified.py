@@ -47,7 +47,7 @@ def test_feature(backend, case):
 
 
 @each_scheme
-def test_prefill_is_quantised_and_decode_is_not(backend, scheme):
+def test_prefill_is_quantized_and_decode_is_not(backend, scheme):
     inputs, limit = Inputs(MIXED.but(quantization=scheme)), LIMITS[scheme]["normal"]
     out = unified(unified_arguments(backend, inputs)).cpu()
     exact, plain = (results.out for results in inputs.expected(backward=False))

@@ -126,7 +126,7 @@ def test_the_runtime_is_torchs_own_and_the_newest(tmp_path):
     ],
 )
 def test_alternative_tiles_need_a_request(monkeypatch, pattern, tuning, tags):
-    common = {"family": "ampere", "role": "forward", "dtype": "bf16", "head_dim": 64, "block_q": 64, "block_k": 64}
+    common = {"family": "sm80", "role": "forward", "dtype": "bf16", "head_dim": 64, "block_q": 64, "block_k": 64}
     manifest = [Instance("sm80", tag=tag, on_request=tag == "wider", **common) for tag in ("", "wide", "wider")]
     monkeypatch.setenv("FLASH_ATTN_KERNELS", pattern)
     monkeypatch.setenv("FLASH_ATTN_TUNING_KERNELS", tuning)

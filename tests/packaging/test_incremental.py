@@ -26,11 +26,11 @@ template <class Config> void launch_forward() { kernel<Config><<<1, 1>>>(nullptr
 FILES = {
     "csrc/core/value.h": "constexpr int kValue = 1;\n"
     "namespace fa { enum class DType { kBf16 }; enum class Scheme { kExact }; }\n",
-    "csrc/host/kernel_registry.h": "#define FA_REGISTER_KERNEL(name, launcher) void (*name)() = launcher;\n",
+    "csrc/host/registry.h": "#define FA_REGISTER_KERNEL(name, launcher) void (*name)() = launcher;\n",
     "csrc/host/plain.cpp": "int plain() { return 0; }\n",
     "csrc/cpu/reader.cpp": '#include "core/value.h"\nint reader() { return kValue; }\n',
-    "csrc/cdna/forward.hpp": LAUNCHER.replace("FAMILY", "cdna"),
-    "csrc/ampere/forward.cuh": LAUNCHER.replace("FAMILY", "ampere"),
+    "csrc/amd/cdna/forward/kernel.hpp": LAUNCHER.replace("FAMILY", "cdna"),
+    "csrc/nvidia/sm80/forward/kernel.cuh": LAUNCHER.replace("FAMILY", "sm80"),
 }
 NO_HIP = pytest.mark.skipif(not hip_toolchain.installed(), reason="no HIP toolchain; run tools/toolchain")
 NO_NVCC = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
@@ -52,7 +52,7 @@ def project(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arch", "family"), [pytest.param("gfx942", "cdna", marks=NO_HIP), pytest.param("sm80", "ampere", marks=NO_NVCC)]
+    ("arch", "family"), [pytest.param("gfx942", "cdna", marks=NO_HIP), pytest.param("sm80", "sm80", marks=NO_NVCC)]
 )
 def test_only_what_changed_is_compiled(project, arch, family):
     small, large = (

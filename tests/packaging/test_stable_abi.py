@@ -1,12 +1,12 @@
 import subprocess
 
-from flash_attn import _library
+from flash_attn._dispatch import library
 from tools.build_support.toolkits import find_host_compiler
 from tools.build_support.wheel_check import unstable_symbols
 
 
 def test_the_library_needs_only_the_stable_abi():
-    assert unstable_symbols(_library.PATH) == []
+    assert unstable_symbols(library.PATH) == []
 
 
 def test_the_check_sees_a_cxx_symbol_of_torch_and_the_python_api(tmp_path):

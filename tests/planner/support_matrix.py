@@ -125,7 +125,7 @@ print(flash_attn.explain("gfx942:sramecc+:xnack-", head_dim=96, causal=True, bac
 | The PyTorch reference | `FLASH_ATTN_BACKEND=reference pytest tests/conformance` |
 | NVIDIA's memory checker | `compute-sanitizer pytest tests/conformance -m "gpu and small"` |
 
-`tests/low_precision` runs the same way, except on the reference, which does not quantise.
+`tests/low_precision` runs the same way, except on the reference, which does not quantize.
 
 The memory checker sees each tensor's bounds only with `PYTORCH_NO_CUDA_MEMORY_CACHING=1`.
 

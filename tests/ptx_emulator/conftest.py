@@ -9,7 +9,7 @@ from tools.build_support import stand_in
 from tools.build_support.common import CSRC, BuildError, locked
 from tools.build_support.toolkits import find_cuda
 from tools.build_support.torch_setup import query_torch
-from tools.ptx_emulator import build
+from tools.emulator.ptx import build
 
 
 class Kernels:

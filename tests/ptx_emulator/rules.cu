@@ -1,6 +1,6 @@
 // Small kernels that are right as they stand, and make one mistake on request.
-#include "hopper/tma.cuh"
-#include "hopper/wgmma.cuh"
+#include "nvidia/sm90/tma.cuh"
+#include "nvidia/sm90/wgmma.cuh"
 
 using namespace fa;
 using namespace fa::hopper;

@@ -23,8 +23,8 @@ def instance_source(instance: Instance) -> str:
     body = "".join(f"  static constexpr {member};\n" for member in members)
     name, family, role = instance.name, instance.family, instance.role
     return (
-        f'{BANNER}#include "{family}/{role}.{"hpp" if family == "cdna" else "cuh"}"\n'
-        '#include "host/kernel_registry.h"\n\n'
+        f'{BANNER}#include "{instance.header}"\n'
+        '#include "host/registry.h"\n\n'
         f"namespace fa::instances {{\nstruct {name} {{\n{body}}};\n}}  // namespace fa::instances\n\n"
         f"FA_REGISTER_KERNEL({name}, fa::{family}::launch_{role}<fa::instances::{name}>)\n"
     )
@@ -45,14 +45,14 @@ def kernel_table(manifest: Iterable[Instance]) -> str:
 
 def hipify_portable(destination: Path) -> None:
     """Mirrors csrc/portable in HIP under the same file names, so that includes need no rewriting."""
-    destination.mkdir(parents=True, exist_ok=True)
-    sources = {path.name: path for path in (CSRC / "portable").glob("*") if path.suffix in (".cu", ".cuh", ".h")}
-    for copy in destination.iterdir():
-        if copy.name not in sources:
+    folder = CSRC / "portable"
+    sources = {destination / path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
+    for copy in destination.rglob("*"):
+        if copy.is_file() and copy not in sources:
             copy.unlink()
-    for name, source in sources.items():
-        copy = destination / name
+    for copy, source in sources.items():
         if not copy.exists() or copy.stat().st_mtime_ns <= source.stat().st_mtime_ns:
+            copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_text(_hipified(source))
 
 
@@ -80,7 +80,7 @@ def _constant(snake_case: str) -> str:
 
 def _types(instance: Instance) -> tuple[str, str, str]:
     """The scheme, and the dtypes of the queries and of the keys that the kernel reads."""
-    if instance.quantised:
+    if instance.quantized:
         fp8 = _dtype("e4m3fnuz" if instance.arch == "gfx942" else "e4m3")
         return f"Scheme::{_constant(instance.dtype)}", fp8, fp8
     return "Scheme::kExact", _dtype(instance.dtype), _dtype(instance.kv_dtype)

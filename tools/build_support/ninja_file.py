@@ -122,8 +122,8 @@ def _add_host_files(graph: _Graph, toolkit: Toolkit | None) -> list[Path]:
     common = [*COMMON_FLAGS, *HOST_FLAGS, f"-DTORCH_TARGET_VERSION={STABLE_ABI_TARGET}", "-isystem", "torch"]
     # Host files only check and plan: a lower level of optimisation compiles torch's headers sooner.
     host = [*common, "-O2", f"-I{GENERATED}", *(toolkit.host_flags if toolkit else [])]
-    files = [(path, host) for path in _sources("host/*.cpp")]
-    cpu_files = _sources("cpu/*.cpp")
+    files = [(path, host) for path in _sources("host/**/*.cpp")]
+    cpu_files = _sources("cpu/**/*.cpp")
     files += [(path, common) for path in cpu_files if not path.stem.endswith(tuple(f"_{isa}" for isa in ISA_FLAGS))]
     if platform.machine() == "x86_64":
         # Without its flags, the AMX file defines no kernels.
@@ -149,7 +149,7 @@ def _add_device_files(graph: _Graph, toolkit: Toolkit, targets: Targets, instanc
         objects.append(graph.add_device(object_path(instance), sources, [*flags, *arch, "-c"]))
         device_only = HIP_DEVICE_ONLY if is_hip else ["-cubin"]
         graph.add_device(code_path(instance, toolkit.vendor), sources, [*flags, arch[0], *device_only])
-    for path in _sources("portable/*.cu"):
+    for path in _sources("portable/**/*.cu"):
         source = HIPIFIED / path.relative_to(SOURCES) if is_hip else path
         objects.append(
             graph.add_device(_object_for(path), [source], [*common, *toolkit.arch_flags(targets.archs), "-c"])

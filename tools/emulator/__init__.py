@@ -1,1 +1,1 @@
-"""An emulator of AMD's CDNA architectures, for testing machine code without the hardware; see docs/emulator.md."""
+"""Runs GPU kernels on the CPU: AMD's machine code, or NVIDIA's PTX."""

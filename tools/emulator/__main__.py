@@ -9,9 +9,8 @@ import sys
 
 from tools.build_support.common import BuildError
 from tools.build_support.manifest import AMD_ARCHS, ARCHS
-from tools.ptx_emulator import build as nvidia
-
-from . import build as amd
+from tools.emulator.amd import build as amd
+from tools.emulator.ptx import build as nvidia
 
 
 def main() -> None:

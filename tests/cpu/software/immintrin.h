@@ -8,7 +8,7 @@
 
 #include <initializer_list>
 
-#include "core/dtype.h"
+#include "core/util/dtype.h"
 
 #define SOFTWARE [[maybe_unused]] __attribute__((noinline)) static
 

@@ -80,9 +80,7 @@ DQ = (
 def instance_of(arch: str, role: str, dtype: str, tile: Tile, general: bool = False) -> Instance:
     options: dict[str, Any] = asdict(tile) | {"shared_limit": SHARED_LIMITS[arch]}
     sizes = {name: options.pop(name) for name in ("head_dim", "head_dim_v", "block_q", "block_k")}
-    return Instance(
-        arch, "ampere", role, dtype, general=general, writes_dq=role == "backward", options=options, **sizes
-    )
+    return Instance(arch, "sm80", role, dtype, general=general, writes_dq=role == "backward", options=options, **sizes)
 
 
 def instances() -> Iterator[Instance]:

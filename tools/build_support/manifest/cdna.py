@@ -1,4 +1,4 @@
-"""The forward and decode kernels of csrc/cdna."""
+"""The forward and decode kernels of csrc/amd/cdna."""
 
 from collections.abc import Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The backward kernels of csrc/cdna."""
+"""The backward kernels of csrc/amd/cdna."""
 
 from collections.abc import Iterator
 from itertools import product

@@ -31,7 +31,7 @@ class BackwardTile:
 def instance_of(tile: ForwardTile | BackwardTile, dtype: str) -> Instance:
     options = asdict(tile)
     sizes = {name: options.pop(name) for name in ("head_dim", "head_dim_v", "block_q", "block_k")}
-    forward = Instance("sm90", "hopper", "forward", dtype, options=options, **sizes)
+    forward = Instance("sm90", "sm90", "forward", dtype, options=options, **sizes)
     if isinstance(tile, ForwardTile):
         return forward
     return replace(forward, role="backward", deterministic=True, writes_dq=True, finds_delta=True)

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 NVIDIA_ARCHS = ("sm80", "sm86", "sm90")
 AMD_ARCHS = ("gfx90a", "gfx942", "gfx950")
 ARCHS = NVIDIA_ARCHS + AMD_ARCHS
-FAMILY_ARCHS = {"hopper": ("sm90",), "ampere": NVIDIA_ARCHS, "cdna": AMD_ARCHS}
-QUANTISED_ROLES = ("quantised_forward", "quantised_backward")
-ROLES = ("forward", "backward", "backward_dq", "decode", *QUANTISED_ROLES)
+FAMILY_ARCHS = {"sm90": ("sm90",), "sm80": NVIDIA_ARCHS, "nvidia": NVIDIA_ARCHS, "cdna": AMD_ARCHS}
+FAMILY_FOLDERS = {"sm90": "nvidia/sm90", "sm80": "nvidia/sm80", "nvidia": "nvidia", "cdna": "amd/cdna"}
+QUANTIZED_ROLES = ("quantized_forward", "quantized_backward")
+ROLES = ("forward", "backward", "backward_dq", "decode", *QUANTIZED_ROLES)
 DTYPES = ("fp16", "bf16")
 FP8_DTYPES = ("e4m3", "e4m3fnuz")
 SCHEMES = ("fp8", "sage", "sage_mxfp4")
@@ -20,9 +21,9 @@ class Instance:
     """One instantiation of `fa::<family>::launch_<role>`, compiled for one architecture."""
 
     arch: str
-    family: str  # The folder under csrc/.
+    family: str  # The C++ namespace.
     role: str
-    dtype: str  # In a quantised role, the scheme: such a kernel writes any dtype.
+    dtype: str  # In a quantized role, the scheme: such a kernel writes any dtype.
     head_dim: int
     block_q: int
     block_k: int
@@ -45,7 +46,7 @@ class Instance:
         self._require("family", tuple(FAMILY_ARCHS))
         self._require("arch", FAMILY_ARCHS[self.family])
         self._require("role", ROLES)
-        self._require("dtype", SCHEMES if self.quantised else DTYPES)
+        self._require("dtype", SCHEMES if self.quantized else DTYPES)
         self._require("kv_dtype", (self.dtype, *FP8_DTYPES))
         if not re.fullmatch(r"[a-z0-9_]*", self.tag):
             raise ValueError(f"tag {self.tag!r} may hold only lower-case letters, digits and underscores")
@@ -62,13 +63,20 @@ class Instance:
         return replace(self, tag=tag, on_request=True)
 
     @property
-    def quantised(self) -> bool:
-        return self.role in QUANTISED_ROLES
+    def quantized(self) -> bool:
+        return self.role in QUANTIZED_ROLES
+
+    @property
+    def header(self) -> str:
+        """The kernel's entry, under csrc/."""
+        folder = f"{FAMILY_FOLDERS[self.family]}/{self.role.replace('quantized', 'fp8')}"
+        return f"{folder}/kernel.{'hpp' if self.arch in AMD_ARCHS else 'cuh'}"
 
     @property
     def name(self) -> str:
         """A C identifier, such as `sm90_backward_fp16_d192v128_general`."""
-        parts = [self.arch, self.role, self.dtype]
+        # Tuning files store names, so the spelling of a role in them is fixed.
+        parts = [self.arch, self.role.replace("quantized", "quantised"), self.dtype]
         if self.kv_dtype != self.dtype:
             parts.append(self.kv_dtype)
         parts.append(f"d{self.head_dim}" + (f"v{self.head_dim_v}" if self.head_dim_v != self.head_dim else ""))

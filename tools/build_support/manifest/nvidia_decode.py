@@ -1,4 +1,4 @@
-"""The decode kernel of csrc/ampere, which Hopper runs too."""
+"""The decode kernel of every NVIDIA card."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -55,7 +55,7 @@ def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int, ring: Ring) -> 
     resident_blocks = min(SHARED_KB[arch] * 1024 // (shared_bytes + 1024), ring.most_blocks)
     return Instance(
         arch=arch,
-        family="ampere",
+        family="nvidia",
         role="decode",
         dtype=dtype,
         kv_dtype=kv_dtype,

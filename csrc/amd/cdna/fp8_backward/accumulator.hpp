@@ -1,0 +1,129 @@
+// One gradient of a wave's 32 own rows in the FP8 backward, and the rounding of P or dS that feeds it.
+#pragma once
+
+#include "amd/cdna/fp8_backward/config.hpp"
+#include "amd/cdna/result_rows.hpp"
+#include "core/quant/gradient_scale.h"
+
+namespace fa::cdna {
+
+// Of a power of two or a NaN, in the low byte, as a scaled MFMA takes it.
+FA_DEVICE uint32_t exponent_bits(float scale) { return bit_cast<uint32_t>(scale) >> 23; }
+
+// The same for a scale that all lanes share, which the compiler would copy to a vector register before each MFMA.
+FA_DEVICE uint32_t shared_exponent(float scale) {
+  uint32_t exponent = exponent_bits(scale);
+  refresh(exponent);
+  return exponent;
+}
+
+// A step's P or dS, from their making in one step to their rounding in the next.
+struct PendingWeights {
+  float values[2 * kSlots] = {};
+  float peak = 0.f, column_scale = 1.f;
+
+  FA_DEVICE void begin_step(float scale) {
+    peak = 0.f;
+    column_scale = scale;
+  }
+  FA_DEVICE void set_pair(int index, float first, float second) {
+    values[index] = first;
+    values[index + 1] = second;
+    peak = __builtin_fmaxf(__builtin_fmaxf(peak, magnitude(first)), magnitude(second));
+    pin_value(peak);
+  }
+};
+
+// For gfx942. A row's sums are in the unit of its running scale, and shrink when some row of the wave outgrows its own.
+class RunningScaling {
+ public:
+  template <int kTiles>
+  FA_DEVICE void admit(const PendingWeights& weights, Accumulator (&sums)[kTiles]) {
+    if (__builtin_expect(any_lane(scale_.outgrown(weights.peak, weights.column_scale)), false)) {
+      const float peak = __builtin_fmaxf(weights.peak, from_other_half(weights.peak));
+      const float shrink = scale_.grow(peak, weights.column_scale);
+      unrolled<kTiles>([&](int tile) FA_LAMBDA { sums[tile] *= shrink; });
+    }
+    multiplier_ = scale_.multiplier(weights.column_scale);
+  }
+
+  FA_DEVICE uint32_t round(const float* four) const {
+    return pack_e4m3(four[0] * multiplier_, four[1] * multiplier_, four[2] * multiplier_, four[3] * multiplier_);
+  }
+  FA_DEVICE static void multiply(Accumulator& sum, ByteFragment columns, ByteFragment weights, int part) {
+    mfma8_part<Factor::kE4m3>(sum, columns, weights, part);
+  }
+  FA_DEVICE float unit() const { return scale_.unit(); }
+
+ private:
+  GradientScale<DType::kE4m3Fnuz> scale_;
+  float multiplier_;
+};
+
+// For gfx950, whose MFMA applies a power of two to each row. Every step gets its own, and no sum is ever rescaled.
+class StepScaling {
+  // The peak lands in [2^7, 2^8), the highest binade that E4M3 holds whole.
+  static constexpr uint32_t kPeakExponent = 7;
+
+ public:
+  FA_DEVICE void admit(const PendingWeights& weights, auto&) {
+    exponent_ = max_of(exponent_bits(larger_of_halves(weights.peak)), kPeakExponent + 1) - kPeakExponent;
+    column_exponent_ = shared_exponent(weights.column_scale);
+  }
+
+  FA_DEVICE uint32_t round(const float* four) const {
+    return pack_e4m3_divided(four[0], four[1], four[2], four[3], bit_cast<float>(exponent_ << 23));
+  }
+  FA_DEVICE void multiply(Accumulator& sum, ByteFragment columns, ByteFragment weights, int) const {
+    mfma8_scaled(sum, columns, column_exponent_, weights, exponent_);
+  }
+  FA_DEVICE static float unit() { return 1.f; }
+
+ private:
+  // Magnitudes are in the order of their bits.
+  FA_DEVICE static float larger_of_halves(float magnitude) {
+#if defined(__gfx950__)
+    const uint32_t bits = bit_cast<uint32_t>(magnitude);
+    const auto halves = __builtin_amdgcn_permlane32_swap(bits, bits, false, false);
+    return bit_cast<float>(max_of<uint32_t>(halves[0], halves[1]));
+#else
+    return magnitude;
+#endif
+  }
+
+  uint32_t exponent_, column_exponent_;
+};
+
+template <class Plan>
+class ScaledSum {
+ public:
+  static constexpr int kWords = 2 * kSlots / 4;
+
+  // Chooses the scale of a step's weights. All earlier steps must have been multiplied.
+  FA_DEVICE void admit(const PendingWeights& weights) { scaling_.admit(weights, tiles_); }
+
+  FA_DEVICE void round(const PendingWeights& weights, int word) {
+    operand_[word] = scaling_.round(weights.values + 4 * word);
+  }
+  // Keeps the rounding from sinking past a branch, to where its results are used.
+  FA_DEVICE void end_rounding() const { pin_value(operand_); }
+
+  FA_DEVICE void multiply(int tile, ByteFragment columns, int part) {
+    scaling_.multiply(tiles_[tile], columns, operand_, part);
+  }
+
+  // A row that meets no streamed row is `idle`, and is zero even if its neighbours saw a NaN.
+  FA_DEVICE void store(const ResultRows& rows, int first_channel, float factor, bool idle) const {
+    unrolled<Plan::kSumTiles>([&](int tile) FA_LAMBDA {
+      const Accumulator gradient[] = {idle ? Accumulator{} : tiles_[tile] * (scaling_.unit() * factor)};
+      rows.store(gradient, first_channel + tile * kMfmaRows);
+    });
+  }
+
+ private:
+  Accumulator tiles_[Plan::kSumTiles] = {};
+  std::conditional_t<kCdna4, StepScaling, RunningScaling> scaling_;
+  ByteFragment operand_;
+};
+
+}  // namespace fa::cdna

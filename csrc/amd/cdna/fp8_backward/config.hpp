@@ -1,0 +1,69 @@
+// What one pass of the FP8 backward computes, and the order in which it does so.
+//
+// As in backward_plan.hpp, a block owns rows of one side and streams the other side's "scoring" and "value" tensors
+// past them. A step takes the 64 rows that share a scale, in two halves. P and dS can be rounded only once the whole
+// step's peaks are known, so the gradients run a step late:
+//
+//   matrix | S, dP of half 0       | S, dP of half 1 | value gradient, scoring gradient of the step before |
+//   vector | round the step before | P, dS of half 0            | P, dS of half 1                          |
+//   memory | column forms to LDS                    [1] row forms to LDS                                  [2]
+#pragma once
+
+#include "amd/cdna/backward/config.hpp"
+#include "amd/cdna/mfma8.hpp"
+#include "core/quant/operands.h"
+
+namespace fa::cdna {
+
+// The one parameter of the FP8 backward's kernels.
+struct QuantizedBackwardCall {
+  Problem problem;
+  Gradients gradients;
+  BackwardPacks packs;
+  WorkOrder order;
+};
+
+// A pass that owns keys sums dK and dV; one that owns queries sums dQ.
+template <class Config, bool kKeys>
+struct PassPlan : Config {
+  static_assert(Config::kBlockQ == kScaleRows && Config::kBlockK == kPackRows && kScaleRows == kMfma8Depth);
+  static constexpr bool kOwnsKeys = kKeys;
+  static constexpr int kWidth = Config::kHeadDim, kOwnRows = kPackRows;
+  static constexpr int kWaves = kOwnRows / kMfmaRows, kThreads = kWaves * kWaveSize;
+  static constexpr int kWavesPerSimd = kKeys ? Config::kKeyWavesPerSimd : Config::kQueryWavesPerSimd;
+  // Each sweep over the streamed rows sums an equal share of the gradients' channels.
+  static constexpr int kSweeps = kKeys ? Config::kKeySweeps : 1, kSumWidth = kWidth / kSweeps;
+  static constexpr int kDepths = kWidth / kMfma8Depth, kSumTiles = kSumWidth / kMfmaRows;
+
+  // An mfma8() takes two fragments from LDS and kParts places. A step's come in this order: kDepths for each of the
+  // four products of rows, then kSumTiles for each gradient.
+  static constexpr int kParts = kMfma8Parts<Factor::kE4m3>;
+  static constexpr int kRowMfmas = 4 * kDepths, kValueMfmas = kKeys ? kSumTiles : 0;
+  static constexpr int kMfmas = kRowMfmas + kValueMfmas + kSumTiles;
+  static constexpr int kPlaces = kMfmas * kParts, kFragments = 2 * kMfmas, kProductPlaces = kDepths * kParts;
+
+  FA_INLINE static constexpr int first_fragment(int place) { return 2 * place / kParts; }
+  FA_INLINE static constexpr int last_fragment(int place) { return (2 * place + 1) / kParts; }
+
+  // Fragments are read kAhead before their turn. Those from kFragments on are the next step's.
+  static constexpr int kAhead = kWavesPerSimd == 1 ? Config::kReadAhead : 2;
+  FA_INLINE static constexpr int read_before(int place) { return kAhead + (place ? last_fragment(place - 1) + 1 : 0); }
+  FA_INLINE static constexpr int place_of_read(int fragment) { return (fragment - kAhead) * kParts / 2; }
+
+  // A barrier follows its place's jobs and precedes its reads.
+  static constexpr int kFirstBarrier = place_of_read(2 * kRowMfmas), kLastBarrier = place_of_read(kFragments);
+  static constexpr Span kEarly{0, max_of(kFirstBarrier - 2, 0)};
+  static constexpr Span kLate{kFirstBarrier + 1, max_of(kLastBarrier - 2, kFirstBarrier + 1)};
+
+  // A half's span begins with its masks and score transforms.
+  static constexpr int kFirstHalf = 2 * kProductPlaces + (kCdna4 ? 0 : 1);
+  static constexpr int kSecondHalf = max_of(kFirstHalf + 2 * kProductPlaces, (kFirstHalf + kPlaces) / 2);
+  static constexpr Span kRounding{0, kFirstHalf - 1};
+  // A step takes its scales just before their first use, which on gfx950 is the product for dP.
+  static constexpr int kScales = kCdna4 ? kProductPlaces : kRounding.last;
+  static constexpr Span kHalves[2] = {{kFirstHalf, kSecondHalf - 1}, {kSecondHalf, kPlaces - 1}};
+
+  static_assert(kAhead % 2 == 0 && kAhead <= 2 * (kMfmas - kRowMfmas) && kFirstBarrier < kLastBarrier);
+};
+
+}  // namespace fa::cdna

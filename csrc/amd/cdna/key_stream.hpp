@@ -1,0 +1,148 @@
+// Walks over the keys or values of one (sequence, KV head), giving a TileCopy source for each tile in turn.
+//
+// No stream reads a row past the keys that it serves, so whatever lies there cannot reach a result.
+#pragma once
+
+#include "amd/cdna/fp8.hpp"
+#include "amd/common/buffer.hpp"
+#include "core/mask/mask.h"
+
+namespace fa::cdna {
+
+// Which rows a stream serves: tiles that begin at `first` and lie `stride` apart, as far as they are within `keys`.
+struct KeyWalk {
+  Interval keys;  // not empty
+  int first, stride;
+};
+
+// The page size, prepared on the host for quick division. Without a table, one page holds everything.
+inline ck_tile::mdiv page_divisor(const Geometry& geometry) {
+  return ck_tile::mdiv(geometry.block_table ? geometry.page_size : kMaxLength);
+}
+
+// 16-bit rows that lie evenly spaced.
+template <int kRows>
+class DenseStream {
+ public:
+  struct Window : RowWindow {
+    FA_DEVICE Window for_row(uint32_t) const { return *this; }
+  };
+
+  FA_DEVICE DenseStream(const Sequence& sequence, const KeyWalk& walk, const Strided& tensor, int head, int width)
+      : rows_(tensor, sequence.batch_k, sequence.begin_k, head, walk.keys.end, width),
+        key_(walk.first),
+        stride_(walk.stride) {}
+
+  FA_DEVICE Window next() {
+    key_ += stride_;
+    return {rows_.window(key_ - stride_, kRows)};
+  }
+
+ private:
+  Rows rows_;
+  int key_, stride_;
+};
+
+// One row for each lane, anywhere in memory. Channels past the width repeat the first ones, where K meets zeros of Q,
+// and V gives results that nobody stores.
+template <bool kFp8>
+struct GatherWindow {
+  static constexpr bool kCopiesVerbatim = false;
+  template <int kChannels>
+  using Piece = std::conditional_t<kFp8, Fp8Piece<kChannels>, Words<kChannels / 2>>;
+
+  Words<2> address;
+  uint32_t width;
+
+  // A stream's window has row i in lane i. This brings each lane the row that it is to load.
+  FA_DEVICE GatherWindow for_row(uint32_t row) const {
+    return {{from_lane(address.x, row), from_lane(address.y, row)}, width};
+  }
+  template <int kChannels>
+  FA_DEVICE Piece<kChannels> load(uint32_t /*row*/, uint32_t channel) const {
+    using Global = const __attribute__((address_space(1))) Piece<kChannels>;
+    const uint32_t offset = channel < width ? channel * (kFp8 ? 1 : 2) : 0;
+    return *reinterpret_cast<Global*>(__builtin_bit_cast(uint64_t, address) + offset);
+  }
+};
+
+// Finds the keys of each tile, one for each lane, in pages of any size or in none. A lane outside the keys repeats the
+// nearest one inside, and the mask gives it no weight. This is locate_key() in two halves, so that page numbers are
+// loaded a tile ahead.
+class KeyCursor {
+ public:
+  FA_DEVICE KeyCursor(const Problem& problem, const ck_tile::mdiv& page_size, const Sequence& sequence,
+                      const KeyWalk& walk)
+      : lowest_(sequence.begin_k + walk.keys.begin),
+        highest_(sequence.begin_k + walk.keys.end - 1),
+        position_(sequence.begin_k + walk.first),
+        stride_(walk.stride),
+        page_size_(page_size) {
+    const Geometry& geometry = problem.geometry;
+    if (geometry.block_table) {
+      table_ = geometry.block_table + sequence.index * geometry.block_table_stride;
+      first_page_ = 0;
+      last_page_ = geometry.entries_k - 1;
+    } else {
+      // Any readable word will do for the number of the only page, since it is clamped.
+      table_ = static_cast<const int32_t*>(problem.k.data);
+      first_page_ = last_page_ = sequence.batch_k;
+    }
+    look_up();
+  }
+
+  FA_DEVICE KeyPlace next() {
+    const KeyPlace place{clamp_to(page_, first_page_, last_page_), static_cast<int>(row_)};
+    // The old page number must be dead before the next is loaded, or copying the new one would wait for its load.
+    pin_value(place.batch);
+    pin_order();
+    position_ += stride_;
+    look_up();
+    return place;
+  }
+
+ private:
+  FA_DEVICE void look_up() {
+    const uint32_t position = clamp_to<int>(position_ + lane_index(), lowest_, highest_);
+    uint32_t slot;
+    page_size_.divmod(position, slot, row_);
+    page_ = table_[slot];
+    pin_order();
+  }
+
+  int lowest_, highest_, position_, stride_;
+  ck_tile::mdiv page_size_;
+  const int32_t* table_;
+  int first_page_, last_page_;
+  int page_;  // of this lane's key in the next tile
+  uint32_t row_;
+};
+
+// The rows of any type that a cursor's next() finds.
+template <bool kFp8, class Cursor = KeyCursor>
+class GatherStream {
+ public:
+  using Window = GatherWindow<kFp8>;
+
+  FA_DEVICE GatherStream(const Cursor& cursor, const Strided& tensor, int head, int width)
+      : cursor_(cursor),
+        base_(reinterpret_cast<uint64_t>(tensor.data) + tensor.offset(0, 0, head) * kElementBytes),
+        page_bytes_(tensor.batch_stride * kElementBytes),
+        row_bytes_(tensor.row_stride * kElementBytes),
+        width_(width) {}
+
+  FA_DEVICE Window next() {
+    const KeyPlace place = cursor_.next();
+    const uint32_t page = place.batch, row = place.row;
+    return {__builtin_bit_cast(Words<2>, base_ + page * page_bytes_ + uint64_t{row} * row_bytes_), width_};
+  }
+
+ private:
+  static constexpr int kElementBytes = kFp8 ? 1 : 2;
+
+  Cursor cursor_;
+  uint64_t base_, page_bytes_;
+  uint32_t row_bytes_, width_;
+};
+
+}  // namespace fa::cdna

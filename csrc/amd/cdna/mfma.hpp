@@ -1,0 +1,114 @@
+// Matrix instructions on 16-bit operands, their lane layouts, and the rounding that feeds one product into the next.
+//
+// mfma() adds A (32 x 16) times B (16 x 32) to a 32 x 32 accumulator. With m = lane % 32 and half = lane / 32:
+//   A            a lane holds row m,    8 of the 16 terms of the sum;
+//   B            a lane holds column m, the same 8 terms;
+//   accumulator  a lane holds column m, and in slot s the row accumulator_row(s) + 4 * half.
+// Which terms a half holds is free, if A and B agree. So slots 8t to 8t + 7 of an accumulator, once rounded, are the
+// operand for rows 16t to 16t + 15 with no exchange between lanes; ColumnTile deals the other operand to match.
+#pragma once
+
+#include <ck_tile/ops/gemm/warp/warp_gemm_attribute_mfma_impl.hpp>
+
+#include "amd/cdna/arch.hpp"
+
+namespace fa::cdna {
+
+using Fragment = Words<4>;
+using Accumulator = Vector<float, 16>;
+
+constexpr int kMfmaRows = 32, kMfmaDepth = 16, kSlots = 16;
+// The machine instructions in one mfma().
+constexpr int kMfmaParts = kCdna4 ? 1 : 2;
+
+FA_DEVICE uint32_t lane_column() { return lane_index() % 32; }
+FA_DEVICE uint32_t lane_half() { return lane_index() / 32; }
+FA_INLINE constexpr int accumulator_row(int slot) { return slot / 4 * 8 + slot % 4; }
+
+namespace detail {
+
+template <DType kDType, template <ck_tile::WGAttrCtlEnum> class Fp16, template <ck_tile::WGAttrCtlEnum> class Bf16,
+          class Sum, class Operand>
+FA_DEVICE void multiply(Sum& sum, Operand a, Operand b) {
+  constexpr auto kBuiltin = ck_tile::WGAttrCtlEnum::Default_;
+  using Instruction = std::conditional_t<kDType == DType::kFp16, Fp16<kBuiltin>, Bf16<kBuiltin>>;
+  Instruction{}(sum, __builtin_bit_cast(typename Instruction::AVecType, a),
+                __builtin_bit_cast(typename Instruction::BVecType, b));
+}
+
+}  // namespace detail
+
+// One machine instruction of an mfma(), for schedules that place other work between them.
+template <DType kDType>
+FA_DEVICE void mfma_part(Accumulator& sum, Fragment a, Fragment b, int part) {
+  using namespace ck_tile;
+  if constexpr (kCdna4) {
+    cdna::detail::multiply<kDType, WarpGemmAttributeMfmaImplF16F16F32M32N32K16,
+                           WarpGemmAttributeMfmaImplBf16Bf16F32M32N32K16>(sum, a, b);
+  } else {
+    cdna::detail::multiply<kDType, WarpGemmAttributeMfmaImplF16F16F32M32N32K8,
+                           WarpGemmAttributeMfmaImplBf16Bf16F32M32N32K8>(sum, part ? a.hi : a.lo, part ? b.hi : b.lo);
+  }
+}
+
+template <DType kDType>
+FA_DEVICE void mfma(Accumulator& sum, Fragment a, Fragment b) {
+  unrolled<kMfmaParts>([&](int part) FA_LAMBDA { mfma_part<kDType>(sum, a, b, part); });
+}
+
+// A (16 x 32) times B (32 x 16). A lane holds row or column lane % 16, and in slot s of the sum row 4 * (lane / 16) +
+// s.
+template <DType kDType>
+FA_DEVICE void mfma_16x16(Vector<float, 4>& sum, Fragment a, Fragment b) {
+  using namespace ck_tile;
+  if constexpr (kCdna4) {
+    cdna::detail::multiply<kDType, WarpGemmAttributeMfmaImplF16F16F32M16N16K32,
+                           WarpGemmAttributeMfmaImplBf16Bf16F32M16N16K32>(sum, a, b);
+  } else {
+    unrolled<2>([&](int part) FA_LAMBDA {
+      cdna::detail::multiply<kDType, WarpGemmAttributeMfmaImplF16F16F32M16N16K16,
+                             WarpGemmAttributeMfmaImplBf16Bf16F32M16N16K16>(sum, part ? a.hi : a.lo,
+                                                                            part ? b.hi : b.lo);
+    });
+  }
+}
+
+FA_DEVICE uint32_t low_halves(uint32_t low, uint32_t high) { return __builtin_amdgcn_perm(high, low, 0x05040100u); }
+FA_DEVICE uint32_t high_halves(uint32_t low, uint32_t high) { return __builtin_amdgcn_perm(high, low, 0x07060302u); }
+
+// Two results in a word, rounded to nearest with ties to even. NaN stays NaN.
+template <DType kDType>
+FA_DEVICE uint32_t pack(float low, float high) {
+  if constexpr (kDType == DType::kFp16) {
+    return __builtin_bit_cast(uint32_t, __builtin_convertvector((Vector<float, 2>{low, high}), Vector<_Float16, 2>));
+  }
+#if defined(__gfx950__)
+  using Pair = __bf16 __attribute__((ext_vector_type(2)));
+  return __builtin_bit_cast(uint32_t, __builtin_convertvector((Vector<float, 2>{low, high}), Pair));
+#else
+  return low_halves(narrow<kDType>(low), narrow<kDType>(high));
+#endif
+}
+
+// The same for a main loop. Without a bf16 conversion instruction it takes three instructions, by rounding ties away
+// from zero. The NaNs that arithmetic makes, or that 16-bit inputs carry, have low bits of zero and so survive.
+template <DType kDType>
+FA_DEVICE uint32_t pack_operand(float low, float high) {
+  if constexpr (kDType == DType::kBf16 && !kCdna4) {
+    return high_halves(bit_cast<uint32_t>(low) + 0x8000u, bit_cast<uint32_t>(high) + 0x8000u);
+  } else {
+    return pack<kDType>(low, high);
+  }
+}
+
+// Rows 16 * step to 16 * step + 15 of an accumulator, as an operand.
+template <DType kDType>
+FA_DEVICE Fragment as_operand(const Accumulator& values, int step) {
+  Fragment operand;
+  unrolled<4>([&](int word) FA_LAMBDA {
+    operand[word] = pack_operand<kDType>(values[8 * step + 2 * word], values[8 * step + 2 * word + 1]);
+  });
+  return operand;
+}
+
+}  // namespace fa::cdna

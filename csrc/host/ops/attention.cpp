@@ -1,0 +1,129 @@
+// The ops fwd, _fwd_into and _bwd_into.
+#include <torch/csrc/stable/library.h>
+
+#include "host/error.h"
+#include "host/run/attend.h"
+#include "host/run/dispatch.h"
+
+namespace fa {
+namespace {
+
+void require_like(const char* name, const Tensor& tensor, const Tensor& q, const Shape& shape, ScalarType dtype) {
+  require_same_device(name, tensor, "q", q);
+  require_dtype(name, tensor, dtype);
+  require_shape(name, tensor, shape);
+}
+
+void fwd(StableIValue* values, uint64_t, uint64_t) {
+  OpStack stack(values);
+  AttentionArguments arguments{stack.take_tensor(), stack.take_tensor(), stack.take_tensor()};
+  arguments.take_options(stack);
+  arguments.take_descales(stack);
+  stack.take(arguments.quantization);
+  const Problem problem = validate(arguments);
+  const Tensor out = new_out(arguments);
+  stack.give(out, attend(arguments, problem, out));
+}
+
+void fwd_into(StableIValue* values, uint64_t, uint64_t) {
+  OpStack stack(values);
+  AttentionArguments arguments{stack.take_tensor(), stack.take_tensor(), stack.take_tensor()};
+  const Tensor out = stack.take_tensor();
+  arguments.take_options(stack);
+  arguments.take_descales(stack);
+  stack.take(arguments.leftpad_k, arguments.block_table, arguments.num_splits, arguments.quantization);
+  if (out.scalar_type() == ScalarType::Half) arguments.widened_dtype = ScalarType::Half;
+  const Problem problem = validate(arguments);
+  require_like("out", out, arguments.q, out_shape(arguments), out_dtype(arguments));
+  require_writable("out", out);
+  stack.give(attend(arguments, problem, out));
+}
+
+struct BackwardTensors {
+  Tensor dout;
+  OptionalTensor dlse;
+  Tensor out, lse, dq, dk, dv;
+};
+
+void validate_backward(const AttentionArguments& arguments, const BackwardTensors& tensors) {
+  const Tensor& q = arguments.q;
+  const Shape outputs = out_shape(arguments), rows = lse_shape(arguments);
+  require_like("dout", tensors.dout, q, outputs, q.scalar_type());
+  require_like("out", tensors.out, q, outputs, q.scalar_type());
+  require_like("lse", tensors.lse, q, rows, ScalarType::Float);
+  if (tensors.dlse) require_like("dlse", *tensors.dlse, q, rows, ScalarType::Float);
+  for (const auto& [name, gradient, input] :
+       {std::tuple("dq", &tensors.dq, &q), std::tuple("dk", &tensors.dk, &arguments.k),
+        std::tuple("dv", &tensors.dv, &arguments.v)}) {
+    require_like(name, *gradient, q, shape_of(*input), input->scalar_type());
+    require_writable(name, *gradient);
+  }
+}
+
+// With no keys or no queries every gradient is zero, and so is out: delta is -dlse.
+void write_empty_gradients(const BackwardTensors& tensors, const Tensor& delta) {
+  for (const Tensor* result : {&tensors.dq, &tensors.dk, &tensors.dv, &delta}) fill(*result, 0);
+  if (tensors.dlse) copy_into(delta, difference(delta, *tensors.dlse));
+}
+
+// Returns delta.
+Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors& tensors) {
+  Problem problem = validate(arguments);
+  const Precision precision = precision_of(arguments);
+  const std::string refusal = gradient_refusal(problem, precision.scheme);
+  FA_REQUIRE(refusal.empty(), refusal);
+  validate_backward(arguments, tensors);
+  check_device_values(arguments, problem);
+  const Tensor delta = new_lse(arguments);
+  if (checks_only()) return delta;
+  Call call(arguments.q);
+  bind_options(call, arguments, problem);
+  const Plan plan = plan_backward(call.arch(), problem, precision, arguments.deterministic);
+  require_runnable(plan);
+  if (arguments.q.numel() == 0 || arguments.k.numel() == 0 || problem.geometry.batch == 0) {
+    write_empty_gradients(tensors, delta);
+    return delta;
+  }
+  bind_keys(call, arguments, false, problem);
+  problem.q = call.read(arguments.q, problem.head_dim);
+  problem.out = call.read(tensors.out, problem.head_dim_v);
+  problem.lse = call.read_rows(tensors.lse);
+  Gradients gradients{};
+  gradients.dout = call.read(tensors.dout, problem.head_dim_v);
+  if (tensors.dlse) gradients.dlse = call.read_rows(*tensors.dlse);
+  gradients.dq = call.write(tensors.dq, problem.head_dim);
+  gradients.dk = call.write(tensors.dk, problem.head_dim);
+  gradients.dv = call.write(tensors.dv, problem.head_dim_v);
+  gradients.delta = call.write_rows(delta);
+  gradients.deterministic = arguments.deterministic;
+  run_backward(call, plan, problem, precision.scheme, gradients);
+  call.finish();
+  return delta;
+}
+
+void bwd_into(StableIValue* values, uint64_t, uint64_t) {
+  OpStack stack(values);
+  const Tensor dout = stack.take_tensor();
+  OptionalTensor dlse;
+  stack.take(dlse);
+  AttentionArguments arguments{stack.take_tensor(), stack.take_tensor(), stack.take_tensor()};
+  const BackwardTensors tensors{dout,
+                                dlse,
+                                stack.take_tensor(),
+                                stack.take_tensor(),
+                                stack.take_tensor(),
+                                stack.take_tensor(),
+                                stack.take_tensor()};
+  arguments.take_options(stack);
+  stack.take(arguments.quantization);
+  stack.give(differentiate(arguments, tensors));
+}
+
+}  // namespace
+}  // namespace fa
+
+STABLE_TORCH_LIBRARY_IMPL(flash_attn, CompositeExplicitAutograd, m) {
+  m.impl("fwd", &fa::fwd);
+  m.impl("_fwd_into", &fa::fwd_into);
+  m.impl("_bwd_into", &fa::bwd_into);
+}

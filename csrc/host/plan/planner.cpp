@@ -1,0 +1,233 @@
+#include "host/plan/planner.h"
+
+#include <cstdlib>
+#include <tuple>
+
+#include "core/mask/mask.h"
+#include "host/error.h"
+#include "host/plan/tuning.h"
+
+namespace fa {
+namespace {
+
+std::string refusal_for(Arch arch, const Problem& problem, Precision precision) {
+  for (int size : {problem.head_dim, problem.head_dim_v}) {
+    if (size < 1 || size > kMaxHeadDim) return join("the head size is ", size, "; it must be from 1 to ", kMaxHeadDim);
+  }
+  if (problem.heads_k < 1 || problem.heads % problem.heads_k != 0) {
+    return join(problem.heads, " query heads are not a multiple of ", problem.heads_k, " KV heads");
+  }
+  if (problem.dtype == DType::kFp32 && arch != Arch::kCpu && precision.scheme == Scheme::kExact) {
+    return join("q has dtype float32; ", name_of(arch), " takes float16 or bfloat16");
+  }
+  if (problem.kv_dtype != precision.q_dtype && !is_fp8(problem.kv_dtype)) {
+    return join("k and v have dtype ", name_of(problem.kv_dtype), "; they must be FP8 or ", name_of(precision.q_dtype),
+                " like q");
+  }
+  return {};
+}
+
+// AMD kernels tell the two FP8 encodings apart at run time.
+bool reads(const KernelInfo& kernel, DType kv_dtype) {
+  return kernel.kv_dtype == kv_dtype || (is_amd(kernel.arch) && is_fp8(kernel.kv_dtype) && is_fp8(kv_dtype));
+}
+
+// A quantized kernel reads packs, which can be made from any dtype and from pages.
+bool serves(const KernelInfo& kernel, const Problem& problem) {
+  const bool takes_inputs = kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype) &&
+                            (kernel.paged || !problem.geometry.block_table);
+  return (takes_inputs || kernel.scheme != Scheme::kExact) && kernel.head_dim >= problem.head_dim &&
+         kernel.head_dim_v >= problem.head_dim_v && (kernel.general || !problem.needs_general_kernel());
+}
+
+// In arbitrary units. A taller tile wastes more rows, but shares out the fixed costs of each step and of each tile.
+double forward_time(const KernelInfo& kernel, const Problem& problem) {
+  constexpr double kStepCostInRows = 128, kTileCostInSteps = 1.5;
+  Sequence longest{};
+  longest.len_q = problem.geometry.max_len_q;
+  longest.len_k = problem.geometry.max_len_k;
+  const int tiles = ceil_div(longest.len_q, kernel.block_q);
+  const Interval keys = Mask(problem.window, longest).keys_of_any((tiles - 1) * kernel.block_q / 2, kernel.block_q);
+  return tiles * (1.0 * keys.size() / kernel.block_k + kTileCostInSteps) * (kernel.block_q + kStepCostInRows);
+}
+
+struct Wanted {
+  Role role;
+  Scheme scheme = Scheme::kExact;
+  bool deterministic = false;
+  int64_t rows = 0;
+  bool tuned = true;  // a tuned tile depends on the batch's longest sequence, and may give other bits
+};
+
+// The smallest bucket wins, then the fewest unneeded features, then a tuned tile, then the quicker forward tile, then
+// the manifest's order. Given `rows`, the smallest tile that holds them breaks a tie, or else the largest.
+const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted) {
+  const int64_t rows = wanted.rows;
+  const bool forward = wanted.role == Role::kForward || wanted.role == Role::kQuantizedForward;
+  const auto tuned = [&](const KernelInfo& kernel) { return wanted.tuned && preferred(kernel, problem); };
+  const auto cost = [&](const KernelInfo& kernel) {
+    const auto misfit = std::pair(kernel.block_q < rows, rows > 0 ? std::abs(kernel.block_q - rows) : 0);
+    return std::tuple(!requested(kernel), kernel.head_dim + kernel.head_dim_v, kernel.general, kernel.paged,
+                      !tuned(kernel), forward ? forward_time(kernel, problem) : 0, misfit);
+  };
+  const KernelInfo* best = nullptr;
+  for (const KernelInfo& kernel : kernel_table()) {
+    if (kernel.arch != arch || kernel.role != wanted.role || kernel.scheme != wanted.scheme) continue;
+    if (!serves(kernel, problem) || (wanted.deterministic && !kernel.deterministic)) continue;
+    if (kernel.on_request && !requested(kernel) && !tuned(kernel)) continue;
+    if (!best || cost(kernel) < cost(*best)) best = &kernel;
+  }
+  return best;
+}
+
+const KernelInfo* choose_prefill(Arch arch, const Problem& problem, Scheme scheme, bool batch_independent) {
+  Wanted wanted{scheme == Scheme::kExact ? Role::kForward : Role::kQuantizedForward, scheme};
+  wanted.tuned = !batch_independent;
+  return choose(arch, problem, wanted);
+}
+
+bool reads_a_cache(const Geometry& geometry) { return geometry.seqused_k || geometry.block_table; }
+
+// Tiles of so few query rows leave most of a GPU idle, which matters once each has this many keys to go through.
+bool needs_split_keys(const Problem& problem) {
+  constexpr int64_t kFewRows = 4096, kManyKeys = 1024;
+  const Geometry& geometry = problem.geometry;
+  const int64_t tokens = int64_t{geometry.cu_seqlens_q ? 1 : geometry.batch} * geometry.rows_q;
+  return reads_a_cache(geometry) && geometry.max_len_k >= kManyKeys && tokens <= kFewRows / max_of(problem.heads, 1);
+}
+
+// With num_splits = 1, which kernel gets a sequence must depend on nothing but that sequence's own length.
+void consider_decode(Arch arch, const Problem& problem, int num_splits, Plan& plan) {
+  const Geometry& geometry = problem.geometry;
+  const bool countable = int64_t{geometry.rows_q} * problem.group_size() <= kMaxLength;
+  if (problem.dropout.rng_state || !countable) return;
+  const bool alone = !plan.prefill() || geometry.max_len_q <= kDecodeLenQ || num_splits > 1 ||
+                     (num_splits == 0 && needs_split_keys(problem));
+  const bool mixed = geometry.cu_seqlens_q && (reads_a_cache(geometry) || num_splits == 1);
+  if (!alone && !mixed) return;
+  const int len_q = alone && num_splits != 1 ? max_of(geometry.max_len_q, 1) : kDecodeLenQ;
+  const KernelInfo* decode =
+      choose(arch, problem, {Role::kDecode, Scheme::kExact, false, int64_t{len_q} * problem.group_size()});
+  // A build with a kernel filter may hold the forward kernel only. A quantized one would be a less exact stand-in.
+  if (!decode || (!decode->launcher.built() && plan.forward && plan.forward->launcher.built())) return;
+  plan.decode = decode;
+  plan.decode_len_q = kDecodeLenQ;
+  if (alone) plan.forward = plan.quantized = nullptr;
+}
+
+std::string no_kernel(Arch arch, const char* pass, const Problem& problem) {
+  return join(name_of(arch), " has no ", pass, " kernel for ", name_of(problem.dtype), " queries, ",
+              problem.geometry.block_table ? "paged " : "", name_of(problem.kv_dtype), " keys and head sizes ",
+              problem.head_dim, " and ", problem.head_dim_v, problem.dropout.rng_state ? ", with dropout" : "");
+}
+
+std::string no_products(Arch arch, const Problem& problem, Scheme scheme) {
+  const bool has_sage = choose(arch, problem, {Role::kQuantizedForward, Scheme::kSage});
+  const char* products = scheme == Scheme::kFp8 ? "FP8" : scheme == Scheme::kSage ? "INT8 and FP8" : "MXFP4";
+  return join("the ", name_of(arch), " kernels have no ", products, " products, which '", name_of(scheme),
+              "' quantization needs. The nearest is ",
+              has_sage ? "INT8: sageattn with qk_format='int8', or quantization='sage'"
+                       : "16 bits: flash_attn_func and its kin, or quantization=None");
+}
+
+// Over pages, short requests are bound by memory, so they stay exact. Only a request's own length decides that.
+void plan_quantized_forward(Arch arch, const Problem& problem, Scheme scheme, int num_splits, Plan& plan) {
+  const bool paged = problem.geometry.block_table;
+  if (num_splits > 1) {
+    plan.refusal = join("num_splits is ", num_splits, "; with quantization it must be 0 or 1");
+    return;
+  }
+  if (arch == Arch::kCpu) {
+    if (paged && !problem.dropout.rng_state) plan.decode_len_q = kDecodeLenQ;
+    return;
+  }
+  plan.quantized = choose_prefill(arch, problem, scheme, paged || num_splits == 1);
+  if (!plan.quantized) {
+    plan.refusal = no_products(arch, problem, scheme);
+  } else if (paged) {
+    consider_decode(arch, problem, 1, plan);
+  }
+}
+
+// FP8 inputs are multiplied as they are if the card can. Otherwise a kernel widens the keys as it reads them; where
+// only the decode kernel does that, a pass that needs more than it offers gets widened copies.
+void plan_exact_forward(Arch arch, Problem problem, DType q_dtype, int num_splits, Plan& plan) {
+  if (is_fp8(q_dtype) && q_dtype == problem.kv_dtype) {
+    const KernelInfo* kernel = choose_prefill(arch, problem, Scheme::kFp8, num_splits == 1);
+    if (kernel && kernel->dtype == q_dtype) plan.quantized = kernel;
+  }
+  if (!plan.quantized) plan.forward = choose_prefill(arch, problem, Scheme::kExact, num_splits == 1);
+  const Geometry& geometry = problem.geometry;
+  const bool prefill = problem.dropout.rng_state || (num_splits == 0 && geometry.max_len_q > kDecodeLenQ);
+  if (!plan.prefill() && prefill && is_fp8(problem.kv_dtype) && !reads_a_cache(geometry)) {
+    plan.widens_keys = true;
+    problem.kv_dtype = problem.dtype;
+    plan.forward = choose_prefill(arch, problem, Scheme::kExact, num_splits == 1);
+  }
+  consider_decode(arch, problem, num_splits, plan);
+  if (!plan.prefill() && !plan.decode) plan.refusal = no_kernel(arch, "forward", problem);
+}
+
+}  // namespace
+
+std::vector<const KernelInfo*> Plan::kernels() const {
+  std::vector<const KernelInfo*> chosen;
+  for (const KernelInfo* kernel : {forward, quantized, decode, backward, backward_dq}) {
+    if (kernel) chosen.push_back(kernel);
+  }
+  return chosen;
+}
+
+Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int num_splits) {
+  Plan plan;
+  plan.refusal = refusal_for(arch, problem, precision);
+  if (!plan.refusal.empty()) return plan;
+  if (precision.scheme != Scheme::kExact) {
+    plan_quantized_forward(arch, problem, precision.scheme, num_splits, plan);
+  } else if (arch != Arch::kCpu) {
+    plan_exact_forward(arch, problem, precision.q_dtype, num_splits, plan);
+  }
+  return plan;
+}
+
+std::string gradient_refusal(const Problem& problem, Scheme scheme) {
+  if (scheme == Scheme::kSage || scheme == Scheme::kSageMxfp4) {
+    return "Sage attention is for inference and has no gradient; train with flash_attn_fp8_func or flash_attn_func";
+  }
+  if (is_fp8(problem.kv_dtype) || problem.geometry.block_table) {
+    return "paged and FP8 keys have no backward pass, and so no gradient";
+  }
+  return {};
+}
+
+Plan plan_backward(Arch arch, const Problem& problem, Precision precision, bool deterministic) {
+  Plan plan;
+  plan.refusal = refusal_for(arch, problem, precision);
+  if (plan.refusal.empty()) plan.refusal = gradient_refusal(problem, precision.scheme);
+  if (!plan.refusal.empty() || arch == Arch::kCpu) return plan;
+  if (precision.scheme != Scheme::kExact) {
+    plan.quantized = choose(arch, problem, {Role::kQuantizedBackward, precision.scheme, deterministic});
+    if (!plan.quantized) plan.refusal = no_products(arch, problem, precision.scheme);
+    return plan;
+  }
+  plan.backward = choose(arch, problem, {Role::kBackward, Scheme::kExact, deterministic});
+  // A kernel of its own for dQ makes the pass deterministic, and is the quicker way where atomics are slow.
+  const KernelInfo* dq = choose(arch, problem, {Role::kBackwardDq});
+  if (dq && (!plan.backward || preferred(*dq, problem))) {
+    plan.backward_dq = dq;
+    plan.backward = choose(arch, problem, {Role::kBackward});
+  }
+  if (!plan.backward) plan = {}, plan.refusal = no_kernel(arch, "backward", problem);
+  return plan;
+}
+
+void require_runnable(const Plan& plan) {
+  FA_REQUIRE(plan.refusal.empty(), plan.refusal);
+  for (const KernelInfo* kernel : plan.kernels()) {
+    FA_REQUIRE(kernel->launcher.built(), "this call needs the kernel ", kernel->name,
+               ", which this build lacks. In the source folder, run: GPU_ARCHS=", name_of(kernel->arch),
+               " pip install --no-build-isolation --force-reinstall --no-deps .");
+  }
+}
+
+}  // namespace fa

@@ -1,0 +1,41 @@
+// Chooses kernels: a pure function of the architecture and the problem, which reads no device data.
+#pragma once
+
+#include "host/plan/kernel_table.h"
+
+namespace fa {
+
+constexpr int kMaxHeadDim = 256;
+constexpr int kDecodeLenQ = 16;
+
+// What a call asks of its products. Problem::dtype is out's, which differs from q's only if that is FP8.
+struct Precision {
+  Scheme scheme;
+  DType q_dtype;
+};
+
+// The kernels to run, or the reason why there are none. The CPU needs no kernel from the table.
+struct Plan {
+  const KernelInfo* forward = nullptr;
+  const KernelInfo* quantized = nullptr;  // in place of the forward kernel, or of both backward ones
+  const KernelInfo* decode = nullptr;     // beside one of those, it takes the sequences of up to decode_len_q queries
+  const KernelInfo* backward = nullptr;
+  const KernelInfo* backward_dq = nullptr;
+  int decode_len_q = 0;
+  bool widens_keys = false;  // the kernels read 16-bit copies of FP8 keys and values
+  std::string refusal;
+
+  const KernelInfo* prefill() const { return forward ? forward : quantized; }
+  std::vector<const KernelInfo*> kernels() const;
+};
+
+Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int num_splits);
+Plan plan_backward(Arch arch, const Problem& problem, Precision precision, bool deterministic);
+
+// Why no architecture has a backward pass for this; empty if one may.
+std::string gradient_refusal(const Problem& problem, Scheme scheme);
+
+// Throws if the plan is a refusal, or names a kernel that this build lacks.
+void require_runnable(const Plan& plan);
+
+}  // namespace fa

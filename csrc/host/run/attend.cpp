@@ -1,0 +1,41 @@
+#include "host/run/attend.h"
+
+#include "core/util/scalar_math.h"
+#include "host/run/dispatch.h"
+
+namespace fa {
+
+Tensor attend(const AttentionArguments& arguments, Problem problem, const Tensor& out, const Preparation& prepare) {
+  const Precision precision = precision_of(arguments);
+  check_device_values(arguments, problem);
+  const Tensor lse = new_lse(arguments);
+  if (checks_only()) return lse;
+  Call call(arguments.q);
+  bind_options(call, arguments, problem);
+  const int num_splits = static_cast<int>(arguments.num_splits);
+  const Plan plan = plan_forward(call.arch(), problem, precision, num_splits);
+  require_runnable(plan);
+  if (prepare) prepare(call, problem);
+  if (out.numel() == 0) return lse;
+  if (problem.geometry.batch == 0) {
+    fill(out, 0);
+    fill(lse, -kInfinity);
+    return lse;
+  }
+  bind_keys(call, arguments, plan.widens_keys, problem);
+  problem.out = call.write(out, problem.head_dim_v);
+  problem.lse = call.write_rows(lse);
+  problem.decode_len_q = plan.decode_len_q;
+  if (plan.quantized) {
+    problem.q = call.read(arguments.q, problem.head_dim);
+    run_quantized(call, plan, problem, precision.q_dtype);
+  }
+  if (!plan.quantized || plan.decode) {
+    problem.q = call.read(widened(arguments, arguments.q), problem.head_dim);
+    run_forward(call, plan, problem, precision.scheme, num_splits);
+  }
+  call.finish();
+  return lse;
+}
+
+}  // namespace fa

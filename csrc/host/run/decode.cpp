@@ -1,0 +1,62 @@
+#include "host/run/decode.h"
+
+#include "core/schedule/work_order.h"
+
+namespace fa {
+namespace {
+
+// A shorter share would spend more time starting and being merged than reading.
+constexpr int kLeastKeys = 128;
+// Whole row tiles differ in length, so the GPU gets this many waves of shares to even out.
+constexpr int kWavesWhenWhole = 4;
+// One matrix instruction's worth.
+constexpr int kFewRows = 16;
+
+// At most, for one KV head.
+int64_t row_tiles(const KernelInfo& kernel, const Problem& problem) {
+  const Geometry& geometry = problem.geometry;
+  const int rows = geometry.rows_q * problem.group_size();
+  return TileSlots{geometry.cu_seqlens_q, geometry.batch, rows, kernel.block_q}.count();
+}
+
+void allocate_slots(const Problem& problem, Workspace& workspace, Split& split) {
+  const int64_t rows = 2 * split.blocks(problem) * split.slot_rows, floats = rows * problem.head_dim_v;
+  split.partials = static_cast<float*>(workspace.allocate(floats * sizeof(float) + rows * sizeof(PartStatistics)));
+  split.statistics = reinterpret_cast<PartStatistics*>(split.partials + floats);
+}
+
+// More blocks hide the pause between short sequences, and share out the arithmetic of many rows. With neither to do,
+// they only make more parts to merge.
+int blocks_per_multiprocessor(const KernelInfo& kernel, const Problem& problem, const Launch& launch) {
+  const bool few_sequences = int64_t{problem.geometry.batch} * problem.heads_k <= launch.multiprocessors;
+  const bool few_rows = problem.geometry.max_len_q * problem.group_size() <= kFewRows;
+  const bool few_idle =
+      launch.multiprocessors * kernel.saturating_blocks % problem.heads_k <= launch.multiprocessors / 16;
+  return few_sequences && few_rows && few_idle ? kernel.saturating_blocks : kernel.resident_blocks;
+}
+
+}  // namespace
+
+Split new_split(const KernelInfo& kernel, const Problem& problem, int num_splits, bool alone, const Launch& launch) {
+  const int blocks = launch.multiprocessors * blocks_per_multiprocessor(kernel, problem, launch);
+  const int64_t resident = max_of(blocks / problem.heads_k, 1);
+  const int least_keys = num_splits == 0 ? max_of(kLeastKeys, kernel.block_k) : kernel.block_k;
+  const int most_parts = ceil_div(problem.geometry.rows_k, least_keys);
+  const int parts = num_splits == 0 ? most_parts : min_of(num_splits, most_parts);
+  const bool cut = parts > 1 && resident > 1;
+  const int64_t units = row_tiles(kernel, problem);
+  const int64_t workers = cut ? min_of(units * parts, resident) : min_of(units, kWavesWhenWhole * resident);
+
+  Split split{};
+  split.workers = Divisor::of(static_cast<int>(workers));
+  split.heads_k = Divisor::of(problem.heads_k);
+  split.group = Divisor::of(problem.group_size());
+  split.shape = {kernel.block_q, kernel.block_k};
+  split.least_steps = cut ? least_keys / kernel.block_k : 1;
+  split.alone = alone;
+  split.slot_rows = min_of(kernel.block_q, problem.geometry.rows_q * problem.group_size());
+  if (cut) allocate_slots(problem, *launch.workspace, split);
+  return split;
+}
+
+}  // namespace fa

@@ -1,0 +1,153 @@
+// Masks, score transforms and dropout on a warp's 16 rows of accumulators, which mma and wgmma lay out alike.
+//
+// A lane holds rows l / 4 and l / 4 + 8, its two halves, and of each block of 8 columns the two from 2 * (l % 4) on.
+// Rows are queries and columns keys, or the reverse for a transposed product.
+#pragma once
+
+#include "core/dropout.h"
+#include "core/mask/mask.h"
+#include "core/variant/score.h"
+#include "nvidia/common/ptx.cuh"
+
+namespace fa::nvidia {
+
+FA_DEVICE int lane_index() { return threadIdx.x % kWarpSize; }
+FA_DEVICE int lane_row(int half) { return lane_index() / 4 + 8 * half; }
+FA_DEVICE int lane_column() { return 2 * (lane_index() % 4); }
+
+// Calls visit(block, index), where tile[block].value[index] lies in half index / 2.
+template <int kBlocks, class Visit>
+FA_DEVICE void for_each_value(Visit visit) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+#pragma unroll
+    for (int index = 0; index < 4; ++index) visit(block, index);
+  }
+}
+
+// One bit for each of a lane's values. The compiler turns a word of them into predicates seven at a time.
+template <int kBlocks>
+struct ValueBits {
+  static constexpr int kWords = ceil_div(2 * kBlocks, 32);
+  uint32_t word[2][kWords];
+
+  FA_DEVICE bool test(int block, int index) const {
+    const int bit = 2 * block + index % 2;
+    return word[index / 2][bit / 32] & (1u << bit % 32);
+  }
+
+  FA_DEVICE void set(int block, int index) {
+    const int bit = 2 * block + index % 2;
+    word[index / 2][bit / 32] |= 1u << bit % 32;
+  }
+
+  FA_DEVICE void keep_or_fill(Accumulator (&tile)[kBlocks], float fill) const {
+    for_each_value<kBlocks>([&](int block, int index) {
+      if (!test(block, index)) tile[block].value[index] = fill;
+    });
+  }
+};
+
+// `count` low bits, for any count.
+FA_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0u, max(count, 0)); }
+
+// The visible scores of the warp's rows from `first_row` on, and the columns from `first_column` on.
+template <int kBlocks, bool kTransposed = false>
+FA_DEVICE ValueBits<kBlocks> visible_bits(const Mask& mask, int first_row, int first_column) {
+  const auto lane_columns_before = [&](int column) {
+    const int distance = column - first_column - lane_column();
+    return 2 * (distance >> 3) + min(distance & 7, 2);
+  };
+  ValueBits<kBlocks> bits;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + lane_row(half);
+    const Interval columns = kTransposed ? mask.queries_of(row) : mask.keys_of(row);
+    const int begin = lane_columns_before(columns.begin), end = lane_columns_before(columns.end);
+#pragma unroll
+    for (int word = 0; word < bits.kWords; ++word) {
+      bits.word[half][word] = low_bits(end - 32 * word) & ~low_bits(begin - 32 * word);
+    }
+  }
+  return bits;
+}
+
+// Calls visit(block, index, whether that score survives dropout). `first_row` and `first_column` are multiples of 16.
+template <int kBlocks, bool kTransposed = false, class Visit>
+FA_DEVICE void for_each_draw(const DropoutStream& stream, int first_row, int first_column, Visit visit) {
+  static_assert(kBlocks % 2 == 0);
+  const uint32_t row_patch = patch_of(first_row + lane_row(0));
+  const uint32_t first_patch = patch_of(first_column + lane_column());
+  const int row_slot = slot_of(lane_row(0));
+#pragma unroll
+  for (int run = 0; run < kBlocks / 2; ++run) {
+    const uint32_t column_patch = first_patch + 4 * run;
+    const PhiloxWords draw = kTransposed ? stream.draw(column_patch, row_patch) : stream.draw(row_patch, column_patch);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t row_word = row_slot ? draw.word[2 * half + 1] : draw.word[2 * half];
+#pragma unroll
+      for (int slot = 0; slot < 4; ++slot) {
+        const bool keep =
+            kTransposed ? stream.keeps(draw.word[slot], row_slot + 2 * half) : stream.keeps(row_word, slot);
+        visit(2 * run + slot / 2, 2 * half + slot % 2, keep);
+      }
+    }
+  }
+}
+
+template <int kBlocks, bool kTransposed = false>
+FA_DEVICE ValueBits<kBlocks> surviving_bits(const DropoutStream& stream, int first_row, int first_column) {
+  ValueBits<kBlocks> bits{};
+  for_each_draw<kBlocks, kTransposed>(stream, first_row, first_column, [&](int block, int index, bool keep) {
+    if (keep) bits.set(block, index);
+  });
+  return bits;
+}
+
+// Adds the ALiBi bias. `first_distance` is that of the warp's first row to the first column, growing with the column.
+template <int kBlocks>
+FA_DEVICE void add_bias(Accumulator (&scores)[kBlocks], const ScoreTransform& transform, int first_distance) {
+  const float distance = static_cast<float>(first_distance + lane_column() - lane_row(0));
+  for_each_value<kBlocks>([&](int block, int index) {
+    scores[block].value[index] += transform.bias(distance + (8 * (block - index / 2) + index % 2));
+  });
+}
+
+// Turns products into scores, in log2 units.
+template <int kBlocks>
+FA_DEVICE void transform_products(Accumulator (&tile)[kBlocks], const ScoreTransform& transform, int first_distance) {
+  if (transform.capped()) {
+    for_each_value<kBlocks>([&](int block, int index) {
+      tile[block].value[index] = transform.cap(transform.squash(tile[block].value[index]));
+    });
+  } else {
+    for_each_value<kBlocks>(
+        [&](int block, int index) { tile[block].value[index] = transform.scale(tile[block].value[index]); });
+  }
+  if (transform.biased()) add_bias(tile, transform, first_distance);
+}
+
+// Turns products into scores that still lack their bias. With kOfGradient, `ds` takes the soft cap's derivative.
+template <bool kOfGradient, int kBlocks>
+FA_DEVICE void cap_products(Accumulator (&tile)[kBlocks], Accumulator (&ds)[kBlocks], const ScoreTransform& transform) {
+  const bool capped = transform.capped();
+  for_each_value<kBlocks>(
+      [&](int block, int index) { tile[block].value[index] = transform.scale(tile[block].value[index]); });
+  if (capped) {
+    for_each_value<kBlocks>([&](int block, int index) {
+      const float squashed = fast_tanh(tile[block].value[index]);
+      tile[block].value[index] = transform.cap(squashed);
+      if (kOfGradient) ds[block].value[index] *= transform.cap_derivative(squashed);
+    });
+  }
+}
+
+// Rounds a tile into the A operands of the next product.
+template <DType kDType, int kBlocks>
+FA_DEVICE void pack_tile(Fragment (&operands)[kBlocks / 2], const Accumulator (&tile)[kBlocks]) {
+#pragma unroll
+  for (int step = 0; step < kBlocks / 2; ++step) operands[step] = pack<kDType>(tile[2 * step], tile[2 * step + 1]);
+}
+
+}  // namespace fa::nvidia

@@ -1,0 +1,145 @@
+// The decode kernels of every NVIDIA card: few queries against many keys, at the speed of memory. See
+// core/schedule/split.h.
+//
+// With tiles of 64 packed rows, a block's four warps both copy and multiply, and blocks that share a multiprocessor
+// hide each other's pauses. With tiles of 16, a multiprocessor has one block, in which four more warps do the copying.
+//
+// Config adds kStages, the tiles in the ring, and kResidentBlocks, the blocks that fit on a multiprocessor.
+#pragma once
+
+#include "nvidia/common/launch.cuh"
+#include "nvidia/decode/pipeline.cuh"
+#include "nvidia/decode/stream.cuh"
+
+namespace fa::nvidia {
+
+template <class Config>
+union DecodeMemory {
+  using Stream = KeyStream<Config, kDecodeThreads>;
+  static_assert(sizeof(WarpResults<Config>) <= sizeof(Stream::Memory::stages));
+
+  typename Stream::Memory stream;
+  WarpResults<Config> results;
+  Line<kDecodeThreads> line;
+};
+
+template <class Config>
+FA_DEVICE void attend_piece(const Problem& problem, const Split& split, const Piece& piece,
+                            DecodeMemory<Config>& memory) {
+  constexpr int kBlockK = Config::kBlockK;
+  const Interval keys = keys_of(problem, piece, kBlockK);
+  typename DecodeMemory<Config>::Stream stream(problem, piece, keys, memory.stream);
+  // The merge's launch slows the set-up of this kernel, so it is let in only once the first keys are in flight.
+  let_next_kernel_start();
+  const WarpRoles roles(piece.rows);
+  WarpAttention<Config> warp(problem, piece, Mask(problem.window, piece.sequence), roles.first_row);
+  // Loads return in order, so the queries go between the first tile and the others.
+  stream.fill();
+  warp.prepare_queries();
+
+#pragma unroll 1
+  for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+    stream.advance(tile);
+    const int live = roles.first_row < piece.rows ? min_of(keys.end - tile * kBlockK, kBlockK) : 0;
+#pragma unroll 1
+    for (int row = roles.first_key; row < live; row += roles.key_warps * kStepKeys) {
+      warp.step(stream.keys(stream.stage()), stream.values(stream.stage()), row, tile * kBlockK + row);
+    }
+  }
+  __syncthreads();
+  warp.store(memory.results, piece.rows - roles.first_row);
+  __syncthreads();
+  finish_piece(problem, split, piece, roles, memory.results);
+}
+
+// Registers for three blocks, even where two fit, leave room for the merge kernel to start beside this one.
+template <class Config>
+constexpr int kRegisterShares = Config::kHeadDim < 256 ? 3 : 2;
+
+template <class Config>
+__global__ __launch_bounds__(kDecodeThreads,
+                             kRegisterShares<Config>) void decode_kernel(const __grid_constant__ Problem problem,
+                                                                         const __grid_constant__ Split split) {
+  static_assert(Config::kBlockQ == kDecodeWarps * kStepRows && Config::kResidentBlocks <= kRegisterShares<Config>);
+  constexpr TileShape kShape{Config::kBlockQ, Config::kBlockK};
+  extern __shared__ __align__(128) char decode_memory[];
+  auto& memory = *reinterpret_cast<DecodeMemory<Config>*>(decode_memory);
+#if __CUDA_ARCH__ >= 900
+  // These warps have no sequences to measure. Earlier cards may have too little L2.
+  if (warp_index() > 0 && problem.geometry.batch <= kWarpSize) {
+    prefetch_likely_keys<Config>(problem, split, threadIdx.x - kWarpSize);
+  }
+#endif
+  memory.line.measure(problem, split, kShape, threadIdx.x, [] { __syncthreads(); });
+  Share share(problem, split, kShape, blockIdx.x, memory.line);
+  for (Piece piece; share.next(problem, split, piece);) attend_piece(problem, split, piece, memory);
+}
+
+template <class Config>
+struct FewRowsMemory {
+  enum Barrier { kAmongCopiers = 1, kLineReady, kAmongMultipliers, kFirstOfRing };
+  using Ring = KeyRing<Config, kFirstOfRing>;
+
+  alignas(128) char stages[Ring::kBytes];
+  WarpResults<Config> results;
+  Line<kDecodeThreads> line;
+};
+
+template <class Config>
+FA_DEVICE void attend_piece(const Problem& problem, const Split& split, const Piece& piece,
+                            FewRowsMemory<Config>& memory, typename FewRowsMemory<Config>::Ring& ring) {
+  const int end = keys_of(problem, piece, Config::kBlockK).end;
+  const WarpRoles roles(kStepRows);
+  WarpAttention<Config> warp(problem, piece, Mask(problem.window, piece.sequence), 0);
+  warp.prepare_queries();
+  let_next_kernel_start();
+#pragma unroll 1
+  for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+    const int key = tile * Config::kBlockK + roles.first_key;
+    ring.acquire();
+    if (key < end) warp.step(ring.keys(), ring.values(), roles.first_key, key);
+    ring.release();
+  }
+  wait_at_barrier<kDecodeThreads>(memory.kAmongMultipliers);
+  warp.store(memory.results, piece.rows);
+  wait_at_barrier<kDecodeThreads>(memory.kAmongMultipliers);
+  finish_piece(problem, split, piece, roles, memory.results);
+}
+
+// The bound is for the registers, as above: it counts a third share of threads, which is never launched.
+template <class Config>
+__global__ __launch_bounds__(kRegisterShares<Config>* kDecodeThreads,
+                             1) void decode_few_rows_kernel(const __grid_constant__ Problem problem,
+                                                            const __grid_constant__ Split split) {
+  static_assert(Config::kResidentBlocks == 1);
+  using Memory = FewRowsMemory<Config>;
+  constexpr TileShape kShape{Config::kBlockQ, Config::kBlockK};
+  extern __shared__ __align__(128) char decode_memory[];
+  auto& memory = *reinterpret_cast<Memory*>(decode_memory);
+  const bool copies = warp_index() >= kDecodeWarps;
+  if (copies) {
+    memory.line.measure(problem, split, kShape, threadIdx.x - kDecodeThreads,
+                        [] { wait_at_barrier<kDecodeThreads>(Memory::kAmongCopiers); });
+    arrive_at_barrier<2 * kDecodeThreads>(Memory::kLineReady);
+  } else {
+    prefetch_likely_keys<Config>(problem, split, threadIdx.x);
+    wait_at_barrier<2 * kDecodeThreads>(Memory::kLineReady);
+  }
+  Share share(problem, split, kShape, blockIdx.x, memory.line);
+  typename Memory::Ring ring(shared_address(memory.stages));
+  if (copies) return ring.fill(problem, split, share, let_next_kernel_start);
+  for (Piece piece; share.next(problem, split, piece);) attend_piece(problem, split, piece, memory, ring);
+}
+
+template <class Config>
+void launch_decode(const Problem& problem, const Split& split, const Launch& launch) {
+  if constexpr (Config::kBlockQ == kStepRows) {
+    launch_kernel<decode_few_rows_kernel<Config>, 2 * kDecodeThreads, sizeof(FewRowsMemory<Config>)>(
+        "the decode kernel", split.blocks(problem), launch, problem, split);
+  } else {
+    launch_kernel<decode_kernel<Config>, kDecodeThreads, sizeof(DecodeMemory<Config>)>(
+        "the decode kernel", split.blocks(problem), launch, problem, split);
+  }
+}
+
+}  // namespace fa::nvidia

@@ -1,0 +1,202 @@
+// What every consumer warpgroup of the backward kernel does: it goes through the items, and turns S and dP into P and
+// dS.
+#pragma once
+
+#include "nvidia/sm90/backward/epilogue.cuh"
+#include "nvidia/sm90/backward/load.cuh"
+#include "nvidia/sm90/wgmma.cuh"
+
+namespace fa::sm90 {
+
+template <class Pass>
+struct BackwardGroup {
+  using Config = typename Pass::Config;
+  using Storage = BackwardStorage<Pass>;
+  static constexpr bool kKeysResident = Pass::kKeysResident;
+  static constexpr int kColumns = Pass::kStreamedRows;
+  static constexpr int kBlocks = kColumns / 8;
+  using ScoreTile = Accumulator[kBlocks];
+  using Operands = Fragment[kBlocks / 2];
+
+  const BackwardArguments& arguments;
+  const Problem& problem;
+  Storage& shared;
+  const int warp, group;
+  uint32_t items = 0, steps_taken = 0;  // so far; these give the rings' cursors
+  Interval unmasked = {};
+  int columns_end = 0;
+  QueryTerms rows[2] = {};  // with the queries resident
+
+  FA_DEVICE BackwardGroup(const BackwardArguments& arguments, Storage& shared, int warp)
+      : arguments(arguments), problem(arguments.problem), shared(shared), warp(warp), group(warp / kGroupWarps) {}
+
+  // For each item, calls the consumer's open_item(work), take_step(step) for each step, and end_item(work).
+  template <class Consumer>
+  FA_DEVICE void run(Consumer& consumer) {
+    const int group_size = arguments.group_size;
+    for (;; ++items) {
+      const auto& work = shared.queue.wait_for(items);
+      TileWork steps;
+      if (!read_steps(work, steps)) return;
+      open_item(work);
+      consumer.open_item(work);
+      uint32_t later = 0, steps_left = static_cast<uint32_t>(steps.tiles) * (kKeysResident ? group_size : 1);
+      for_each_step<Pass>(steps, group_size, [&](int head, int first_column) {
+        consumer.take_step({work, head, first_column, !later, --steps_left == 0});
+        later = 1;
+        // Every ring's cursor repeats after 12 steps.
+        if (++steps_taken == 12 && Storage::kLeftStages == 3) steps_taken = 0;
+      });
+      consumer.end_item(shared.queue[items]);
+    }
+  }
+
+  FA_DEVICE auto resident_left_at() const { return Cursor<Storage::kResidentLeftStages>::after(items); }
+  FA_DEVICE auto resident_right_at() const { return Cursor<Storage::kResidentRightStages>::after(items); }
+  FA_DEVICE auto left_at() const { return Cursor<Storage::kLeftStages>::after(steps_taken); }
+  FA_DEVICE auto right_at() const { return Cursor<Storage::kRightStages>::after(steps_taken); }
+  FA_DEVICE auto weights_at() const { return Cursor<Storage::kWeightStages>::after(steps_taken); }
+
+  FA_DEVICE int warp_row() const { return (Pass::kSharesRows ? warp % kGroupWarps : warp) * kWarpRows; }
+  FA_DEVICE auto& resident_left() const { return shared.resident_left[resident_left_at().stage]; }
+  FA_DEVICE auto& resident_right() const { return shared.resident_right[resident_right_at().stage]; }
+  FA_DEVICE auto& left() const { return shared.left[left_at().stage]; }
+  FA_DEVICE auto& right() const { return shared.right[right_at().stage]; }
+
+  FA_DEVICE void wait_for_resident_left() { shared.resident_left_ring.wait_until_filled(resident_left_at()); }
+  FA_DEVICE void wait_for_resident_right() { shared.resident_right_ring.wait_until_filled(resident_right_at()); }
+  FA_DEVICE void wait_for_left() { shared.left_ring.wait_until_filled(left_at()); }
+  FA_DEVICE void wait_for_right() { shared.right_ring.wait_until_filled(right_at()); }
+
+  FA_DEVICE void release_resident_left() { shared.resident_left_ring.release(resident_left_at()); }
+  FA_DEVICE void release_resident_right() { shared.resident_right_ring.release(resident_right_at()); }
+  FA_DEVICE void release_left() { shared.left_ring.release(left_at()); }
+  FA_DEVICE void release_right() { shared.right_ring.release(right_at()); }
+
+  // Zeroes the streamed rows past the sequence's end.
+  FA_DEVICE void clear_dead_columns(const BackwardStep& step) {
+    const int live_columns = columns_end - step.first_column;
+    if (live_columns >= kColumns) return;
+    wait_for_right();
+    left().clear_rows(live_columns, kColumns, group);
+    right().clear_rows(live_columns, kColumns, group);
+  }
+
+  // For a pass that seeds its products.
+  template <bool kOfDp>
+  FA_DEVICE void seed(ScoreTile& tile) const {
+    for_each_term<kOfDp>([&](int block, int index, float term) { tile[block].value[index] = term; });
+  }
+
+  // Starts S or dP.
+  template <class Resident, class Streamed>
+  FA_DEVICE void start_scores(ScoreTile& tile, const Resident& resident, const Streamed& streamed) const {
+    if constexpr (Pass::kSeedsProducts) pin(tile);
+    begin_products();
+    start_shared_product<Config::kDType, Resident::kChannels, Pass::kSeedsProducts>(
+        tile, resident.summing_channels(Pass::kSharesRows ? 0 : group * kGroupRows), streamed.summing_channels());
+  }
+
+  FA_DEVICE ValueBits<kBlocks> draw_survivors(const BackwardStep& step) const {
+    if (!drops()) return {};
+    const DropoutStream stream(problem.dropout, step.work.sequence.index, step.head);
+    return surviving_bits<kBlocks, kKeysResident>(stream, step.work.first_row + warp_row(), step.first_column);
+  }
+
+  FA_DEVICE void drop(ScoreTile& tile, const ValueBits<kBlocks>& survivors) const {
+    if (drops()) survivors.keep_or_fill(tile, 0.f);
+  }
+
+  // From S to P. `gradient` takes the soft cap's derivative.
+  FA_DEVICE void weigh(const BackwardStep& step, ScoreTile& p, ScoreTile& gradient) const {
+    if constexpr (Config::kGeneral) {
+      const ScoreTransform transform(problem, step.work.sequence.index, step.head);
+      cap_products<true>(p, gradient, transform);
+      if (transform.biased()) {
+        const int diagonal = Mask(problem.window, step.work.sequence).diagonal();
+        add_bias(p, transform,
+                 step.first_column - step.work.first_row - warp_row() + (kKeysResident ? diagonal : -diagonal));
+      }
+    }
+    const float scale = Config::kGeneral ? 1.f : problem.scale * kLog2e;
+    if constexpr (Pass::kSeedsProducts) {
+      for_each_value<kBlocks>(
+          [&](int block, int index) { p[block].value[index] = probability(p[block].value[index] * scale); });
+    } else {
+      for_each_term<false>([&](int block, int index, float term) {
+        p[block].value[index] = probability(fmaf(p[block].value[index], scale, term));
+      });
+    }
+    // Masking last also keeps the assembler from moving the exponentials below the wait for dP.
+    if (!unmasked.covers(step.first_column, kColumns)) {
+      visible_bits<kBlocks, kKeysResident>(Mask(problem.window, step.work.sequence), step.work.first_row + warp_row(),
+                                           step.first_column)
+          .keep_or_fill(p, 0.f);
+    }
+  }
+
+  // From dP, already dropped, to dP - delta.
+  FA_DEVICE void subtract_delta(ScoreTile& dp) const {
+    if constexpr (!Pass::kSeedsProducts) {
+      const float factor = Config::kGeneral ? problem.dropout.keep_scale : 1.f;
+      for_each_term<true>([&](int block, int index, float term) {
+        dp[block].value[index] = fmaf(dp[block].value[index], factor, term);
+      });
+    }
+  }
+
+  // Store the warp's rows of dV or dK from registers, as a part if the group is divided.
+  template <class Sums>
+  FA_DEVICE void store_dv(const TileWork& work, const Sums& dv) const {
+    store_key_rows(work, dv, problem.dropout.keep_scale, arguments.gradients.dv, arguments.parts.dv,
+                   problem.head_dim_v);
+  }
+  template <class Sums>
+  FA_DEVICE void store_dk(const TileWork& work, const Sums& dk) const {
+    store_key_rows(work, dk, problem.scale, arguments.gradients.dk, arguments.parts.dk, problem.head_dim);
+  }
+
+  FA_DEVICE static void multiply(ScoreTile& tile, const ScoreTile& factors) {
+    for_each_value<kBlocks>([&](int block, int index) { tile[block].value[index] *= factors[block].value[index]; });
+  }
+
+ private:
+  FA_DEVICE bool drops() const { return Config::kGeneral && problem.dropout.rng_state; }
+
+  template <class Sums>
+  FA_DEVICE void store_key_rows(const TileWork& work, const Sums& sums, float factor, const Strided& whole,
+                                const Strided& parts, int channels) const {
+    if (Pass::kAddsDq || arguments.parts.count > 1) {
+      store_gradient<Pass, true>(problem, work, warp_row(), sums, factor, parts, channels);
+    } else {
+      store_gradient<Pass>(problem, work, warp_row(), sums, factor, whole, channels);
+    }
+  }
+
+  FA_DEVICE void open_item(const TileWork& work) {
+    const Sequence& sequence = work.sequence;
+    const Mask mask(problem.window, sequence);
+    const int first_row = work.first_row + warp_row();
+    const Interval all =
+        kKeysResident ? mask.queries_of_all(first_row, kWarpRows) : mask.keys_of_all(first_row, kWarpRows);
+    unmasked = {uniform(all.begin), uniform(all.end)};
+    columns_end = uniform(kKeysResident ? sequence.len_q : sequence.len_k);
+    if constexpr (!kKeysResident) {
+      const auto query = [&](int half) { return first_row + lane_row(half); };
+      while (!read_query_terms(rows, arguments, sequence, work.head, query)) continue;
+    }
+  }
+
+  // Calls visit(block, index, what that value's query adds to its score or to its dP).
+  template <bool kOfDp, class Visit>
+  FA_DEVICE void for_each_term(Visit visit) const {
+    if constexpr (kKeysResident) {
+      shared.columns[left_at().stage].template for_each_term<kOfDp>(visit);
+    } else {
+      for_each_value<kBlocks>(
+          [&](int block, int index) { visit(block, index, kOfDp ? rows[index / 2].dp : rows[index / 2].score); });
+    }
+  }
+};
+
+}  // namespace fa::sm90

@@ -1,0 +1,212 @@
+// Sums dQ over key tiles, which run in different blocks, with no pass before or after.
+//
+// Of the key tiles that a query tile sees, the first stores its part, the later ones add theirs, and the last loads the
+// sum, adds its own part and writes dq. A counter says how many have been. Each waits only for earlier key tiles, and
+// blocks draw those first, so every wait ends.
+#pragma once
+
+#include "nvidia/sm90/backward/dq_tile.cuh"
+#include "nvidia/sm90/staged_rows.cuh"
+#include "nvidia/sm90/work_queue.cuh"
+
+namespace fa::sm90 {
+
+struct DqSums {
+  CUtensorMap dq_map, sums_map;
+  Strided sums;        // fp32, not yet scaled; each 8 channels lie in the order 0 2 4 6 1 3 5 7
+  uint32_t* counters;  // (query tile slot, head, warpgroup)
+};
+
+// Passes a piece from the warp that writes it out to its consumer warpgroup, and back.
+struct DqHandover {
+  Barrier offered, staged;
+
+  FA_DEVICE void init() {
+    offered.init(1);
+    staged.init(kGroupWarps);
+  }
+};
+
+// For which query tiles a key tile is the first, and for which the last.
+struct DqPlace {
+  int first_from, last_before;
+
+  FA_DEVICE bool is_first(int first_query) const { return first_query >= first_from; }
+  FA_DEVICE bool is_last(int first_query) const { return first_query < last_before; }
+};
+
+// A key tile, and its share in the sums.
+template <class Work>
+struct WithDqShare : Work {
+  DqPlace place;
+  int summed_queries;   // the sequence's length, or 0 if no query sees these keys
+  int lowest;           // Mask::lowest
+  uint32_t first_slot;  // of the sequence's query tiles
+
+  template <int kQueries, int kKeys>
+  FA_DEVICE void join_sums(const Problem& problem) {
+    const Sequence& sequence = this->sequence;
+    const int first_row = this->first_row;
+    const Mask mask(problem.window, sequence);
+    const Interval earlier = first_row > 0 ? mask.queries_of_any(first_row - kKeys, kKeys) : Interval{};
+    const Interval later = mask.queries_of_any(first_row + kKeys, kKeys);
+    place = {earlier.empty() ? 0 : earlier.end, later.empty() ? INT32_MAX : later.begin / kQueries * kQueries};
+    summed_queries = mask.queries_of_any(first_row, kKeys).empty() ? 0 : sequence.len_q;
+    lowest = mask.lowest;
+    first_slot = static_cast<uint32_t>(query_slots(problem.geometry, kQueries).first_slot(sequence.index));
+  }
+};
+
+using KeyTileWork = WithDqShare<TileWork>;
+
+// A producer warp, which serves one consumer warpgroup.
+template <int kQueries, int kKeys, int kParts = 1, bool kMayWriteFloats = false>
+class DqWriter {
+ public:
+  FA_DEVICE DqWriter(const Problem& problem, const Gradients& gradients, const DqSums& sums, DqPiece& piece,
+                     DqHandover& handover)
+      : problem_(problem), gradients_(gradients), sums_(sums), piece_(piece), handover_(handover) {}
+
+  // Sees a warpgroup's share of a query tile through: kParts pieces, one below the other, from `row` and `channel` on.
+  template <class Work>
+  FA_DEVICE void take(const Work& work, int head, int first_query, int group, int row, int channel) {
+    const int rows = work.summed_queries - first_query - row;
+    const int panels = min(ceil_div(problem_.head_dim, kPanelFloats) - channel / kPanelFloats, 2);
+    const bool live = rows > 0 && panels > 0;
+    const bool first = work.place.is_first(first_query), last = work.place.is_last(first_query);
+    const bool loads = live && last && !first;
+    if (!loads) handover_.offered.arrive_as_warp();
+    const uint32_t slot = work.first_slot + static_cast<uint32_t>(first_query) / kQueries;
+    const int counter = 2 * (slot * problem_.heads + head) + group;
+    const uint32_t first_key = max(first_query + work.lowest, 0);
+    const uint32_t earlier_tiles = static_cast<uint32_t>(work.first_row) / kKeys - first_key / kKeys;
+    meet_other_blocks(counter, !live || first ? 0 : last || gradients_.deterministic ? earlier_tiles : 1);
+    if (live && !last) unannounced_ = counter;
+#pragma unroll 1
+    for (int skipped = 0; skipped < kParts * kGroupRows; skipped += kGroupRows) {
+      const bool has_rows = live && rows > skipped;
+      if (skipped > 0 && !(loads && has_rows)) handover_.offered.arrive_as_warp();
+      if (has_rows) {
+        move_piece(work.sequence, head, first_query + row + skipped, min(rows - skipped, kGroupRows), channel, panels,
+                   first, last);
+      } else {
+        wait_for_consumers();
+      }
+    }
+  }
+
+  FA_DEVICE void end_item() { meet_other_blocks(0, 0); }
+
+ private:
+  FA_DEVICE void move_piece(const Sequence& sequence, int head, int first_row, int rows, int channel, int panels,
+                            bool first, bool last) {
+    const auto origin = [&] { return query_origin(sequence, first_row, head); };  // holds no registers
+    const auto for_each_panel = [&](auto visit) {
+#pragma unroll 1
+      for (int panel = 0; panel < panels; ++panel) visit(panel, channel + panel * kPanelFloats);
+    };
+    if (last && !first && elected()) {
+      handover_.offered.arrive_expecting(panels * DqPiece::kPanelBytes);
+      for_each_panel([&](int panel, int from) {
+        load_box(piece_.address(panel), sums_.sums_map, from, origin(), handover_.offered);
+      });
+    }
+    wait_for_consumers();
+    const bool rounded = last && !(kMayWriteFloats && problem_.dtype == DType::kFp32);
+    // The rows after a ragged sequence belong to the next one. They may receive zeros, and must not be overwritten.
+    if (rows < kGroupRows && problem_.geometry.cu_seqlens_q) {
+      if (rounded) return copy_panel<uint16_t>(0, gradients_.dq, origin(), channel, rows);
+      if (first || last) {
+        const Strided& tensor = kMayWriteFloats && last ? gradients_.dq : sums_.sums;
+        return for_each_panel([&](int panel, int from) { copy_panel<float>(panel, tensor, origin(), from, rows); });
+      }
+      piece_.zero_rows(rows, kGroupRows, fresh_lane_index(), kWarpSize);
+      __syncwarp();
+    }
+    if (elected()) {
+      // On the consumers' side of the barrier, this fence would stall them until their stores had landed.
+      fence_for_async_readers();
+      if (rounded) {
+        store_box(sums_.dq_map, piece_.address(), channel, origin());
+      } else if (first || last) {
+        const CUtensorMap& map = kMayWriteFloats && last ? sums_.dq_map : sums_.sums_map;
+        for_each_panel([&](int panel, int from) { store_box(map, piece_.address(panel), from, origin()); });
+      } else {
+        for_each_panel([&](int panel, int from) { add_box(sums_.sums_map, piece_.address(panel), from, origin()); });
+      }
+      commit_boxes();
+      wait_until_boxes_are_read();
+    }
+    __syncwarp();
+  }
+
+  FA_DEVICE void wait_for_consumers() {
+    handover_.staged.wait(parity_);
+    parity_ ^= 1;
+    __syncwarp();
+  }
+
+  // Counts the latest part once it has landed, then waits until `counter` has reached `wanted`. Each trip to L2 takes a
+  // fifth of a step, so the first poll overlaps the landing, and one fence both releases and acquires.
+  FA_DEVICE void meet_other_blocks(int counter, uint32_t wanted) {
+    if (elected()) {
+      const uint32_t* address = sums_.counters + counter;
+      uint32_t count = 0;
+      if (unannounced_ >= 0) {
+        if (wanted > 0) asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
+        wait_until_boxes_are_written();
+        asm volatile("fence.proxy.async.global; fence.acq_rel.gpu;" ::: "memory");
+        asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(sums_.counters + unannounced_) : "memory");
+      }
+      // Boundaries out of order may hide a key tile from the schedule. After seconds of polling, the writer gives up.
+#pragma unroll 1
+      for (uint32_t polls = 0; count < wanted && patient_; patient_ = ++polls < kMostPolls) {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
+      }
+      if (wanted > 0) asm volatile("fence.proxy.async.global;" ::: "memory");
+    }
+    __syncwarp();
+    unannounced_ = -1;
+  }
+
+  template <class Element>
+  FA_DEVICE void copy_panel(int panel, const Strided& tensor, const Origin& origin, int channel, int rows) const {
+    copy_rows<Element>(piece_, panel, 0, rows, tensor, origin, channel, problem_.head_dim);
+    fence_for_async_readers();
+    __syncwarp();
+  }
+
+  static constexpr uint32_t kMostPolls = 1 << 24;
+
+  const Problem& problem_;
+  const Gradients& gradients_;
+  const DqSums& sums_;
+  DqPiece& piece_;
+  DqHandover& handover_;
+  int unannounced_ = -1;  // a counter's index
+  uint32_t parity_ = 0;
+  bool patient_ = true;
+};
+
+// One allocation: the sums, a work counter for the pass, and the sums' counters. open_backward() clears the counters.
+struct DqWorkspace {
+  DqSums sums;
+  uint32_t* counters;
+  int counter_count;
+};
+
+inline DqWorkspace new_dq_workspace(const Problem& problem, const Strided& dq, int block_q, const Launch& launch) {
+  const Extents extents = query_extents(problem, problem.head_dim);
+  const int64_t width = round_up(problem.head_dim, kPanelFloats), head_stride = width * extents.rows;
+  const int64_t entry_stride = head_stride * extents.heads, floats = entry_stride * extents.entries;
+  const int counter_count = checked_grid(1 + 2 * query_slots(problem.geometry, block_q).count() * problem.heads, 1);
+  void* memory = launch.workspace->allocate((floats + counter_count) * sizeof(float));
+  uint32_t* counters = static_cast<uint32_t*>(memory) + floats;
+  const Strided sums{memory, entry_stride, width, head_stride};
+  return {{make_tensor_map(dq, element_bytes(problem.dtype), extents, kGroupRows),
+           make_tensor_map(sums, sizeof(float), extents, kGroupRows), sums, counters + 1},
+          counters,
+          counter_count};
+}
+
+}  // namespace fa::sm90

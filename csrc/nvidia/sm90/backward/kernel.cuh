@@ -1,0 +1,97 @@
+// The backward kernel, and the passes that make up an instance.
+//
+// One pass does everything where dK, dV and a piece of dQ fit in registers. Otherwise dQ gets a pass of its own: more
+// products, but no sums in memory.
+#pragma once
+
+#include "nvidia/common/launch.cuh"
+#include "nvidia/sm90/backward/mainloop.cuh"
+#include "nvidia/sm90/backward/mainloop_wide.cuh"
+
+namespace fa::sm90 {
+
+template <template <class> class Consumer, class Pass>
+FA_DEVICE void run_consumer(BackwardGroup<Pass>& own) {
+  Consumer<Pass> consumer(own);
+  own.run(consumer);
+}
+
+template <class Pass>
+FA_DEVICE void consume_backward(const BackwardArguments& arguments, BackwardStorage<Pass>& shared, int warp) {
+  BackwardGroup<Pass> own(arguments, shared, warp);
+  if constexpr (Pass::kSharesRows) {
+    own.group == 0 ? run_consumer<DvConsumer>(own) : run_consumer<DkConsumer>(own);
+  } else if constexpr (Pass::kAddsDq) {
+    run_consumer<FullConsumer>(own);
+  } else {
+    run_consumer<DqConsumer>(own);
+  }
+}
+
+template <class Pass>
+__global__ __launch_bounds__(BackwardStorage<Pass>::kThreads,
+                             1) void backward_kernel(const __grid_constant__ BackwardArguments arguments) {
+  using Storage = BackwardStorage<Pass>;
+  if (Pass::kSharesRows) let_next_kernel_start();
+  run_roles<Storage>([&](Storage& shared, int warp) { produce_backward(arguments, shared, warp); },
+                     [&](Storage& shared, int warp) { consume_backward(arguments, shared, warp); });
+}
+
+template <class Pass>
+void launch_pass(const Problem& problem, const Gradients& gradients, const GroupParts& parts, uint32_t* work_counter,
+                 const Launch& launch, const DqSums& dq_sums = {}) {
+  using Storage = BackwardStorage<Pass>;
+  constexpr bool kKeysResident = Pass::kKeysResident;
+  constexpr int kQueries = kKeysResident ? Pass::kStreamedRows : Pass::kResidentRows;
+  constexpr int kKeys = kKeysResident ? Pass::kResidentRows : Pass::kStreamedRows;
+  const CUtensorMap q = query_map(problem, problem.q, problem.head_dim, kQueries);
+  const CUtensorMap dout = query_map(problem, gradients.dout, problem.head_dim_v, kQueries);
+  const CUtensorMap k = key_map(problem, problem.k, problem.head_dim, kKeys);
+  const CUtensorMap v = key_map(problem, problem.v, problem.head_dim_v, kKeys);
+  // Key tiles that add in order must start further apart, which they do when more heads run together.
+  const int64_t cache_bytes = cache_share(launch) * (Pass::kAddsDq && gradients.deterministic ? 3 : 1);
+  Problem by_parts = problem;
+  by_parts.heads_k *= parts.count;
+  WorkOrder order = (kKeysResident ? key_tile_order : query_tile_order)(by_parts, Pass::kResidentRows, cache_bytes);
+  if (kKeysResident && uneven_work(problem)) order.end_evenly(launch.multiprocessors);
+  BackwardArguments arguments{kKeysResident ? k : q,
+                              kKeysResident ? v : dout,
+                              kKeysResident ? q : k,
+                              kKeysResident ? dout : v,
+                              problem,
+                              gradients,
+                              {order, work_counter},
+                              parts,
+                              by_parts.group_size()};
+  arguments.products_per_score = static_cast<float>(1.0 / (problem.scale * kLog2e));
+  arguments.schedule.draws_first = true;
+  if constexpr (Pass::kAddsDq) {
+    arguments.schedule.stagger(problem, kQueries * 11 / 5, launch);  // a little over two steps
+    arguments.dq_sums = dq_sums;
+    arguments.dk = key_map(problem, gradients.dk, problem.head_dim, kKeys);
+    arguments.dv = key_map(problem, gradients.dv, problem.head_dim_v, kKeys);
+  }
+  launch_kernel<backward_kernel<Pass>, Storage::kThreads, sizeof(Storage), true>(
+      "the backward kernel", arguments.schedule.blocks(launch), launch, arguments);
+}
+
+template <class Config>
+void launch_backward(const Problem& problem, const Gradients& gradients, const Launch& launch) {
+  constexpr bool kSums = Config::kPasses == 1;
+  using KeyPass = Pass<Config, kSums ? Outputs::kAll : Outputs::kDkDv>;
+  const int part_count = choose_part_count(problem, Config::kBlockQ, KeyPass::kResidentRows, launch.multiprocessors);
+  const GroupParts parts = new_group_parts(problem, part_count, launch);
+  if constexpr (kSums) {
+    const DqWorkspace workspace = new_dq_workspace(problem, gradients.dq, Config::kBlockQ, launch);
+    prepare_backward<Config>(problem, gradients, workspace.counters, workspace.counter_count, launch);
+    launch_pass<KeyPass>(problem, gradients, parts, workspace.counters, launch, workspace.sums);
+  } else {
+    auto* counters = static_cast<uint32_t*>(launch.workspace->allocate(Config::kPasses * sizeof(uint32_t)));
+    prepare_backward<Config>(problem, gradients, counters, Config::kPasses, launch);
+    launch_pass<KeyPass>(problem, gradients, parts, counters, launch);
+    launch_pass<Pass<Config, Outputs::kDq>>(problem, gradients, {1}, counters + 1, launch);
+  }
+  sum_parts<Config::kDType>(problem, gradients, parts, launch);
+}
+
+}  // namespace fa::sm90

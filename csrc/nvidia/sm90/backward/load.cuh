@@ -1,0 +1,163 @@
+// The backward kernel's producer warpgroup: one warp schedules work and loads the resident tiles, one streams, and two
+// take the consumers' pieces of dQ to memory.
+#pragma once
+
+#include "nvidia/sm90/backward/config.cuh"
+#include "nvidia/sm90/backward/preprocess.cuh"
+
+namespace fa::sm90 {
+
+// The rows after a ragged sequence belong to the next one, and TMA would overwrite them.
+template <class Pass>
+FA_DEVICE bool leaves_by_tma(const Problem& problem, const TileWork& work) {
+  return !problem.geometry.cu_seqlens_k || work.first_row + Pass::kResidentRows <= work.sequence.owned_k;
+}
+
+// Sends off the dV and dK that the consumers stage for an item. That frees its buffer of K.
+template <class Pass>
+FA_DEVICE void send_gradients(const BackwardArguments& arguments, BackwardStorage<Pass>& shared, uint32_t number) {
+  const TileWork& work = shared.queue[number];
+  const Origin origin = key_origin(work.sequence, work.first_row, work.head);
+  const bool sends = arguments.parts.count == 1 && leaves_by_tma<Pass>(arguments.problem, work);
+  shared.gradient_ring.wait_until_filled(Cursor<1>::after(number));
+  fence_for_async_readers();
+  if (sends) {
+    start_storing(shared.staged_dv(), arguments.dv, origin);
+    start_storing(shared.resident_left[number % 2], arguments.dk, origin);
+    wait_until_boxes_are_read<1>();
+  }
+  shared.gradient_ring.released[0].arrive();
+  wait_until_boxes_are_read();
+}
+
+template <class Pass>
+FA_DEVICE void schedule_backward(const BackwardArguments& arguments, BackwardStorage<Pass>& shared) {
+  using Storage = BackwardStorage<Pass>;
+  const Problem& problem = arguments.problem;
+  uint32_t items = 0;
+  const auto describe = [&](typename Pass::Work& work) {
+    const Mask mask(problem.window, work.sequence);
+    const Interval seen = Pass::kKeysResident ? mask.queries_of_any(work.first_row, Pass::kResidentRows)
+                                              : mask.keys_of_any(work.first_row, Pass::kResidentRows);
+    work.stream(seen.tiles(Pass::kStreamedRows));
+    if constexpr (Pass::kAddsDq) work.template join_sums<Pass::kStreamedRows, Pass::kResidentRows>(problem);
+  };
+  const auto send_latest = [&] {
+    if constexpr (Pass::kAddsDq) {
+      if (items > 0) send_gradients(arguments, shared, items - 1);
+    }
+  };
+  const auto load = [&](const TileWork& work) {
+    const Origin origin = (Pass::kKeysResident ? key_origin : query_origin)(work.sequence, work.first_row,
+                                                                            work.head / arguments.parts.count);
+    const auto left_at = Cursor<Storage::kResidentLeftStages>::after(items);
+    const auto right_at = Cursor<Storage::kResidentRightStages>::after(items);
+    if (Pass::kAddsDq && Storage::kResidentRightStages == 1) {
+      prefetch_tile<typename Storage::ResidentRight>(arguments.resident_right, origin);
+    }
+    if (!Pass::kAddsDq) shared.resident_left_ring.wait_until_free(left_at);
+    fetch_tile(shared.resident_left[left_at.stage], arguments.resident_left, origin,
+               shared.resident_left_ring.filled[left_at.stage]);
+    fetch_tile(shared.resident_right[right_at.stage], arguments.resident_right, origin,
+               shared.resident_right_ring.wait_until_free(right_at));
+    send_latest();
+    ++items;
+  };
+  shared.queue.run_scheduler(arguments.schedule, problem, describe, load);
+  send_latest();
+  // The stream must not go on before the kernels that this one has overtaken end.
+  wait_for_previous_kernel();
+}
+
+// Reads the terms of query(0) and so on. Returns whether the whole warp has found its deltas known.
+template <int kCount, class Query>
+FA_DEVICE bool read_query_terms(QueryTerms (&terms)[kCount], const BackwardArguments& arguments,
+                                const Sequence& sequence, int head, Query query) {
+  float lse[kCount], delta[kCount];
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    const int row = sequence.begin_q + query(index);
+    const bool live = query(index) < sequence.len_q;
+    lse[index] = live ? *arguments.problem.lse.at(sequence.batch_q, row, head) : kInfinity;
+    delta[index] = live ? read_delta(arguments.gradients.delta.at(sequence.batch_q, row, head)) : 0.f;
+  }
+  bool known = true;
+#pragma unroll
+  for (int index = 0; index < kCount; ++index) {
+    terms[index] = {-backward_offset(lse[index]), -delta[index]};
+    known &= __float_as_uint(delta[index]) != kUnknownDelta;
+  }
+  return __all_sync(kAllLanes, known);
+}
+
+template <class Pass>
+FA_DEVICE void stream_backward(const BackwardArguments& arguments, BackwardStorage<Pass>& shared) {
+  using Storage = BackwardStorage<Pass>;
+  constexpr int kRounds = Pass::kKeysResident ? ceil_div(Pass::kStreamedRows, kWarpSize) : 0;
+  const int group_size = arguments.group_size;
+  const float score_unit = Pass::kSeedsProducts ? arguments.products_per_score : 1.f;
+  Cursor<Storage::kLeftStages> left_at;
+  Cursor<Storage::kRightStages> right_at;
+  for (uint32_t number = 0; shared.queue.wait_for(number).tiles > 0; ++number) {
+    const TileWork& work = shared.queue[number];
+    int steps_left = Pass::kKeysResident
+                         ? static_cast<int>(min_of<int64_t>(int64_t{work.tiles} * group_size, INT32_MAX))
+                         : work.tiles;
+    steps_left = max(steps_left, shared.queue.kLeadTiles);
+    for_each_step<Pass>(work, group_size, [&](int head, int first_column) {
+      if (steps_left-- == shared.queue.kLeadTiles && elected()) shared.queue.ask_for_more();
+      const Origin origin = Pass::kKeysResident ? query_origin(work.sequence, first_column, head)
+                                                : key_origin(work.sequence, first_column, head / group_size);
+      QueryTerms terms[max_of(kRounds, 1)];
+      const auto query = [&](int round) { return first_column + round * kWarpSize + lane_index(); };
+      while (Pass::kKeysResident && !read_query_terms(terms, arguments, work.sequence, head, query)) continue;
+      Barrier& left_filled = shared.left_ring.wait_until_free(left_at);
+      if (elected()) fetch_tile(shared.left[left_at.stage], arguments.streamed_left, origin, left_filled);
+      if constexpr (Pass::kKeysResident) {
+        auto& columns = shared.columns[left_at.stage];
+#pragma unroll
+        for (int round = 0; round < kRounds; ++round) {
+          const int column = round * kWarpSize + lane_index();
+          if (column >= Pass::kStreamedRows) continue;
+          columns.score[columns.place_of(column)] = terms[round].score * score_unit;
+          columns.dp[columns.place_of(column)] = terms[round].dp;
+        }
+        __syncwarp();
+        left_filled.arrive_as_warp();
+      }
+      Barrier& right_filled = shared.right_ring.wait_until_free(right_at);
+      if (elected()) fetch_tile(shared.right[right_at.stage], arguments.streamed_right, origin, right_filled);
+      left_at.advance();
+      right_at.advance();
+    });
+  }
+}
+
+template <class Pass>
+FA_DEVICE void write_dq(const BackwardArguments& arguments, BackwardStorage<Pass>& shared, int group) {
+  constexpr bool kSplitsQueries = BackwardStorage<Pass>::kDqSplitsQueries;
+  const Problem& problem = arguments.problem;
+  DqWriter<Pass::kStreamedRows, Pass::kResidentRows> writer(problem, arguments.gradients, arguments.dq_sums,
+                                                            shared.exchange.dq[group], shared.dq_handover[group]);
+  for (uint32_t number = 0; shared.queue.wait_for(number).tiles > 0; ++number) {
+    const KeyTileWork& work = shared.queue[number];
+    for_each_step<Pass>(work, arguments.group_size, [&](int head, int first_query) {
+      writer.take(work, head, first_query, group, kSplitsQueries ? group * kGroupRows : 0,
+                  kSplitsQueries ? 0 : group * kPanelChannels);
+    });
+    writer.end_item();
+  }
+}
+
+template <class Pass>
+FA_DEVICE void produce_backward(const BackwardArguments& arguments, BackwardStorage<Pass>& shared, int warp) {
+  if (warp == 0) {
+    if (elected()) schedule_backward(arguments, shared);
+  } else if (warp == 1) {
+    stream_backward(arguments, shared);
+  } else if constexpr (Pass::kAddsDq) {
+    write_dq(arguments, shared, warp - 2);
+  }
+}
+
+}  // namespace fa::sm90

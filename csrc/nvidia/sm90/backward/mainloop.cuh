@@ -1,0 +1,211 @@
+// Consumer warpgroups with 64 resident rows each. They take turns, so that one's products run during the other's
+// arithmetic: on starting S in the pass for dQ, and on storing dS in the pass that does everything.
+#pragma once
+
+#include "nvidia/sm90/backward/consumer.cuh"
+
+namespace fa::sm90 {
+
+// Waits for a step's tiles, and leaves its P and dS in `p` and `ds`. P comes out dropped; dV is rescaled at the end.
+template <class Pass, class ScoreTile>
+FA_DEVICE void differentiate(BackwardGroup<Pass>& own, const BackwardStep& step, ScoreTile& p, ScoreTile& ds) {
+  using Config = typename Pass::Config;
+  own.wait_for_left();
+  own.clear_dead_columns(step);
+  if (!Pass::kAddsDq) wait_for_turn(own.group);
+  own.start_scores(p, own.resident_left(), own.left());
+  if (!Pass::kAddsDq) own.wait_for_resident_right();
+  own.wait_for_right();
+  own.start_scores(ds, own.resident_right(), own.right());
+  if (!Pass::kAddsDq) give_turn(1 - own.group);
+
+  const auto survivors = own.draw_survivors(step);
+  const auto finish_dp = [&] {
+    wait_for_products<0>(ds);
+    if (!Pass::kAddsDq) own.release_right();
+    if (step.last) own.release_resident_right();
+    own.drop(ds, survivors);
+    own.subtract_delta(ds);
+  };
+  wait_for_products<!Config::kGeneral>(p);
+  if (!Pass::kAddsDq && step.last) own.release_resident_left();
+  if (Config::kGeneral) finish_dp();
+  own.weigh(step, p, ds);
+  if (!Config::kGeneral) finish_dp();
+  own.multiply(ds, p);
+  if (Pass::kAddsDq) own.drop(p, survivors);
+}
+
+// For the pass that keeps the queries.
+template <class Pass>
+class DqConsumer {
+  using Group = BackwardGroup<Pass>;
+  static constexpr DType kDType = Pass::Config::kDType;
+
+ public:
+  FA_DEVICE explicit DqConsumer(Group& own) : own_(own) {
+    if (own.group == 0) give_turn(0);
+  }
+
+  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_left(); }
+
+  FA_DEVICE void take_step(const BackwardStep& step) {
+    typename Group::ScoreTile p, ds;
+    typename Group::Operands ds_operands;
+    differentiate(own_, step, p, ds);
+    pack_tile<kDType>(ds_operands, ds);
+    start_product<kDType>(dq_, ds_operands, own_.left().summing_rows(), !step.first);
+    wait_for_products<0>(dq_, ds_operands);
+    own_.release_left();
+  }
+
+  FA_DEVICE void end_item(const TileWork& work) {
+    const Problem& problem = own_.problem;
+    store_gradient<Pass>(problem, work, own_.warp_row(), dq_, problem.scale, own_.arguments.gradients.dq,
+                         problem.head_dim);
+  }
+
+ private:
+  Group& own_;
+  Accumulator dq_[Pass::Config::kHeadDim / 8] = {};
+};
+
+// For the pass that keeps the keys, and finds all three gradients.
+//
+// dQ needs the dS of both warpgroups. The first runs half a step ahead, so it finds the dQ of the step before, and
+// catches up when the item ends. Two dS buffers suffice: a turn comes only after the other's dQ from that buffer.
+template <class Pass>
+class FullConsumer {
+  using Config = typename Pass::Config;
+  using Storage = BackwardStorage<Pass>;
+  using Group = BackwardGroup<Pass>;
+  static constexpr DType kDType = Config::kDType;
+
+ public:
+  FA_DEVICE explicit FullConsumer(Group& own) : own_(own), shared_(own.shared) {}
+
+  FA_DEVICE void open_item(const KeyTileWork& work) {
+    place_ = {uniform(work.place.first_from), uniform(work.place.last_before)};
+    own_.wait_for_resident_left();
+    own_.wait_for_resident_right();
+    // Keys past the sequence's end would spoil dQ, which sums over them.
+    const int begin = max(uniform(work.sequence.len_k - work.first_row), own_.group * kGroupRows);
+    const int end = (own_.group + 1) * kGroupRows;
+    if (begin < end) {
+      own_.resident_left().clear_rows(begin, end, own_.group);
+      own_.resident_right().clear_rows(begin, end, own_.group);
+    }
+  }
+
+  FA_DEVICE void take_step(const BackwardStep& step) {
+    typename Group::ScoreTile p, ds;
+    typename Group::Operands p_operands, ds_operands;
+    const bool has_dq = !leads() || !step.first;
+    differentiate(own_, step, p, ds);
+    pack_tile<kDType>(ds_operands, ds);
+    if (step.first) shared_.gradient_ring.wait_until_free(Cursor<1>::after(own_.items));
+    if (has_dq) wait_for_turn(own_.group);
+    shared_.exchange.ds[own_.steps_taken % 2].store_operands(ds_operands, own_.warp_row());
+    pack_tile<kDType>(p_operands, p);
+    start_product<kDType>(dv_, p_operands, own_.right().summing_rows(), !step.first);
+    fence_for_async_readers();
+    give_turn(1 - own_.group);
+    if (!leads()) sync_group(own_.group);
+    // dQ goes before dK, so that it is staged while dK runs. It runs even when it is not wanted: the assembler would
+    // take the products one at a time around a branch.
+    DqRows::Part dq;
+    start_dq(dq);
+    start_product<kDType>(dk_, ds_operands, own_.left().summing_rows(), !step.first);
+    wait_for_products<2>(dv_, p_operands);
+    own_.release_right();
+    wait_for_products<1>(dq);
+    if (!leads() && step.last) shared_.last_dq_done.arrive_as_warp();
+    if (has_dq) stage_dq(dq, leads() ? latest_query_ : step.first_column);
+    latest_query_ = step.first_column;
+    wait_for_products<0>(dk_, ds_operands);
+    own_.release_left();
+  }
+
+  FA_DEVICE void end_item(const TileWork& work) {
+    DqRows::Part dq;
+    if (leads()) {
+      wait_for_turn(own_.group);
+      start_dq(dq);
+      wait_for_products<0>(dq);
+      shared_.last_dq_done.arrive_as_warp();
+    }
+    if (own_.arguments.parts.count > 1) {
+      own_.store_dv(work, dv_);
+      own_.store_dk(work, dk_);
+      __syncwarp();
+    } else {
+      stage_gradients(work);
+    }
+    shared_.gradient_ring.filled[0].arrive_as_warp();
+    if (leads()) stage_dq(dq, latest_query_);
+  }
+
+ private:
+  FA_DEVICE bool leads() const { return own_.group == 0; }
+  FA_DEVICE uint32_t dq_parity() const { return (own_.steps_taken - leads()) % 2; }
+
+  FA_DEVICE void start_dq(DqRows::Part& dq) {
+    begin_products();
+    start_shared_product<kDType, Pass::kResidentRows>(
+        dq, shared_.exchange.ds[dq_parity()].summing_rows(Storage::kDqSplitsQueries ? own_.group : 0),
+        own_.resident_left().summing_rows(Storage::kDqSplitsQueries ? 0 : own_.group));
+  }
+
+  FA_DEVICE void stage_dq(const DqRows::Part& dq, int first_query) {
+    const DqRows rows(shared_.exchange.dq[own_.group], own_.warp % kGroupWarps * kWarpRows);
+    DqHandover& handover = shared_.dq_handover[own_.group];
+    handover.offered.wait(dq_parity());
+    if (place_.is_last(first_query)) {
+      rows.finish<kDType>(dq, place_.is_first(first_query), own_.problem.scale);
+    } else {
+      rows.store(dq);
+    }
+    __syncwarp();
+    handover.staged.arrive_as_warp();
+  }
+
+  // dV leaves through the buffers of dS, and dK through that of K, once the last dQ has read both.
+  FA_DEVICE void stage_gradients(const TileWork& work) {
+    const Problem& problem = own_.problem;
+    const Gradients& gradients = own_.arguments.gradients;
+    const int begin = own_.warp_row(), end = begin + kWarpRows;
+    const Interval seen = Mask(problem.window, work.sequence).keys_of_any(0, work.sequence.len_q);
+    const bool by_tma = leaves_by_tma<Pass>(problem, work),
+               whole = by_tma && seen.covers(work.first_row + begin, kWarpRows);
+    shared_.last_dq_done.wait(own_.items % 2);
+    stage_rows<kDType>(dv_, Config::kGeneral ? problem.dropout.keep_scale : 1.f, shared_.staged_dv(), begin);
+    stage_rows<kDType>(dk_, problem.scale, own_.resident_left(), begin);
+    __syncwarp();
+    if (!uniform(whole)) {
+      // A key that no query sees gets zeros, whatever it holds.
+      const auto mend = [&](auto& staged, const Strided& tensor, int channels) {
+        const int lane = fresh_lane_index(), owned_end = min(end, work.sequence.owned_k - work.first_row);
+        staged.zero_rows(begin, clamp_to(seen.begin - work.first_row, begin, end), lane, kWarpSize);
+        staged.zero_rows(clamp_to(seen.end - work.first_row, begin, end), end, lane, kWarpSize);
+        __syncwarp();
+#pragma unroll 1
+        for (int panel = 0; panel < staged.kPanels && !by_tma; ++panel) {
+          copy_rows<uint16_t>(staged, panel, begin, owned_end, tensor,
+                              key_origin(work.sequence, work.first_row, work.head), panel * kPanelChannels, channels);
+        }
+        __syncwarp();
+      };
+      mend(shared_.staged_dv(), gradients.dv, problem.head_dim_v);
+      mend(own_.resident_left(), gradients.dk, problem.head_dim);
+    }
+  }
+
+  Group& own_;
+  Storage& shared_;
+  DqPlace place_ = {};
+  int latest_query_ = 0;
+  Accumulator dk_[Config::kHeadDim / 8] = {};
+  Accumulator dv_[Config::kHeadDimV / 8] = {};
+};
+
+}  // namespace fa::sm90

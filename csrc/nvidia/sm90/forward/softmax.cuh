@@ -1,0 +1,122 @@
+// The running softmax of a lane's two rows. A row's bits never depend on the other rows of its warp.
+//
+// After a row's first tile, no maximum is taken: weights use the old one, and their sum tells whether it still serves.
+// The values stay in their registers, so that a tile which fails this test can be done again.
+#pragma once
+
+#include "core/softmax.h"
+#include "nvidia/sm90/sync.cuh"
+
+namespace fa::sm90 {
+
+// A lane's sums over one tile, in two chains for each row.
+struct TileSums {
+  float part[4] = {-0.f, -0.f, -0.f, -0.f};
+
+  FA_DEVICE float of_row(int half) const { return part[2 * half] + part[2 * half + 1]; }
+};
+
+// The whole warp calls this.
+FA_DEVICE void finish_two_rows(RowFinisher finisher, const float (&offsets)[2], const float (&sums)[2],
+                               RowResult (&rows)[2]) {
+  const auto finish_both = [&] {
+    rows[0] = finisher(offsets[0], sums[0]);
+    rows[1] = finisher(offsets[1], sums[1]);
+  };
+  if (__any_sync(kAllLanes, finisher.sink != -kInfinity || sums[0] == 0.f || sums[1] == 0.f)) return finish_both();
+  // The usual case has no branches, so the two rows' latencies overlap.
+  finisher.sink = -kInfinity;
+  __builtin_assume(sums[0] != 0.f);
+  __builtin_assume(sums[1] != 0.f);
+  finish_both();
+}
+
+// A score is value * scale, with a positive scale.
+template <int kBlocks>
+class OnlineSoftmax {
+  using Values = Accumulator[kBlocks];
+
+ public:
+  FA_DEVICE void start(Values& tile, float scale) {
+    float shrink[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      maximum_[half] = -kInfinity;
+      sum_[half] = 0.f;
+    }
+    move_maximum(tile, scale, {true, true}, shrink);
+  }
+
+  FA_DEVICE Accumulator weigh(const Accumulator& values, float scale, TileSums& sums) const {
+    Accumulator weights;
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      weights.value[index] = fast_exp2(fmaf(values.value[index], scale, -offset_[index / 2]));
+      sums.part[index] += weights.value[index];
+    }
+    return weights;
+  }
+
+  // Whether the warp must call recover() and weigh the tile again.
+  FA_DEVICE bool outgrown(const TileSums& sums) const {
+    return __any_sync(kAllLanes, fails(sums, 0) || fails(sums, 1));
+  }
+
+  // Earlier sums of weights must then be multiplied by `shrink`.
+  FA_DEVICE void recover(Values& tile, float scale, const TileSums& sums, float (&shrink)[2]) {
+    const auto row_fails = [&](int half) {
+      return (__ballot_sync(kAllLanes, fails(sums, half)) >> (lane_index() & ~3) & 0xf) != 0;
+    };
+    move_maximum(tile, scale, {row_fails(0), row_fails(1)}, shrink);
+  }
+
+  FA_DEVICE void accept(const TileSums& sums) {
+    sum_[0] += sums.of_row(0);
+    sum_[1] += sums.of_row(1);
+  }
+
+  // The whole warp calls this.
+  FA_DEVICE void finish(float scale, const RowFinisher& finisher, RowResult (&rows)[2]) const {
+    finish_two_rows(finisher, {maximum_[0] * scale, maximum_[1] * scale}, {quad_sum(sum_[0]), quad_sum(sum_[1])}, rows);
+  }
+
+ private:
+  // No weight passes the sum, so all stay well inside fp16.
+  static constexpr float kLargestTileSum = 0x1p11f;
+
+  FA_DEVICE bool fails(const TileSums& sums, int half) const { return !(sums.of_row(half) <= largest_sum_[half]); }
+
+  FA_DEVICE void move_maximum(Values& tile, float scale, const bool (&moves)[2], float (&shrink)[2]) {
+    float tops[4] = {maximum_[0], tile[0].value[1], maximum_[1], tile[0].value[3]};
+    for_each_value<kBlocks>([&](int block, int index) { tops[index] = fmaxf(tops[index], tile[block].value[index]); });
+    bool huge[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float top = quad_maximum(fmaxf(tops[2 * half], tops[2 * half + 1]));
+      const bool grows = moves[half] && top > maximum_[half];
+      shrink[half] = grows ? fast_exp2((maximum_[half] - top) * scale) : 1.f;
+      if (grows) maximum_[half] = top;
+      sum_[half] *= shrink[half];
+      const float offset = offset_for(maximum_[half]) * scale;
+      huge[half] = fabsf(offset) > kFusedOffsetLimit;
+      offset_[half] = huge[half] ? 0.f : offset;
+      largest_sum_[half] = huge[half] || maximum_[half] == -kInfinity ? -1.f : kLargestTileSum;
+    }
+    if (__any_sync(kAllLanes, huge[0] || huge[1])) {
+      const float first[2] = {huge[0] ? maximum_[0] : 0.f, huge[1] ? maximum_[1] : 0.f};
+      for_each_value<kBlocks>([&](int block, int index) { tile[block].value[index] -= first[index / 2]; });
+    }
+  }
+
+  float maximum_[2] = {};  // of the values that a row had seen when it last moved
+  float offset_[2] = {};
+  float sum_[2] = {};          // this lane's share
+  float largest_sum_[2] = {};  // negative for a row that has no usable offset, and so fails every tile
+};
+
+template <int kBlocks>
+FA_DEVICE void scale_rows(Accumulator (&tile)[kBlocks], const float (&factor)[2]) {
+  for_each_value<kBlocks>([&](int block, int index) { tile[block].value[index] *= factor[index / 2]; });
+}
+
+}  // namespace fa::sm90

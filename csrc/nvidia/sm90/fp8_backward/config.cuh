@@ -1,0 +1,122 @@
+// The FP8 backward kernel's passes, arguments and shared memory.
+//
+// As in backward_layout.cuh, a pass keeps 64 rows of one side resident for each warpgroup, and streams the other side
+// past them. The streamed side comes twice: by rows, a step of 64 at a time, for S and dP; and by columns, two steps at
+// a time, for the gradients.
+#pragma once
+
+#include "nvidia/sm90/backward/config.cuh"
+#include "nvidia/sm90/tile8.cuh"
+
+namespace fa::sm90 {
+
+template <class ConfigType, Outputs kOutputs>
+struct QuantizedPass {
+  using Config = ConfigType;
+  static constexpr bool kKeysResident = kOutputs != Outputs::kDq;
+  static constexpr bool kAddsDq = kOutputs == Outputs::kAll;
+  static constexpr bool kNeedsDs = kOutputs != Outputs::kDv;
+  static constexpr bool kWritesDv = kKeysResident && kOutputs != Outputs::kDk;
+  static constexpr int kStreamedRows = kPackRows;
+  static constexpr int kWidth = Config::kHeadDim;
+  static constexpr int kGroups = kKeysResident ? 2 : Config::kDqGroups, kResidentRows = kGroups * kGroupRows;
+  using Work = std::conditional_t<kAddsDq, WithDqShare<PackedWork>, PackedWork>;
+  static_assert(Config::kHeadDimV == kWidth && (!kAddsDq || kWidth == 2 * kPanelChannels));
+};
+
+constexpr int kStepRows = kScaleRows;
+constexpr int kStepsPerTile = kPackRows / kStepRows;
+
+// One of the packs, and its map.
+struct MappedPack {
+  CUtensorMap map;
+  Pack pack;
+};
+
+struct QuantizedBackwardArguments {
+  MappedPack resident_left, resident_right, streamed_left, streamed_right, left_columns, right_columns;
+  PerRow<float> offset, delta;
+  Problem problem;
+  Gradients gradients;
+  StaggeredSchedule schedule;
+  // Only for the pass that does everything.
+  CUtensorMap wide_keys;
+  DqSums dq_sums;
+};
+
+// The scales of a warpgroup's four products in one step. A plain kernel's `score` leads to log2 units.
+struct alignas(16) StepScales {
+  float score, dp, left_columns, right_columns;
+};
+
+template <class Pass>
+struct QuantizedBackwardStorage {
+  static constexpr int kGroups = Pass::kGroups;
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kConsumerWarps = kGroups * kGroupWarps;
+
+  using ResidentTile = TileByRows<Pass::kResidentRows, Pass::kWidth>;
+  using RowTile = TileByRows<kStepRows, Pass::kWidth>;
+  using ColumnTile = TileByColumns<Pass::kWidth>;
+  static constexpr int kSides = 1 + Pass::kNeedsDs;               // left, then right
+  static constexpr int kSums = Pass::kNeedsDs + Pass::kWritesDv;  // dK or dQ, then dV
+
+  struct DqTiles {
+    Tile<Pass::kResidentRows, Pass::kWidth> keys;
+    Tile<Pass::kResidentRows, kStepRows> ds[2];
+    DqPiece pieces[kGroups];
+  };
+  struct DqBarriers {
+    Ring<1> key_ring;
+    Barrier exchanged;  // every warp has stored a step's dS, and has ended its dQ of the step before
+    DqHandover handover[kGroups];
+  };
+
+  // Tiles get 224 KB. Two stages of each stream come first, then a second resident one, then more steps by rows.
+  static constexpr int kColumnStages = 2;
+  static constexpr int kResidentBytes = kSides * ResidentTile::kBytes, kStepBytes = kSides * RowTile::kBytes;
+  static constexpr int kSpareBytes =
+      224 * 1024 - kColumnStages * kSums * ColumnTile::kBytes - Pass::kAddsDq * sizeof(DqTiles);
+  static constexpr int kResidentStages = 2 * (kResidentBytes + kStepBytes) <= kSpareBytes ? 2 : 1;
+  static constexpr int kStepStages = min_of((kSpareBytes - kResidentStages * kResidentBytes) / kStepBytes, 4);
+
+  struct StepTerms {
+    StepScales scales[kGroups];
+    ColumnTerms<Pass::kKeysResident ? kStepRows : 2> columns;
+  };
+
+  ResidentTile resident[kResidentStages][kSides];
+  RowTile rows[kStepStages][kSides];
+  ColumnTile columns[kColumnStages][kSums];
+  PresentIf<Pass::kAddsDq, DqTiles> dq;
+  StepTerms terms[kStepStages];
+  DqBarriers dq_barriers;
+  Ring<kResidentStages> resident_ring;
+  Ring<kStepStages> step_ring;
+  Ring<kColumnStages> column_ring;
+  WorkQueue<typename Pass::Work> queue;
+
+  // Counts steps. Every ring's cursor repeats after 24.
+  FA_DEVICE static uint32_t step_after(uint32_t step) { return kStepStages == 3 && step == 23 ? 0 : step + 1; }
+
+  FA_DEVICE void init() {
+    resident_ring.init(1, kConsumerWarps);
+    step_ring.init(2, kConsumerWarps);
+    column_ring.init(1, kConsumerWarps);
+    if constexpr (Pass::kAddsDq) {
+      dq_barriers.key_ring.init(1, kConsumerWarps);
+      dq_barriers.exchanged.init(kConsumerWarps);
+      for (DqHandover& handover : dq_barriers.handover) handover.init();
+    }
+    queue.init();
+  }
+};
+
+// `row` counts in the pack.
+FA_DEVICE QueryTerms read_packed_terms(const QuantizedBackwardArguments& arguments, const PackedWork& work, int head,
+                                       int row) {
+  if (!work.has_packs()) return {-kInfinity, 0.f};
+  return {-*arguments.offset.at(head, row), -*arguments.delta.at(head, row)};
+}
+
+}  // namespace fa::sm90

@@ -1,0 +1,78 @@
+// The quantized forward kernel's sizes, arguments and shared memory.
+#pragma once
+
+#include "nvidia/sm90/forward/config.cuh"
+#include "nvidia/sm90/fp8_forward/softmax.cuh"
+#include "nvidia/sm90/fp8_forward/transpose_v.cuh"
+
+namespace fa::sm90 {
+
+struct QuantizedForwardArguments {
+  CUtensorMap q, k, v;
+  ValuePacking packing;
+  Problem problem;
+  ForwardPacks packs;
+  Schedule schedule;
+};
+
+struct QuantizedForwardWork : PackedWork {
+  ScoreTransform transform;
+  Ending ending;
+};
+
+// A ring whose stages have two parts. They are filled together, but one is released early.
+template <int kStages>
+struct SplitRing : Ring<kStages> {
+  using Place = Cursor<kStages>;
+  Barrier released_early[kStages];
+
+  FA_DEVICE void init(int writers, int readers) {
+    Ring<kStages>::init(writers, readers);
+    for (Barrier& barrier : released_early) barrier.init(readers);
+  }
+  FA_DEVICE Barrier& wait_until_early_part_is_free(const Place& at) {
+    released_early[at.stage].wait(at.parity ^ 1);
+    return this->filled[at.stage];
+  }
+  FA_DEVICE void release_early_part(const Place& at) { released_early[at.stage].arrive_as_warp(); }
+};
+
+template <class Config>
+struct QuantizedForwardStorage {
+  static constexpr int kWidth = Config::kHeadDim;
+  static constexpr int kGroups = Config::kBlockQ / kGroupRows;
+  static constexpr int kWarps = kGroups * kGroupWarps;
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kItemStages = 2;
+  // With stages to spare, K has no release of its own: it is held until the V of the same keys is released.
+  static constexpr bool kHoldsKeys = Config::kStages > 2;
+  static_assert(Config::kBlockK == kPackRows && Config::kHeadDimV == kWidth);
+
+  // What an item needs beside its tiles. It is kept until the item's rows are stored.
+  struct alignas(16) Terms {
+    fa::QueryTerms rows[Config::kBlockQ];  // shifts are in log2 units, and so are a plain kernel's scales
+    float v_scales[kWidth];
+    Interval unmasked[kGroups];  // tiles that need no mask, counted from the item's lowest
+    int seen_tiles[kGroups];     // from the lowest to the highest that a warpgroup sees; 0 if it has no live rows
+    int tiles;                   // 0 ends the work
+  };
+
+  TileByRows<Config::kBlockQ, kWidth> q[kItemStages];
+  TileByRows<kPackRows, kWidth> k[Config::kStages];
+  TileByColumns<kWidth> v[Config::kStages];
+  ValuePacker<kWidth> packer;
+  Terms terms[kItemStages];
+  float2 k_scales[Config::kStages];
+  SplitRing<kItemStages> items;      // Q, early, and the terms
+  SplitRing<Config::kStages> steps;  // V of the step before, early, and K
+  WorkQueue<QuantizedForwardWork> queue;
+
+  FA_DEVICE void init() {
+    items.init(2, kWarps);
+    steps.init(1, kWarps);
+    packer.init();
+    queue.init();
+  }
+};
+
+}  // namespace fa::sm90

@@ -1,0 +1,135 @@
+// The quantized forward kernel's producer warpgroup: one warp schedules work and loads Q, one streams K and V, one
+// fetches each item's terms, and one may pack V.
+#pragma once
+
+#include "nvidia/sm90/fp8_forward/config.cuh"
+
+namespace fa::sm90 {
+
+template <class Config>
+class QuantizedForwardProducer {
+  using Storage = QuantizedForwardStorage<Config>;
+  using Work = QuantizedForwardWork;
+
+ public:
+  FA_DEVICE QuantizedForwardProducer(const QuantizedForwardArguments& arguments, Storage& shared)
+      : arguments_(arguments), problem_(arguments.problem), packs_(arguments.packs), shared_(shared) {}
+
+  FA_DEVICE void run(int warp) {
+    if (warp == 2) {
+      fetch_terms();
+    } else if (warp == 3) {
+      if (left_empty()) shared_.packer.run(problem_, packs_.v, arguments_.packing);
+    } else if (elected()) {
+      if (warp == 0) schedule();
+      if (warp == 1) stream_tiles();
+    }
+  }
+
+ private:
+  FA_DEVICE bool left_empty() const { return Config::kScheme == Scheme::kFp8 && packs_.left_empty; }
+  FA_DEVICE bool has_scales(const Work& work) const { return work.has_packs() && !left_empty(); }
+
+  FA_DEVICE void schedule() {
+    Cursor<Storage::kItemStages> at;
+    const auto serves = [&](const Sequence& sequence) {
+      return sequence.len_k == 0 || !packs_.paged_rows_k || packs_.paged_rows_k[sequence.index] >= 0;
+    };
+    const auto describe = [&](Work& work) {
+      // A sequence's first tile is its short one: under a causal mask, that has the fewest keys to waste its rows on.
+      const int spare = (round_up(work.sequence.len_q, Config::kBlockQ) - work.sequence.len_q) & -kWarpRows;
+      const int rows = Config::kBlockQ - (work.first_row == 0 ? spare : 0);
+      work.first_row = max(work.first_row - spare, 0);
+      const Interval keys = Mask(problem_.window, work.sequence).keys_of_any(work.first_row, rows);
+      work.stream_packs(keys, problem_.geometry, packs_.paged_rows_k);
+      work.transform = ScoreTransform(problem_, work.sequence.index, work.head);
+      work.ending = ending_of(problem_, work);
+      work.ending.rows = min(work.ending.rows, rows);
+    };
+    const auto load = [&](const Work& work) {
+      const Origin origin = packs_.in_place ? query_origin(work.sequence, work.first_row, work.head)
+                                            : origin_by_rows(work.packed.first_row_q + work.first_row, work.head);
+      fetch_tile(shared_.q[at.stage], arguments_.q, origin, shared_.items.wait_until_early_part_is_free(at));
+      at.advance();
+    };
+    shared_.queue.run_scheduler(arguments_.schedule, problem_, describe, load, serves);
+  }
+
+  // Each item's key tiles go from the last to the first. The block's first step has zeros for V, and its last for K.
+  FA_DEVICE void stream_tiles() {
+    uint32_t step = 0;
+    Origin values = origin_by_columns(Work::kBeyondPacks, 0);
+    const auto fetch = [&](const Origin& keys, float2 scales) {
+      const auto at = Cursor<Config::kStages>::after(step);
+      shared_.steps.wait_until_early_part_is_free(at.after(step++ + Storage::kHoldsKeys));
+      Barrier& filled = shared_.steps.filled[at.stage];
+      load_tile(shared_.v[at.stage], arguments_.v, values, filled);
+      if (!Storage::kHoldsKeys) shared_.steps.wait_until_free(at);
+      shared_.k_scales[at.stage] = scales;
+      filled.arrive_expecting(shared_.k[0].kBytes + shared_.v[0].kBytes);
+      load_tile(shared_.k[at.stage], arguments_.k, keys, filled);
+    };
+    for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
+      const Work& work = shared_.queue[number];
+      const int head = work.head / problem_.group_size();
+#pragma unroll 1
+      for (int tile = work.tiles - 1; tile >= 0; --tile) {
+        if (tile == min(work.tiles, shared_.queue.kLeadTiles) - 1) shared_.queue.ask_for_more();
+        const int key = (work.first_tile + tile) * kPackRows, row = work.packed.first_row_k + key;
+        fetch(packs_.in_place ? key_origin(work.sequence, key, head) : origin_by_rows(row, head),
+              has_scales(work) ? *reinterpret_cast<const float2*>(packs_.k.scale_at(head, row)) : float2{1.f, 1.f});
+        if (left_empty() && work.has_packs()) arguments_.packing.wait_for(packs_.v, head, row);
+        values = origin_by_columns(row, head);
+      }
+    }
+    if (step > 0) fetch(origin_by_rows(Work::kBeyondPacks, 0), {});
+  }
+
+  FA_DEVICE void fetch_terms() {
+    for (uint32_t number = 0;; ++number) {
+      const Work& work = shared_.queue.wait_for(number);
+      const auto at = Cursor<Storage::kItemStages>::after(number);
+      Barrier& filled = shared_.items.wait_until_free(at);
+      auto& terms = shared_.terms[at.stage];
+      const int tiles = uniform(work.tiles);
+      terms.tiles = tiles;
+      if (tiles > 0) fill_terms(work, terms);
+      __syncwarp();
+      filled.arrive_as_warp();
+      // No Q comes after the last item.
+      if (tiles == 0) return filled.arrive_as_warp();
+    }
+  }
+
+  FA_DEVICE void fill_terms(const Work& work, typename Storage::Terms& terms) const {
+    const int rows = has_scales(work) ? work.ending.rows : 0;
+    const fa::QueryTerms* source = packs_.terms.at(work.head, work.packed.first_row_q + work.first_row);
+    const int64_t pair = int64_t{work.sequence.index} * problem_.heads_k + work.head / problem_.group_size();
+    const float product_scale = work.transform.product_scale;
+#pragma unroll
+    for (int first = 0; first < Config::kBlockQ; first += kWarpSize) {
+      const int row = first + lane_index();
+      const fa::QueryTerms raw = row < rows ? source[row] : fa::QueryTerms{1.f, 0.f};
+      terms.rows[row] = {Config::kGeneral ? raw.scale : raw.scale * product_scale, raw.shift * product_scale};
+    }
+#pragma unroll
+    for (int first = 0; first < Storage::kWidth; first += kWarpSize) {
+      const int channel = first + lane_index();
+      terms.v_scales[channel] = rows > 0 ? packs_.v_scales[pair * Storage::kWidth + channel] : 1.f;
+    }
+    const int group = lane_index(), first_row = work.first_row + group * kGroupRows;
+    if (group >= Storage::kGroups) return;
+    const Mask mask(problem_.window, work.sequence);
+    const Interval all = mask.keys_of_all(first_row, kGroupRows), any = mask.keys_of_any(first_row, kGroupRows);
+    terms.unmasked[group] = {ceil_div(all.begin, kPackRows) - work.first_tile, all.end / kPackRows - work.first_tile};
+    const bool live = group * kGroupRows < work.ending.rows;
+    terms.seen_tiles[group] = live ? max(ceil_div(any.end, kPackRows) - work.first_tile, 1) : 0;
+  }
+
+  const QuantizedForwardArguments& arguments_;
+  const Problem& problem_;
+  const ForwardPacks& packs_;
+  Storage& shared_;
+};
+
+}  // namespace fa::sm90

@@ -1,0 +1,127 @@
+// Warpgroup products of 8-bit operands. An instruction sums 32 terms: the same 32 bytes of a row as in 16 bits, so
+// tiles and descriptors carry over. There is no transposed form.
+//
+// Of A in registers, lane l holds the four terms from 4 * (l % 4) on of each run of 16, in the words
+//   (row l / 4, run 0), (row l / 4 + 8, run 0), (row l / 4, run 1), (row l / 4 + 8, run 1)
+// An accumulator deals its columns in pairs instead; place_in_column() puts B's terms in the matching order.
+#pragma once
+
+#include "nvidia/sm90/wgmma.cuh"
+
+namespace fa::sm90 {
+
+constexpr int kByteTerms = 32;
+
+// The sums of an INT8 product, or the bits of an E4M3 product's floats where that borrows the same registers.
+struct IntegerAccumulator {
+  int32_t value[4];
+};
+
+// clang-format off
+#define FA_INTEGER_BLOCK(i) "+r"(d[i].value[0]), "+r"(d[i].value[1]), "+r"(d[i].value[2]), "+r"(d[i].value[3])
+#define FA_BYTE_WGMMA(n, types, block, accumulate, operands, ...)                                        \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #accumulate ", 0;"                                 \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k32." types " {" FA_NAMES_##n "}, " operands "; }" \
+               : FA_VALUES_##n(block) : __VA_ARGS__)
+
+// i0 to i5 number the operands that follow D's. `scales` ends the operands of a floating-point product.
+#define FA_DEFINE_BYTE_WGMMA(n, Block, block, shared_types, scales, i0, i1, i2, i3, i4, i5)              \
+  FA_DEVICE void multiply_bytes(Block (&d)[n / 8], uint64_t a, uint64_t b, int accumulate) {             \
+    FA_BYTE_WGMMA(n, shared_types, block, i0, "%" #i1 ", %" #i2 ", add" scales,                          \
+                  "r"(accumulate), "l"(a), "l"(b));                                                      \
+  }                                                                                                      \
+  FA_DEVICE void multiply_bytes(Block (&d)[n / 8], const Fragment& a, uint64_t b, int accumulate) {      \
+    FA_BYTE_WGMMA(n, "f32.e4m3.e4m3", block, i0,                                                         \
+                  "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", add, 1, 1",                       \
+                  "r"(accumulate), "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b)); \
+  }
+
+FA_DEFINE_BYTE_WGMMA(64, Accumulator, FA_BLOCK, "f32.e4m3.e4m3", ", 1, 1", 32, 33, 34, 35, 36, 37)
+FA_DEFINE_BYTE_WGMMA(128, Accumulator, FA_BLOCK, "f32.e4m3.e4m3", ", 1, 1", 64, 65, 66, 67, 68, 69)
+FA_DEFINE_BYTE_WGMMA(128, IntegerAccumulator, FA_INTEGER_BLOCK, "s32.s8.s8", "", 64, 65, 66, 67, 68, 69)
+// clang-format on
+
+template <int kBlocks>
+FA_DEVICE void pin(IntegerAccumulator (&d)[kBlocks]) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) asm volatile("" : FA_INTEGER_BLOCK(block)::"memory");
+}
+
+FA_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// The assembler tends to give each new D registers of its own. To keep a D that is `reused` in place, the product is
+// made to look as if it might add to it, by a flag that is false only at run time. D must be the very same variable.
+template <class D>
+FA_DEVICE bool begin_from_zero(D& d, bool reused) {
+  if (reused) pin(d);
+  begin_products();
+  return reused && gridDim.y > 1;
+}
+
+// Starts D = A B^T over kTerms channels of two tiles by rows: in INT8 if D holds integers, otherwise in E4M3.
+template <int kTerms, class D, class A, class B>
+FA_DEVICE void start_row_product(D& d, bool reused, const A& a, const B& b) {
+  const bool never = begin_from_zero(d, reused);
+#pragma unroll
+  for (int step = 0; step < kTerms / kByteTerms; ++step) multiply_bytes(d, a.at(step), b.at(step), step > 0 || never);
+  commit_product();
+}
+
+// Starts D = A B in E4M3, with B in a tile by columns.
+template <class D, int kSteps, class B>
+FA_DEVICE void start_column_product(D& d, bool reused, Fragment (&a)[kSteps], const B& b) {
+  const bool never = begin_from_zero(d, reused);
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) multiply_bytes(d, a[step], b.at(step), step > 0 || never);
+  commit_product();
+}
+
+// E4M3 products are summed with only 13 bits, so no accumulator outlives a tile: a product is made in pieces, which
+// ordinary FMAs add to the fp32 sums. With two partials, one is added while the next runs.
+// Calls start(piece, partial) and add(piece, partial).
+template <int kPieces, int kAtOnce, class D, class Start, class Add>
+FA_DEVICE void sum_in_pieces(D (&partials)[kAtOnce], Start start, Add add) {
+  static_assert(kAtOnce <= 2);
+#pragma unroll
+  for (int piece = 0; piece < min_of(kAtOnce, kPieces); ++piece) start(piece, partials[piece]);
+#pragma unroll
+  for (int piece = 0; piece < kPieces; ++piece) {
+    auto& partial = partials[piece % kAtOnce];
+    if (piece + 1 < kPieces) {
+      wait_for_products<kAtOnce - 1>(partial);
+    } else {
+      wait_for_products<0>(partial);
+    }
+    add(piece, partial);
+    if (piece + kAtOnce < kPieces) start(piece + kAtOnce, partial);
+  }
+}
+
+// Rounds to nearest, and saturates.
+FA_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fourth) {
+  uint32_t word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(first), "f"(second), "f"(third), "f"(fourth));
+  return word;
+}
+
+// Rounds value(block, index), for all of a tile, into the A operands of the next product.
+template <int kSteps, class Value>
+FA_DEVICE void pack_e4m3_tile(Fragment (&operands)[kSteps], Value value) {
+#pragma unroll
+  for (int word = 0; word < 4 * kSteps; ++word) {
+    const int block = word / 2 * 2, index = word % 2 * 2;
+    const float four[] = {value(block, index), value(block, index + 1), value(block + 1, index),
+                          value(block + 1, index + 1)};
+    operands[word / 4].word[word % 4] = pack_e4m3(four[0], four[1], four[2], four[3]);
+  }
+}
+
+template <int kSteps>
+FA_DEVICE void clear_e4m3(Fragment (&operands)[kSteps], int block, int index) {
+  operands[block / 4].word[(block & 2) + index / 2] &= ~(0xffu << 8 * (block % 2 * 2 + index % 2));
+}
+
+}  // namespace fa::sm90

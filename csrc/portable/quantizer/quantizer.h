@@ -1,0 +1,56 @@
+// The memory-bound passes that fill the packs of core/quant/operands.h: one for statistics, and one that writes every
+// pack.
+#pragma once
+
+#include "core/quant/operands.h"
+#include "core/util/divisor.h"
+#include "host/launch.h"
+
+namespace fa::portable {
+
+// One figure for each channel of a (sequence, head), in a few parts that the packing pass combines.
+struct Statistic {
+  float* parts;  // null if not gathered
+  TileSlots slots;
+};
+
+struct Quantizer {
+  Problem problem;
+  DType q_dtype;
+  Divisor group;  // query heads for each KV head
+  int width;
+  bool backward;
+  int longest_k;  // the packs have room for so many keys of a sequence; a longer one gets NaN for its results
+  Statistic q_sum, k_sum, v_amax;
+};
+
+// Paged keys are packed end to end, `stride` rows in each round. A request belongs to the round in which it starts.
+struct PagedRound {
+  int number, stride;
+  int rows;             // of the packs: enough for the last request to overhang the stride
+  int32_t* boundaries;  // (batch + 1): the stretch of the packs that each request covers
+  int32_t* first_rows;  // (batch): ForwardPacks::paged_rows_k
+  int32_t* seqused_k;   // (batch): the requests' lengths, cut to longest_k
+};
+
+struct WantedStatistics {
+  bool q_sum, k_sum, v_amax;
+};
+
+// Allocates and fills these members of `quantizer`.
+void gather_statistics(Quantizer& quantizer, WantedStatistics wanted, const Launch& launch);
+
+void lay_out_round(const Quantizer& quantizer, const PagedRound& round, const Launch& launch);
+
+// `round` is null unless the keys are paged. The first round packs the queries of all.
+void pack_forward(const Quantizer& quantizer, const ForwardPacks& packs, const PagedRound* round, const Launch& launch);
+
+// The same for inputs that already have the packs' encoding, and keep their values. It needs no statistics.
+void pack_verbatim(const Quantizer& quantizer, const ForwardPacks& packs, const PagedRound* round,
+                   const Launch& launch);
+
+// Also fills gradients.delta.
+void pack_backward(const Quantizer& quantizer, const Gradients& gradients, const BackwardPacks& packs,
+                   const Launch& launch);
+
+}  // namespace fa::portable

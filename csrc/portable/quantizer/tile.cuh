@@ -1,0 +1,234 @@
+// A block of `width` threads packs one tile: the kScaleRows rows that share a scale. A thread's four rows are
+// neighbours in a column, so each of its channels narrows to one word of a pack by columns.
+#pragma once
+
+#include "portable/quantizer/patch.cuh"
+
+namespace fa::portable {
+
+constexpr int kTilesPerSlot = kPackRows / kScaleRows;
+constexpr int kWidestPack = 256;
+
+// A patch in 8 bits.
+struct RowCodes {
+  FourWords row[kPatchRows];
+};
+
+struct ColumnCodes {
+  uint32_t channel[kPatchChannels];
+};
+
+FA_QUANTIZER uint32_t fp8_word(const float* four, float factor) {
+  return narrow_four(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
+}
+
+FA_QUANTIZER uint32_t int8_word(const float* four, float factor) {
+  const auto code = [&](int i) { return int8_in_low_byte(four[i] * factor); };
+  return pick_bytes<0x5410>(pick_bytes<0x40>(code(0), code(1)), pick_bytes<0x40>(code(2), code(3)));
+}
+
+FA_QUANTIZER RowCodes fp8_rows(const Patch& patch, float factor) {
+  RowCodes codes;
+  Patch::for_each([&](int row, int i) {
+    if (i % 4 == 0) codes.row[row].value[i / 4] = fp8_word(patch.value[row] + i, factor);
+  });
+  return codes;
+}
+
+template <class FactorOf>
+FA_QUANTIZER ColumnCodes fp8_columns(const Patch& patch, FactorOf factor_of) {
+  ColumnCodes codes;
+#pragma unroll
+  for (int i = 0; i < kPatchChannels; ++i) {
+    const auto scaled = [&](int row) { return patch.value[row][i] * factor_of(i); };
+    codes.channel[i] = narrow_four(scaled(0), scaled(1), scaled(2), scaled(3));
+  }
+  return codes;
+}
+
+FA_QUANTIZER ColumnCodes transposed(const RowCodes& rows) {
+  ColumnCodes codes;
+#pragma unroll
+  for (int word = 0; word < 4; ++word) {
+    const auto of = [&](int row) { return rows.row[row].value[word]; };
+    const uint32_t pairs[2][2] = {{pick_bytes<0x5140>(of(0), of(1)), pick_bytes<0x5140>(of(2), of(3))},
+                                  {pick_bytes<0x7362>(of(0), of(1)), pick_bytes<0x7362>(of(2), of(3))}};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      codes.channel[4 * word + 2 * half] = pick_bytes<0x5410>(pairs[half][0], pairs[half][1]);
+      codes.channel[4 * word + 2 * half + 1] = pick_bytes<0x7632>(pairs[half][0], pairs[half][1]);
+    }
+  }
+  return codes;
+}
+
+// Exact for a power of two from 2^-126 to 2^126, and NaN for NaN.
+FA_QUANTIZER float inverse_of_power(float scale) {
+  return scale == scale ? bit_cast<float>(0x7f000000u - bit_cast<uint32_t>(scale)) : scale;
+}
+
+// For values that are rotated but for their norm. `factor` turns them into codes.
+struct RotatedScale {
+  float scale, factor;
+
+  FA_QUANTIZER static RotatedScale for_fp8(float amax, float norm) {
+    const float scale = fp8_scale(kCardFp8, amax * norm, kLeastRotatedScale);
+    return {scale, norm * inverse_of_power(scale)};
+  }
+  FA_QUANTIZER static RotatedScale for_int8(float amax, float norm) {
+    const float scale = int8_scale(amax * norm);
+    return {scale, norm / scale};
+  }
+};
+
+// Over runs of kLanes lanes.
+template <int kLanes>
+FA_QUANTIZER float largest_of_lanes(float amax) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) amax = larger_magnitude(amax, from_lane_xor(amax, distance));
+  return amax;
+}
+
+// Member by member: for a choice between two references, clang may copy the kernel's parameters to scratch memory.
+FA_QUANTIZER Pack either(bool first, Pack a, Pack b) {
+  return {first ? a.data : b.data, first ? a.scales : b.scales, first ? a.rows : b.rows,
+          first ? a.row_bytes : b.row_bytes};
+}
+
+// Every thread of the block makes the same calls. Those that pass through shared memory may follow in any order.
+struct Tile {
+  PatchPlace place;
+  ColumnOrder order;
+  int width, head;
+  int first_row;   // within the sequence
+  int packed_row;  // the same row, in the packs
+
+  // `first_packed_row` is the sequence's.
+  FA_QUANTIZER Tile(const PackFormat& format, const Work& work, int first_packed_row)
+      : place(format.width),
+        order(format.order),
+        width(format.width),
+        head(work.head),
+        first_row(work.tile * kPackRows + work.within * kScaleRows),
+        packed_row(first_packed_row + first_row) {}
+
+  static size_t shared_bytes(int width) { return kScaleRows * width; }
+
+  FA_QUANTIZER void advance() {
+    place.lane = opaque(place.lane);
+    place.group = opaque(place.group);
+    first_row += kScaleRows;
+    packed_row += kScaleRows;
+  }
+
+  // Within the tile.
+  FA_QUANTIZER int row(int i) const { return row_in_column(order, place.group * kPatchRows) + row_in_column(order, i); }
+
+  FA_QUANTIZER PatchRows rows_in(const Problem& problem, const Work& work, const Source& source) const {
+    return {problem, work, source, place, [&](int i) { return first_row + row(i); }};
+  }
+
+  // Calls body(row in the tile, its value) once for each row, from one of the row's lanes.
+  template <class Body>
+  FA_QUANTIZER void for_each_row(const RowFloats& values, Body body) const {
+    if (place.lane < kPatchRows) body(row(place.lane), own(values));
+  }
+  FA_QUANTIZER float own(const RowFloats& values) const {
+    const float first = values.value[0], second = values.value[1], third = values.value[2], fourth = values.value[3];
+    const float low = place.lane & 1 ? second : first, high = place.lane & 1 ? fourth : third;
+    return place.lane & 2 ? high : low;
+  }
+
+  // Each thread gives the figure for channel threadIdx.x, and gets those of its patch.
+  FA_QUANTIZER ChannelFloats share(float figure) const {
+    auto* pieces = shared<FourFloats>();
+    pieces[spread_piece(threadIdx.x / 4)].value[threadIdx.x % 4] = figure;
+    __syncthreads();
+    ChannelFloats figures;
+#pragma unroll
+    for (int i = 0; i < kPatchChannels; i += 4) {
+      const FourFloats four = pieces[spread_piece((place.channel() + i) / 4)];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) figures.value[i + j] = four.value[j];
+    }
+    __syncthreads();
+    return figures;
+  }
+
+  FA_QUANTIZER float amax(const Patch& patch) const {
+    const RowFloats rows = patch.amax();
+    float amax = rows.value[0];
+#pragma unroll
+    for (int i = 1; i < kPatchRows; ++i) amax = larger_magnitude(amax, rows.value[i]);
+    amax = largest_of_lanes<32>(amax);
+    // A block with fewer warps repeats their figures, so that every thread can read them all with no test.
+    auto* of_warps = shared<Several<float, kWidestPack / 32>>();
+    const int entry = threadIdx.x / 32 + threadIdx.x % 32 * (width / 32);
+    if (entry < kWidestPack / 32) of_warps->value[entry] = amax;
+    __syncthreads();
+
+#pragma unroll
+    for (const float of_warp : of_warps->value) amax = larger_magnitude(amax, of_warp);
+    __syncthreads();
+    return amax;
+  }
+
+  FA_QUANTIZER void store_scale(const Pack& pack, float scale) const {
+    if (threadIdx.x == 0) *pack.scale_at(head, packed_row) = scale;
+  }
+
+  template <class Piece>
+  FA_QUANTIZER void store_row(const Pack& pack, int i, const Piece& piece) const {
+    reinterpret_cast<Piece*>(pack.at(head, packed_row) + row(i) * pack.row_bytes)[place.lane] = piece;
+  }
+
+  FA_QUANTIZER void store(const Pack& pack, const RowCodes& codes) const {
+#pragma unroll
+    for (int i = 0; i < kPatchRows; ++i) store_row(pack, i, codes.row[i]);
+  }
+
+  // Shared memory holds [group][channel] words. A thread takes back 4 groups of 4 channels: 16 bytes of each channel.
+  FA_QUANTIZER void store(const Pack& pack, const ColumnCodes& codes, bool deals_channels = false) const {
+    auto* pieces = shared<FourWords>();
+    const auto piece_at = [&](int group, int piece) -> FourWords& {
+      return pieces[spread_piece(group * (width / 4) + piece) ^ group / 4 * 2];
+    };
+#pragma unroll
+    for (int i = 0; i < kPatchChannels; i += 4) {
+      const uint32_t* four = codes.channel + i;
+      piece_at(place.group, (place.channel() + i) / 4) = {{four[0], four[1], four[2], four[3]}};
+    }
+    __syncthreads();
+    const int quarter = threadIdx.x % 4, piece = threadIdx.x / 4;
+    FourWords groups[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) groups[i] = piece_at(4 * quarter + i, piece);
+    const int within = packed_row & (kPackRows - 1);
+    uint8_t* column = pack.at(head, packed_row - within) + within + 16 * quarter;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int channel = 4 * piece + i;
+      *reinterpret_cast<FourWords*>(column +
+                                    (deals_channels ? row_of_channel(order, channel) : channel) * kPackRows) = {
+          {groups[0].value[i], groups[1].value[i], groups[2].value[i], groups[3].value[i]}};
+    }
+    __syncthreads();
+  }
+
+  // Stores a rotated patch under Scheme::kFp8, and returns its scale.
+  FA_QUANTIZER float store_rotated_fp8(const Pack& pack, const Patch& patch) const {
+    const auto [scale, factor] = RotatedScale::for_fp8(amax(patch), rotation_norm(width));
+    store(pack, fp8_rows(patch, factor));
+    store_scale(pack, scale);
+    return scale;
+  }
+
+ private:
+  template <class Element>
+  FA_QUANTIZER static Element* shared() {
+    extern __shared__ FourWords tile_memory[];
+    return reinterpret_cast<Element*>(tile_memory);
+  }
+};
+
+}  // namespace fa::portable

@@ -1,0 +1,60 @@
+"""S_dmask, from a slow op that replays dropout's draws. It takes memory for every score, and is meant for tests."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash_attn._dispatch.arguments import OPTIONS_SCHEMA, Options, split_options
+from flash_attn._dispatch.fake import out_dtype
+from flash_attn._dispatch.library import registry
+from flash_attn._reference.attention import Attention
+
+registry.define(
+    f"_dropout_mask(Tensor q, Tensor k, {OPTIONS_SCHEMA}, Tensor? q_descale=None, Tensor? k_descale=None) -> Tensor"
+)
+
+
+def round_multiple(x: int, m: int) -> int:
+    return (x + m - 1) // m * m
+
+
+@torch.library.register_fake("flash_attn::_dropout_mask", lib=registry)
+def empty_mask(q: Tensor, k: Tensor, *arguments: Any) -> Tensor:
+    options, _ = split_options(arguments)
+    if options.cu_seqlens_q is None:
+        batch, rows, columns = q.shape[0], q.shape[1], k.shape[1]
+    else:
+        batch, rows, columns = options.cu_seqlens_q.shape[0] - 1, options.max_seqlen_q, options.max_seqlen_k
+    shape = batch, q.shape[-2], round_multiple(rows, 128), round_multiple(columns, 128)
+    return q.new_empty(shape, dtype=out_dtype(q))
+
+
+@torch.library.impl("flash_attn::_dropout_mask", "CompositeExplicitAutograd", lib=registry)
+def _signed_probabilities(q: Tensor, k: Tensor, *arguments: Any) -> Tensor:
+    """exp(score - the row's largest), negated where dropped, and 0 where masked."""
+    mask = empty_mask(q, k, *arguments).zero_()
+    names = *Options._fields, "q_descale", "k_descale"
+    call = Attention.from_arguments(q=q, k=k, v=k, **dict(zip(names, arguments, strict=False)))
+    # A dropped score that rounded to -0 would read as kept.
+    smallest = torch.finfo(mask.dtype).tiny * (torch.finfo(mask.dtype).eps if mask.dtype == torch.float16 else 1)
+    for sequence in call.sequences():
+        queries, keys, _ = call.operands(sequence)
+        if queries.shape[1] > mask.shape[2] or keys.shape[1] > mask.shape[3]:
+            raise RuntimeError(
+                f"S_dmask is sized by max_seqlen_q and max_seqlen_k, which are too small for sequence {sequence.index} "
+                f"with its {queries.shape[1]} queries and {keys.shape[1]} keys"
+            )
+        for rows, scores, _, dropout in call.steps(sequence, queries, keys):
+            size = torch.exp(scores - scores.amax(-1, keepdim=True)).clamp_(min=smallest)
+            signed = torch.where(dropout > 0, size, -size).masked_fill_(scores == -torch.inf, 0.0)
+            mask[sequence.index, :, rows, : keys.shape[1]] = signed
+    return mask
+
+
+def dropout_mask(q: Tensor, k: Tensor, options: Options, *descales: Tensor | None) -> Tensor:
+    """Upstream's third result: empty without dropout. `descales` are those of q and k."""
+    if not options.dropout_p > 0:
+        return q.new_empty(0, dtype=out_dtype(q))
+    with torch.no_grad():
+        return torch.ops.flash_attn._dropout_mask.default(q, k, *options, *descales)

@@ -1,0 +1,149 @@
+"""Attention with products below 16 bits: the FP8 training functions, with their namesakes' signatures, and Sage."""
+
+from typing import Any
+
+from torch import Tensor
+
+from flash_attn._api.calls import make_options, run
+from flash_attn._dispatch.arguments import Descale, Length, Options, Window
+
+_SAGE_SCHEMES = {"int8": "sage", "mxfp4": "sage_mxfp4"}
+
+
+def flash_attn_fp8_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
+) -> Any:
+    """flash_attn_func with FP8 products in both passes. Tensors go in and come out as fp16, bf16 or fp32."""
+    inputs = q, k, v
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = make_options(inputs, None, *tail, learnable_sink)
+    return run(inputs, options, return_attn_probs, (q_descale, k_descale, v_descale), quantization="fp8")
+
+
+def flash_attn_qkvpacked_fp8_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    learnable_sink: Tensor | None = None,
+) -> Any:
+    """flash_attn_qkvpacked_func with FP8 products in both passes."""
+    inputs = (qkv,)
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = make_options(inputs, None, *tail, learnable_sink)
+    return run(inputs, options, return_attn_probs, quantization="fp8")
+
+
+def flash_attn_varlen_fp8_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: Length,
+    max_seqlen_k: Length,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
+) -> Any:
+    """flash_attn_varlen_func with FP8 products in both passes."""
+    inputs = q, k, v
+    ragged = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = make_options(inputs, ragged, *tail, learnable_sink)
+    return run(inputs, options, return_attn_probs, (q_descale, k_descale, v_descale), block_table, quantization="fp8")
+
+
+def flash_attn_varlen_qkvpacked_fp8_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: Length,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    learnable_sink: Tensor | None = None,
+) -> Any:
+    """flash_attn_varlen_qkvpacked_func with FP8 products in both passes."""
+    inputs = (qkv,)
+    ragged = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
+    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
+    options = make_options(inputs, ragged, *tail, learnable_sink)
+    return run(inputs, options, return_attn_probs, quantization="fp8")
+
+
+def sageattn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    tensor_layout: str = "HND",
+    is_causal: bool = False,
+    sm_scale: float | None = None,
+    return_lse: bool = False,
+    *,
+    qk_format: str = "int8",
+) -> Any:
+    """Sage attention, for inference: q k^T in INT8 or MXFP4, and the product with v in FP8. It has no gradient.
+
+    Args:
+        q, k, v: fp16, bf16 or fp32. k and v may have fewer heads than q, and another length.
+        tensor_layout: "HND" for (batch, heads, length, head size), or "NHD" for (batch, length, heads, head size).
+        is_causal: aligned at the bottom right, as in flash_attn_func.
+        sm_scale: head_dim ** -0.5 by default.
+        qk_format: "int8", or "mxfp4" for four bits.
+
+    Returns:
+        out in the same layout, or (out, lse). The LSE is fp32 (batch, heads, seqlen_q).
+    """
+    if tensor_layout not in ("HND", "NHD"):
+        raise RuntimeError(f"tensor_layout is {tensor_layout!r}; it must be 'HND' or 'NHD'")
+    if qk_format not in _SAGE_SCHEMES:
+        raise RuntimeError(f"qk_format is {qk_format!r}; it must be 'int8' or 'mxfp4'")
+    inputs = [q, k, v]
+    for name, tensor in zip("qkv", inputs, strict=True):
+        if tensor.dim() != 4:
+            raise RuntimeError(f"{name} has shape {tuple(tensor.shape)}; it must have 4 dimensions")
+    if v.shape[:-1] != k.shape[:-1]:  # The op would name the shapes in its own layout.
+        raise RuntimeError(f"v has shape {tuple(v.shape)}; it must be {(*k.shape[:-1], v.shape[-1])}")
+    if tensor_layout == "HND":
+        inputs = [tensor.transpose(1, 2) for tensor in inputs]
+    out, lse, _ = run(inputs, Options(sm_scale, bool(is_causal)), True, quantization=_SAGE_SCHEMES[qk_format])
+    out = out.transpose(1, 2) if tensor_layout == "HND" else out
+    return (out, lse) if return_lse else out

@@ -1,0 +1,164 @@
+"""Attention over a KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash_attn._dispatch.arguments import (
+    Descale,
+    Length,
+    Options,
+    Window,
+    descale_tensors,
+    length_hint,
+    window_bounds,
+)
+from flash_attn._dispatch.no_gradient import without_gradient
+
+_NO_CACHE_GRADIENT = "attention over a KV cache has no gradient; train with flash_attn_func or flash_attn_varlen_func"
+
+_fwd_kvcache = torch.ops.flash_attn._fwd_kvcache.default
+_fwd_into = torch.ops.flash_attn._fwd_into.default
+
+
+def _equal_lengths(length: int, q: Tensor, k_cache: Tensor, k: Tensor | None, block_table: Tensor | None) -> Tensor:
+    # The op reports tensors of the wrong rank.
+    if k_cache.dim() == 4 and (k is None or k.dim() == 4) and (block_table is None or block_table.dim() == 2):
+        capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
+        appended = 0 if k is None else k.shape[1]
+        if length < 0 or length + appended > capacity:
+            raise RuntimeError(
+                f"cache_seqlens is {length}, but must be from 0 to {capacity - appended}: the cache"
+                f"{'' if block_table is None else ' that block_table addresses'} has a capacity of {capacity} tokens "
+                f"for each sequence, and {appended} are appended"
+            )
+    return torch.full(q.shape[:1], length, dtype=torch.int32, device=q.device)
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    learnable_sink: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
+) -> Any:
+    """Appends k and v to the caches in place, if they are given, and attends to the caches. It has no gradient.
+
+    Arguments that are not listed mean what they do in flash_attn_func.
+
+    Args:
+        q: (batch, seqlen_q, heads, head_dim).
+        k_cache, v_cache: (entries, capacity, heads_k, head size), or (pages, page_size, heads_k, head size) with
+            block_table; in q's dtype, or in FP8 with k_descale and v_descale.
+        k, v: (batch, new, heads_k, head size), stored from position cache_seqlens on.
+        rotary_cos, rotary_sin: (capacity, rotary_dim / 2), to rotate q and the new keys. Query t sits at
+            cache_seqlens + t if the call is causal or windowed, and at cache_seqlens otherwise.
+        cache_seqlens: an int, or int32 (batch,): the tokens already cached, left padding included. It is not advanced.
+            Without it, the whole cache counts.
+        cache_batch_idx: int32 (batch,), the cache entry of each sequence.
+        cache_leftpad: int32 (batch,), the leading keys to skip.
+        block_table: int32 (batch, pages per sequence). Pages may have any size.
+        rotary_interleaved: pairs channels (2n, 2n + 1) instead of (n, n + rotary_dim / 2).
+        num_splits: the parts into which the keys are split; 0 chooses. With 1, no result depends on its batch.
+
+    Returns:
+        out (batch, seqlen_q, heads, head_dim_v), or (out, lse) with return_softmax_lse.
+    """
+    if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
+        cache_seqlens = _equal_lengths(cache_seqlens, q, k_cache, k, block_table)
+    cache = k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+    scores = softmax_scale, bool(causal), *window_bounds(window_size), softcap, bool(rotary_interleaved), alibi_slopes
+    descales = descale_tensors(q, q_descale, k_descale, v_descale)
+    out, lse = without_gradient(
+        _NO_CACHE_GRADIENT, _fwd_kvcache, q, *cache, *scores, num_splits, learnable_sink, *descales
+    )
+    return (out, lse) if return_softmax_lse else out
+
+
+def unified_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    cu_seqlens_q: Tensor,
+    max_seqlen_q: Length,
+    seqused_k: Tensor,
+    max_seqlen_k: Length,
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Window,
+    block_table: Tensor,
+    softcap: float,
+    q_descale: Descale,
+    k_descale: Descale,
+    v_descale: Descale,
+    q_scales: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    output_scale: Tensor | None = None,
+    qq_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    *,
+    quantization: str | None = None,
+) -> Tensor:
+    """Prefill and decode requests in one call over a paged cache, with AITER's arguments. It has no gradient.
+
+    Args:
+        q: (total_q, heads, head_dim), the requests' queries laid end to end.
+        k, v: (pages, page_size, heads_k, head size). They already hold the keys of these queries.
+        out: (total_q, heads, head_dim_v); it is overwritten and returned.
+        cu_seqlens_q: int32 (batch + 1,).
+        seqused_k: int32 (batch,), each request's keys.
+        block_table: int32 (batch, pages per request).
+        sinks: flash_attn_func's learnable_sink.
+        q_scales, output_scale, qq_bias: must be None.
+        quantization: "fp8", "sage" or "sage_mxfp4" multiplies in that format for the requests of more than 16 queries.
+            The cache stays as it is.
+        max_seqlen_k: with quantization, or if q is FP8, it sizes a workspace: a longer request may come back as NaN.
+    """
+    unsupported = {"q_scales": q_scales, "output_scale": output_scale, "qq_bias": qq_bias}
+    for name, value in unsupported.items():
+        if value is not None:
+            raise NotImplementedError(f"unified_attention does not support {name}, which must be None")
+    if block_table is None or seqused_k is None:
+        raise RuntimeError("unified_attention needs both block_table and seqused_k, but one is None")
+    options = Options(
+        softmax_scale,
+        bool(causal),
+        *window_bounds(window_size),
+        softcap,
+        alibi_slopes,
+        sinks,
+        cu_seqlens_q=cu_seqlens_q,
+        max_seqlen_q=length_hint(max_seqlen_q),
+        max_seqlen_k=length_hint(max_seqlen_k),
+        seqused_k=seqused_k,
+    )
+    descales = descale_tensors(q, q_descale, k_descale, v_descale) or (None, None, None)
+    paging = None, block_table, 0, quantization
+    (result,) = without_gradient(_NO_CACHE_GRADIENT, _overwrite, q, k, v, out, *options, *descales, *paging)
+    return out if result is out else out.copy_(result)  # The copy hands the refusal on to the caller's tensor.
+
+
+def _overwrite(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *rest: Any) -> tuple[Tensor]:
+    _fwd_into(q, k, v, out, *rest)
+    return (out,)

@@ -1,0 +1,1 @@
+"""Upstream's private entry points, which clients call."""

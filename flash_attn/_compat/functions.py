@@ -1,0 +1,81 @@
+"""Upstream's six autograd classes, for clients that call their apply() directly.
+
+apply() takes the tensors, the ragged batch's description if there is one, and then dropout_p, softmax_scale, causal,
+window_size, softcap, alibi_slopes, deterministic, return_softmax and is_grad_enabled, which autograd knows anyway.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash_attn._api.calls import NO_PAGED_GRADIENT, Ragged, make_options, run
+from flash_attn._api.dropout_mask import dropout_mask
+from flash_attn._dispatch.arguments import Length, unpack
+from flash_attn._dispatch.autograd import eager_backward, eager_forward
+
+_OPTION_COUNT = 8  # from dropout_p to return_softmax
+
+
+def _forward(
+    ctx: Any, inputs: Sequence[Tensor], ragged: Ragged | None, tail: Sequence[Any], block_table: Tensor | None = None
+) -> Any:
+    options, return_softmax = make_options(inputs, ragged, *tail[:_OPTION_COUNT]), tail[_OPTION_COUNT - 1]
+    ctx.paged = block_table is not None
+    if ctx.paged:
+        return run(inputs, options, return_softmax, block_table=block_table)
+    out, lse = eager_forward(ctx, inputs, options)
+    if not return_softmax:
+        return out
+    q, k, _ = unpack(inputs)
+    mask = dropout_mask(q, k, options)
+    ctx.mark_non_differentiable(mask)
+    return out, lse, mask
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, *_: Any) -> tuple[Tensor | None, ...]:
+        if ctx.paged:
+            raise RuntimeError(NO_PAGED_GRADIENT)
+        gradients = eager_backward(ctx, dout, dlse)
+        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+
+
+class FlashAttnFunc(_Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *tail: Any) -> Any:
+        return _forward(ctx, (q, k, v), None, tail)
+
+
+class FlashAttnKVPackedFunc(_Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, kv: Tensor, *tail: Any) -> Any:
+        return _forward(ctx, (q, kv), None, tail)
+
+
+class FlashAttnQKVPackedFunc(_Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, *tail: Any) -> Any:
+        return _forward(ctx, (qkv,), None, tail)
+
+
+class FlashAttnVarlenFunc(_Function):
+    """Takes block_table between return_softmax and is_grad_enabled."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+        return _forward(ctx, (q, k, v), rest[:4], rest[4:], block_table=rest[4 + _OPTION_COUNT])
+
+
+class FlashAttnVarlenKVPackedFunc(_Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, kv: Tensor, *rest: Any) -> Any:
+        return _forward(ctx, (q, kv), rest[:4], rest[4:])
+
+
+class FlashAttnVarlenQKVPackedFunc(_Function):
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, cu_seqlens: Tensor, max_seqlen: Length, *tail: Any) -> Any:
+        return _forward(ctx, (qkv,), (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen), tail)

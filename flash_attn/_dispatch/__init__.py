@@ -1,0 +1,1 @@
+"""From the public functions to the compiled ops: options, autograd and fake kernels."""

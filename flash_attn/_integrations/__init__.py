@@ -1,0 +1,1 @@
+"""Routes from other libraries to these kernels."""

@@ -1,0 +1,1 @@
+"""What is known about the kernels before a call: architectures, instances and tuning."""

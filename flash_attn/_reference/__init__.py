@@ -1,0 +1,1 @@
+"""Attention in plain float64 PyTorch, behind the same ops."""

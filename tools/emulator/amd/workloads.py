@@ -1,0 +1,126 @@
+"""The problems on which kernels are compared: one head and one block of rows, against a sequence of any length."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from tools.build_support.manifest import Instance
+
+from . import api, assembly, stock
+from .main_loop import Workload
+
+DTYPES = {
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "e4m3": torch.float8_e4m3fn,
+    "e4m3fnuz": torch.float8_e4m3fnuz,
+}
+PAGE_SIZE = 16
+SOFTCAP = 30.0
+LSE = 8.0  # A backward's counts do not depend on its values, so it needs no forward run.
+
+
+class Pass(NamedTuple):
+    """A kernel of an instance: a block keeps `rows` of one side, and takes the other side's in steps of `tile`."""
+
+    name: str
+    instance: Instance
+    loops_over_queries: bool
+    rows: int
+    tile: int
+
+
+def passes(instance: Instance) -> list[Pass]:
+    name, block_q, block_k = instance.name, instance.block_q, instance.block_k
+    if instance.role == "backward":
+        return [Pass(name, instance, True, block_k, block_q)]
+    if instance.role == "quantized_backward":  # The pass for dQ turns the other's tile round.
+        return [Pass(f"{name} {part}", instance, part == "dkv", block_k, block_q) for part in ("dkv", "dq")]
+    return [Pass(name, instance, False, block_q, block_k)]
+
+
+def of_pass(kernel: Pass, causal: bool = False) -> Workload:
+    """Goes through the installed functions and ops, so it needs the environment of tools/emulate."""
+    import flash_attn
+
+    instance, loops_over_queries, rows = kernel.instance, kernel.loops_over_queries, kernel.rows
+    dtype, scheme = (torch.bfloat16, instance.dtype) if instance.quantized else (DTYPES[instance.dtype], None)
+    softcap = SOFTCAP if instance.general and not instance.paged else 0.0
+
+    def call(length: int) -> None:
+        queries, keys = (length, rows) if loops_over_queries else (rows, length)
+        tokens, heads = (1, queries) if instance.role == "decode" else (queries, 1)
+        q = _random(0, 1, tokens, heads, instance.head_dim).to(dtype)
+        k, v = (
+            _random(1, 1, keys, 1, instance.head_dim).to(dtype),
+            _random(2, 1, keys, 1, instance.head_dim_v).to(dtype),
+        )
+        if "backward" in instance.role:
+            out = _random(3, 1, tokens, 1, instance.head_dim_v).to(dtype)
+            # These are the first keys of a square causal problem: the diagonal starts at the first query.
+            mask = {"window_right": max(queries - keys, 0)} if causal else {}
+            deterministic = instance.deterministic or instance.role == "backward_dq"
+            lse = torch.full((1, 1, tokens), LSE)
+            torch.ops.flash_attn.bwd(
+                out, q, k, v, out, lse, softcap=softcap, deterministic=deterministic, quantization=scheme, **mask
+            )
+        elif scheme:
+            torch.ops.flash_attn.fwd(q, k, v, causal=causal, softcap=softcap, quantization=scheme)
+        elif instance.paged or instance.role == "decode":
+            k, v = (cache.view(-1, PAGE_SIZE, *cache.shape[2:]).to(DTYPES[instance.kv_dtype]) for cache in (k, v))
+            table = torch.arange(len(k), dtype=torch.int32)[None]
+            flash_attn.flash_attn_with_kvcache(
+                q, k, v, cache_seqlens=keys, block_table=table, causal=causal, num_splits=1
+            )
+        else:
+            flash_attn.flash_attn_func(q, k, v, causal=causal, softcap=softcap)
+
+    mangled = f"{len(instance.name)}{instance.name}E"
+    if instance.role == "quantized_backward":
+        mangled += f"Lb{int(loops_over_queries)}E"  # The second argument of its PassPlan.
+    length = max(512, 8 * kernel.tile)
+    sweeps = instance.options.get("key_sweeps", 1) if loops_over_queries else 1
+    return Workload(kernel.name + " causal" * causal, rows, _recorded(call, mangled), length, sweeps)
+
+
+def assembly_forward(arch: str) -> Workload:
+    def run(keys: int) -> api.Profile:
+        q, k, v = (
+            _random(i, 1, rows, 1, 128).bfloat16() for i, rows in enumerate((assembly.QUERIES_PER_BLOCK, keys, keys))
+        )
+        return assembly.forward(arch, q, k, v)[-1]
+
+    return Workload("AMD assembly forward bf16 d128", assembly.QUERIES_PER_BLOCK, run)
+
+
+def stock_forward(arch: str) -> Workload:
+    def call(keys: int) -> None:
+        stock.forward(arch, *(_random(i, 1, rows, 128).bfloat16() for i, rows in enumerate((128, keys, keys))))
+
+    return Workload("CK stock forward bf16 d128", 128, _recorded(call))
+
+
+def stock_backward(arch: str) -> Workload:
+    def call(queries: int) -> None:
+        q, k, v = (_random(i, 1, rows, 128).bfloat16() for i, rows in enumerate((queries, 128, 128)))
+        stock.backward(arch, q, k, v, q, torch.full((1, queries), LSE), q)
+
+    return Workload("CK stock backward bf16 d128", 128, _recorded(call))
+
+
+def _random(seed: int, *shape: int) -> torch.Tensor:
+    """A longer sequence starts with the shorter one, since a kernel may branch on its data."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def _recorded(call: Callable[[int], None], name_part: str = "") -> Callable[[int], api.Profile]:
+    def run(length: int) -> api.Profile:
+        with api.recording() as profiles:
+            call(length)
+        chosen = [profile for profile in profiles if name_part in profile.kernel.name]
+        if not chosen:
+            raise RuntimeError(f"the call ran {[profile.kernel.name for profile in profiles]}, and not {name_part}")
+        return max(chosen, key=lambda profile: profile.executed)
+
+    return run
