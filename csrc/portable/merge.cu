@@ -1,7 +1,8 @@
-// The grid is the decode kernel's. Every block whose share began inside a row tile merges an equal slice of that tile,
-// so a block has about one tile's worth of floats to read, however many parts there are.
+// The fix-up of core/schedule/split.h, on the decode kernel's grid. Every block whose range began inside a row tile
+// merges an equal slice of that tile, so a block has about one tile's worth of floats to read, however many parts there
+// are.
 //
-// The blocks work out the shares again. From Hopper on, they do so while the decode kernel still runs.
+// The blocks work out the ranges again. From Hopper on, they do so while the decode kernel still runs.
 #include <cuda_runtime.h>
 
 #include "portable/lanes.cuh"
@@ -48,16 +49,16 @@ __device__ __forceinline__ Part join(const Part& total, Part (&parts)[kPartsAtOn
 }
 
 // Joins all the parts of four channels of a row. An aligned run of `sharers` lanes divides them, and gets the result.
-__device__ __forceinline__ Part gather(const Problem& problem, const Split& split, const Seam& seam, int row,
+__device__ __forceinline__ Part gather(const Problem& problem, const Split& split, const Fixup& fixup, int row,
                                        int channel, int sharers) {
-  const int first_block = seam.first_worker * problem.heads_k + seam.piece.head_k;
+  const int first_block = fixup.first_worker * problem.heads_k + fixup.segment.head_k;
   const int sharer = threadIdx.x & (sharers - 1);
   const Float4* sums[kPartsAtOnce];
   const PartStatistics* statistics[kPartsAtOnce];
   const auto locate = [&](int first) {
 #pragma unroll
     for (int i = 0; i < kPartsAtOnce; ++i) {
-      const int part = min_of(first + i * sharers + sharer, seam.parts - 1);
+      const int part = min_of(first + i * sharers + sharer, fixup.parts - 1);
       const int64_t place = split.slot_row(Split::slot_of(first_block + part * problem.heads_k, part == 0), row);
       sums[i] = reinterpret_cast<const Float4*>(split.partials + place * problem.head_dim_v + channel);
       statistics[i] = split.statistics + place;
@@ -73,10 +74,10 @@ __device__ __forceinline__ Part gather(const Problem& problem, const Split& spli
 #pragma unroll
     for (int i = 0; i < kPartsAtOnce; ++i) {
       parts[i] = {*sums[i], *statistics[i]};
-      if (first + i * sharers + sharer >= seam.parts) parts[i].statistics.sum = 0.f;
+      if (first + i * sharers + sharer >= fixup.parts) parts[i].statistics.sum = 0.f;
     }
     total = join(total, parts, sharers);
-    if ((first += kPartsAtOnce * sharers) >= seam.parts) break;
+    if ((first += kPartsAtOnce * sharers) >= fixup.parts) break;
   }
 #pragma unroll 1
   for (int distance = 1; distance < sharers; distance *= 2) {
@@ -89,22 +90,22 @@ __device__ __forceinline__ Part gather(const Problem& problem, const Split& spli
 
 template <DType kDType>
 __global__ __launch_bounds__(kThreads) void merge_kernel(const Problem problem, const Split split) {
-  __shared__ Line<kThreads> line;
-  line.measure(problem, split, split.shape, threadIdx.x, [] { __syncthreads(); });
-  Seam seam;
-  if (!Share(problem, split, split.shape, blockIdx.x, line).find_seam(problem, split, seam)) {
-    // The first block never has a seam. Its wait keeps later kernels from passing the decode kernel.
+  __shared__ StreamKSpace<kThreads> space;
+  space.measure(problem, split, split.shape, threadIdx.x, [] { __syncthreads(); });
+  Fixup fixup;
+  if (!StreamKRange(problem, split, split.shape, blockIdx.x, space).find_fixup(problem, split, fixup)) {
+    // The first block has nothing to fix up. Its wait keeps later kernels from passing the decode kernel.
     if (blockIdx.x == 0) wait_for_decode();
     return;
   }
 
   // An item is four channels of a row. When the slice is short, several lanes share an item's parts.
-  const int items_per_row = problem.head_dim_v / 4, items = seam.piece.rows * items_per_row;
-  const int slice = round_up(ceil_div(items, seam.parts - 1), 2);
-  const int begin = (split.heads_k.quotient(blockIdx.x) - seam.first_worker - 1) * slice;
+  const int items_per_row = problem.head_dim_v / 4, items = fixup.segment.rows * items_per_row;
+  const int slice = round_up(ceil_div(items, fixup.parts - 1), 2);
+  const int begin = (split.heads_k.quotient(blockIdx.x) - fixup.first_worker - 1) * slice;
   const int end = min_of(begin + slice, items);
   int sharers = 1, shift = 0;
-  while (sharers < kMostSharers && sharers * kPartsAtOnce < seam.parts && 2 * sharers * slice <= kThreads) {
+  while (sharers < kMostSharers && sharers * kPartsAtOnce < fixup.parts && 2 * sharers * slice <= kThreads) {
     sharers = 1 << ++shift;
   }
 
@@ -114,8 +115,8 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(const Problem problem, 
   for (int first = begin; first + (first_lane >> shift) < end; first += kThreads >> shift) {
     const int wanted = first + (threadIdx.x >> shift), item = min_of(wanted, end - 1);
     const int row = item / items_per_row, channel = item % items_per_row * 4;
-    const RowEnd row_end(problem, seam.piece, row);
-    const Part total = gather(problem, split, seam, row, channel, sharers);
+    const RowEnd row_end(problem, fixup.segment, row);
+    const Part total = gather(problem, split, fixup, row, channel, sharers);
     if (wanted == item && (threadIdx.x & (sharers - 1)) == 0) {
       row_end.finish(total.statistics.offset, total.statistics.sum, channel == 0).store<kDType>(channel, total.sums);
     }

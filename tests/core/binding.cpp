@@ -57,8 +57,8 @@ struct Batch {
     return items;
   }
 
-  // For each worker of a one-head call: its pieces, and the seam that the merge finds for it.
-  auto shares(int group, int left, int right, int block_q, int block_k, int workers, int least_steps, bool cut) const {
+  // For each worker of a one-head call: its segments, and the fixup that the merge finds for it.
+  auto ranges(int group, int left, int right, int block_q, int block_k, int workers, int least_steps, bool cut) const {
     Problem call = problem();
     call.heads = group;
     call.window = {left, right};
@@ -72,13 +72,13 @@ struct Batch {
                       block_q,
                       nullptr,
                       cut ? &slots : nullptr};
-    Line<1> line;
-    line.measure(call, split, split.shape, 0, [] {});
-    std::vector<std::pair<std::vector<Piece>, std::optional<Seam>>> all(workers);
+    StreamKSpace<1> space;
+    space.measure(call, split, split.shape, 0, [] {});
+    std::vector<std::pair<std::vector<Segment>, std::optional<Fixup>>> all(workers);
     for (int worker = 0; worker < workers; ++worker) {
-      Share share(call, split, split.shape, worker, line);
-      if (Seam seam; cut && share.find_seam(call, split, seam)) all[worker].second = seam;
-      for (Piece piece; share.next(call, split, piece);) all[worker].first.push_back(piece);
+      StreamKRange range(call, split, split.shape, worker, space);
+      if (Fixup fixup; cut && range.find_fixup(call, split, fixup)) all[worker].second = fixup;
+      for (Segment segment; range.next(call, split, segment);) all[worker].first.push_back(segment);
     }
     return all;
   }
@@ -100,13 +100,13 @@ void bind_geometry(py::module_& module) {
       .FIELD(WorkItem, head)
       .FIELD(WorkItem, tile)
       .FIELD(WorkItem, live);
-  py::class_<Piece>(module, "Piece")
-      .FIELD(Piece, sequence)
-      .FIELD(Piece, first_row)
-      .FIELD(Piece, rows)
-      .FIELD(Piece, slot)
-      .def("tiles", [](const Piece& piece) { return std::pair(piece.tiles.begin, piece.tiles.end); });
-  py::class_<Seam>(module, "Seam").FIELD(Seam, piece).FIELD(Seam, first_worker).FIELD(Seam, parts);
+  py::class_<Segment>(module, "Segment")
+      .FIELD(Segment, sequence)
+      .FIELD(Segment, first_row)
+      .FIELD(Segment, rows)
+      .FIELD(Segment, slot)
+      .def("tiles", [](const Segment& segment) { return std::pair(segment.tiles.begin, segment.tiles.end); });
+  py::class_<Fixup>(module, "Fixup").FIELD(Fixup, segment).FIELD(Fixup, first_worker).FIELD(Fixup, parts);
   py::class_<Batch>(module, "Batch")
       .def(py::init())
       .FIELD(Batch, batch)
@@ -123,7 +123,7 @@ void bind_geometry(py::module_& module) {
       .FIELD(Batch, leftpad_k)
       .FIELD(Batch, cache_batch_idx)
       .FIELD(Batch, block_table)
-      .def("shares", &Batch::shares)
+      .def("ranges", &Batch::ranges)
       .def("work_items", &Batch::work_items)
       .def("sequence", [](const Batch& batch, int number) { return locate_sequence(batch.problem().geometry, number); })
       .def("key", [](const Batch& batch, const Sequence& sequence, int key) {

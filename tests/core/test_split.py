@@ -1,4 +1,4 @@
-"""The decode kernels' shares: every visible key tile exactly once, in slots that the merge finds."""
+"""The decode kernels' ranges: every visible key tile exactly once, in slots that the merge finds."""
 
 from collections import defaultdict
 from itertools import accumulate
@@ -19,7 +19,7 @@ def divide(core, lengths, workers, group=1, window=(-1, -1), least_steps=1, cut=
     batch.cu_seqlens_q, batch.cu_seqlens_k = ([0, *accumulate(side)] for side in zip(*lengths, strict=True))
     batch.rows_q, batch.rows_k = batch.cu_seqlens_q[-1], batch.cu_seqlens_k[-1]
     left, right = (OPEN if side < 0 else side for side in window)
-    return batch.shares(group, left, right, BLOCK_Q, BLOCK_K, workers, least_steps, cut)
+    return batch.ranges(group, left, right, BLOCK_Q, BLOCK_K, workers, least_steps, cut)
 
 
 def visible_tiles(lengths, group, window, decode_len_q):
@@ -42,28 +42,32 @@ def visible_tiles(lengths, group, window, decode_len_q):
     cut=st.booleans(),
     decode_len_q=st.integers(0, 3),
 )
-def test_shares_cover_every_tile_once(core, lengths, workers, group, window, least_steps, cut, decode_len_q):
-    shares = divide(core, lengths, workers, group, window, least_steps, cut, decode_len_q)
-    parts, seams = defaultdict(list), defaultdict(list)
-    for worker, (pieces, seam) in enumerate(shares):
-        for piece in pieces:
-            parts[piece.sequence.index, piece.first_row].append((worker, piece))
-        if seam:
-            seams[seam.piece.sequence.index, seam.piece.first_row].append((worker, seam.first_worker, seam.parts))
-    covered = {unit: [tile for _, piece in found for tile in range(*piece.tiles())] for unit, found in parts.items()}
+def test_ranges_cover_every_tile_once(core, lengths, workers, group, window, least_steps, cut, decode_len_q):
+    ranges = divide(core, lengths, workers, group, window, least_steps, cut, decode_len_q)
+    parts, fixups = defaultdict(list), defaultdict(list)
+    for worker, (segments, fixup) in enumerate(ranges):
+        for segment in segments:
+            parts[segment.sequence.index, segment.first_row].append((worker, segment))
+        if fixup:
+            fixups[fixup.segment.sequence.index, fixup.segment.first_row].append(
+                (worker, fixup.first_worker, fixup.parts)
+            )
+    covered = {
+        unit: [tile for _, segment in found for tile in range(*segment.tiles())] for unit, found in parts.items()
+    }
     assert covered == visible_tiles(lengths, group, window, decode_len_q)
 
     for unit, found in parts.items():
         first, count = found[0][0], len(found)
         slots = [-1] if count == 1 else [2 * first + 1, *(2 * (first + part) for part in range(1, count))]
-        assert [piece.slot for _, piece in found] == slots and (cut or count == 1)
-        assert seams[unit] == [(first + part, first, count) for part in range(1, count)]
-    assert seams.keys() == parts.keys()
+        assert [segment.slot for _, segment in found] == slots and (cut or count == 1)
+        assert fixups[unit] == [(first + part, first, count) for part in range(1, count)]
+    assert fixups.keys() == parts.keys()
 
 
 def test_one_long_request_is_spread_over_every_worker(core):
-    shares = divide(core, [(1, 5)] * 10 + [(1, 80_000)] + [(1, 5)] * 10, workers=33)
-    loads = [sum(len(range(*piece.tiles())) for piece in pieces) for pieces, _ in shares]
+    ranges = divide(core, [(1, 5)] * 10 + [(1, 80_000)] + [(1, 5)] * 10, workers=33)
+    loads = [sum(len(range(*segment.tiles())) for segment in segments) for segments, _ in ranges]
     assert max(loads) <= 1.01 * sum(loads) / len(loads)
 
 

@@ -5,7 +5,7 @@
 namespace fa {
 namespace {
 
-// A shorter share would spend more time starting and being merged than reading.
+// A shorter range would spend more time starting and being merged than reading.
 constexpr int kLeastKeys = 128;
 // Whole row tiles differ in length, so the GPU gets this many waves of shares to even out.
 constexpr int kWavesWhenWhole = 4;

@@ -20,36 +20,36 @@ union DecodeMemory {
 
   typename Stream::Memory stream;
   WarpResults<Config> results;
-  Line<kDecodeThreads> line;
+  StreamKSpace<kDecodeThreads> space;
 };
 
 template <class Config>
-FA_DEVICE void attend_piece(const Problem& problem, const Split& split, const Piece& piece,
-                            DecodeMemory<Config>& memory) {
+FA_DEVICE void attend_segment(const Problem& problem, const Split& split, const Segment& segment,
+                              DecodeMemory<Config>& memory) {
   constexpr int kBlockK = Config::kBlockK;
-  const Interval keys = keys_of(problem, piece, kBlockK);
-  typename DecodeMemory<Config>::Stream stream(problem, piece, keys, memory.stream);
+  const Interval keys = keys_of(problem, segment, kBlockK);
+  typename DecodeMemory<Config>::Stream stream(problem, segment, keys, memory.stream);
   // The merge's launch slows the set-up of this kernel, so it is let in only once the first keys are in flight.
   let_next_kernel_start();
-  const WarpRoles roles(piece.rows);
-  WarpAttention<Config> warp(problem, piece, Mask(problem.window, piece.sequence), roles.first_row);
+  const WarpRoles roles(segment.rows);
+  WarpAttention<Config> warp(problem, segment, Mask(problem.window, segment.sequence), roles.first_row);
   // Loads return in order, so the queries go between the first tile and the others.
   stream.fill();
   warp.prepare_queries();
 
 #pragma unroll 1
-  for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+  for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
     stream.advance(tile);
-    const int live = roles.first_row < piece.rows ? min_of(keys.end - tile * kBlockK, kBlockK) : 0;
+    const int live = roles.first_row < segment.rows ? min_of(keys.end - tile * kBlockK, kBlockK) : 0;
 #pragma unroll 1
     for (int row = roles.first_key; row < live; row += roles.key_warps * kStepKeys) {
       warp.step(stream.keys(stream.stage()), stream.values(stream.stage()), row, tile * kBlockK + row);
     }
   }
   __syncthreads();
-  warp.store(memory.results, piece.rows - roles.first_row);
+  warp.store(memory.results, segment.rows - roles.first_row);
   __syncthreads();
-  finish_piece(problem, split, piece, roles, memory.results);
+  finish_segment(problem, split, segment, roles, memory.results);
 }
 
 // Registers for three blocks, even where two fit, leave room for the merge kernel to start beside this one.
@@ -70,40 +70,40 @@ __global__ __launch_bounds__(kDecodeThreads,
     prefetch_likely_keys<Config>(problem, split, threadIdx.x - kWarpSize);
   }
 #endif
-  memory.line.measure(problem, split, kShape, threadIdx.x, [] { __syncthreads(); });
-  Share share(problem, split, kShape, blockIdx.x, memory.line);
-  for (Piece piece; share.next(problem, split, piece);) attend_piece(problem, split, piece, memory);
+  memory.space.measure(problem, split, kShape, threadIdx.x, [] { __syncthreads(); });
+  StreamKRange range(problem, split, kShape, blockIdx.x, memory.space);
+  for (Segment segment; range.next(problem, split, segment);) attend_segment(problem, split, segment, memory);
 }
 
 template <class Config>
 struct FewRowsMemory {
-  enum Barrier { kAmongCopiers = 1, kLineReady, kAmongMultipliers, kFirstOfRing };
+  enum Barrier { kAmongCopiers = 1, kSpaceReady, kAmongMultipliers, kFirstOfRing };
   using Ring = KeyRing<Config, kFirstOfRing>;
 
   alignas(128) char stages[Ring::kBytes];
   WarpResults<Config> results;
-  Line<kDecodeThreads> line;
+  StreamKSpace<kDecodeThreads> space;
 };
 
 template <class Config>
-FA_DEVICE void attend_piece(const Problem& problem, const Split& split, const Piece& piece,
-                            FewRowsMemory<Config>& memory, typename FewRowsMemory<Config>::Ring& ring) {
-  const int end = keys_of(problem, piece, Config::kBlockK).end;
+FA_DEVICE void attend_segment(const Problem& problem, const Split& split, const Segment& segment,
+                              FewRowsMemory<Config>& memory, typename FewRowsMemory<Config>::Ring& ring) {
+  const int end = keys_of(problem, segment, Config::kBlockK).end;
   const WarpRoles roles(kStepRows);
-  WarpAttention<Config> warp(problem, piece, Mask(problem.window, piece.sequence), 0);
+  WarpAttention<Config> warp(problem, segment, Mask(problem.window, segment.sequence), 0);
   warp.prepare_queries();
   let_next_kernel_start();
 #pragma unroll 1
-  for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+  for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
     const int key = tile * Config::kBlockK + roles.first_key;
     ring.acquire();
     if (key < end) warp.step(ring.keys(), ring.values(), roles.first_key, key);
     ring.release();
   }
   wait_at_barrier<kDecodeThreads>(memory.kAmongMultipliers);
-  warp.store(memory.results, piece.rows);
+  warp.store(memory.results, segment.rows);
   wait_at_barrier<kDecodeThreads>(memory.kAmongMultipliers);
-  finish_piece(problem, split, piece, roles, memory.results);
+  finish_segment(problem, split, segment, roles, memory.results);
 }
 
 // The bound is for the registers, as above: it counts a third share of threads, which is never launched.
@@ -118,17 +118,17 @@ __global__ __launch_bounds__(kRegisterShares<Config>* kDecodeThreads,
   auto& memory = *reinterpret_cast<Memory*>(decode_memory);
   const bool copies = warp_index() >= kDecodeWarps;
   if (copies) {
-    memory.line.measure(problem, split, kShape, threadIdx.x - kDecodeThreads,
-                        [] { wait_at_barrier<kDecodeThreads>(Memory::kAmongCopiers); });
-    arrive_at_barrier<2 * kDecodeThreads>(Memory::kLineReady);
+    memory.space.measure(problem, split, kShape, threadIdx.x - kDecodeThreads,
+                         [] { wait_at_barrier<kDecodeThreads>(Memory::kAmongCopiers); });
+    arrive_at_barrier<2 * kDecodeThreads>(Memory::kSpaceReady);
   } else {
     prefetch_likely_keys<Config>(problem, split, threadIdx.x);
-    wait_at_barrier<2 * kDecodeThreads>(Memory::kLineReady);
+    wait_at_barrier<2 * kDecodeThreads>(Memory::kSpaceReady);
   }
-  Share share(problem, split, kShape, blockIdx.x, memory.line);
+  StreamKRange range(problem, split, kShape, blockIdx.x, memory.space);
   typename Memory::Ring ring(shared_address(memory.stages));
-  if (copies) return ring.fill(problem, split, share, let_next_kernel_start);
-  for (Piece piece; share.next(problem, split, piece);) attend_piece(problem, split, piece, memory, ring);
+  if (copies) return ring.fill(problem, split, range, let_next_kernel_start);
+  for (Segment segment; range.next(problem, split, segment);) attend_segment(problem, split, segment, memory, ring);
 }
 
 template <class Config>

@@ -6,10 +6,10 @@
 
 namespace fa::nvidia {
 
-// The keys that some row of a piece sees, up to the end of its last tile.
-FA_DEVICE Interval keys_of(const Problem& problem, const Piece& piece, int block_k) {
-  const Interval seen = Mask(problem.window, piece.sequence).keys_of_any(piece.query(0), piece.queries());
-  return {seen.begin, min_of(seen.end, piece.tiles.end * block_k)};
+// The keys that some row of a segment sees, up to the end of its last tile.
+FA_DEVICE Interval keys_of(const Problem& problem, const Segment& segment, int block_k) {
+  const Interval seen = Mask(problem.window, segment.sequence).keys_of_any(segment.query(0), segment.queries());
+  return {seen.begin, min_of(seen.end, segment.tiles.end * block_k)};
 }
 
 // The row is -1 for a key outside `keys`. The page number is not yet bounded, so that nothing here waits for it.
@@ -58,7 +58,7 @@ FA_DEVICE void prefetch_likely_keys(const Problem& problem, const Split& split, 
   const Interval keys = Mask(problem.window, sequence).keys_of_any(0, sequence.len_q);
   const Interval tiles = keys.tiles(Config::kBlockK);
   const int64_t steps = tiles.size() + kRestartSteps;
-  const int64_t tile = tiles.begin + worker * split.share_steps(geometry.batch * steps) - number * steps;
+  const int64_t tile = tiles.begin + worker * split.range_steps(geometry.batch * steps) - number * steps;
   if (tile < tiles.begin || tile >= tiles.end) return;
   if (thread < split.group.value) {
     prefetch_row<2 * Config::kHeadDim>(problem.q, {sequence.batch_q, sequence.begin_q},

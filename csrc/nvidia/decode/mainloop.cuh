@@ -1,7 +1,7 @@
 // The four warps that multiply in a decode block.
 //
-// As many warps as a piece's rows need take 16 each, and the others repeat those rows on other keys of each tile; their
-// sums meet in shared memory when the piece ends.
+// As many warps as a segment's rows need take 16 each, and the others repeat those rows on other keys of each tile;
+// their sums meet in shared memory when the segment ends.
 #pragma once
 
 #include "core/variant/score.h"
@@ -35,17 +35,17 @@ struct WarpResults {
 template <class Config>
 class WarpAttention {
  public:
-  // Rows past the piece's last repeat it.
-  FA_DEVICE WarpAttention(const Problem& problem, const Piece& piece, const Mask& mask, int first_row)
-      : unmasked_(mask.keys_of_all(piece.query(0), piece.queries())), has_alibi_(problem.alibi_slopes.data) {
+  // Rows past the segment's last repeat it.
+  FA_DEVICE WarpAttention(const Problem& problem, const Segment& segment, const Mask& mask, int first_row)
+      : unmasked_(mask.keys_of_all(segment.query(0), segment.queries())), has_alibi_(problem.alibi_slopes.data) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int index = min_of<int>(first_row + 8 * half + threadIdx.x % kWarpSize / 4, piece.rows - 1);
+      const int index = min_of<int>(first_row + 8 * half + threadIdx.x % kWarpSize / 4, segment.rows - 1);
       Row& row = rows_[half];
-      row.transform = ScoreTransform(problem, piece.sequence.index, piece.head(index));
-      products_.load_query(half, piece.row_in<const uint16_t>(problem.q, index), problem.head_dim);
-      row.keys = mask.keys_of(piece.query(index));
-      row.diagonal = piece.query(index) + mask.diagonal();
+      row.transform = ScoreTransform(problem, segment.sequence.index, segment.head(index));
+      products_.load_query(half, segment.row_in<const uint16_t>(problem.q, index), problem.head_dim);
+      row.keys = mask.keys_of(segment.query(index));
+      row.diagonal = segment.query(index) + mask.diagonal();
     }
   }
 
@@ -137,12 +137,12 @@ class WarpAttention {
 
 // Joins the warps that shared each row, and ends it. kLanes threads take a row.
 template <class Config>
-FA_DEVICE void finish_piece(const Problem& problem, const Split& split, const Piece& piece, const WarpRoles& roles,
-                            const WarpResults<Config>& results) {
+FA_DEVICE void finish_segment(const Problem& problem, const Split& split, const Segment& segment,
+                              const WarpRoles& roles, const WarpResults<Config>& results) {
   constexpr int kLanes = Config::kBlockQ == kStepRows ? 16 : 8;
   const int lane = threadIdx.x % kLanes, rows_apart = roles.row_warps * kStepRows;
 #pragma unroll 1
-  for (int row = threadIdx.x / kLanes; row < piece.rows; row += kDecodeThreads / kLanes) {
+  for (int row = threadIdx.x / kLanes; row < segment.rows; row += kDecodeThreads / kLanes) {
     PartStatistics parts[kDecodeWarps];
     float top = -kInfinity, sum = 0.f, weights[kDecodeWarps];
 #pragma unroll
@@ -156,7 +156,7 @@ FA_DEVICE void finish_piece(const Problem& problem, const Split& split, const Pi
       sum += shrink * parts[i].sum;
       weights[i] = shrink * DecodeProducts<Config>::kValueFactor;
     }
-    const RowTarget target = finish_row(problem, split, piece, row, top, sum, lane == 0);
+    const RowTarget target = finish_row(problem, split, segment, row, top, sum, lane == 0);
     Float4 totals[Config::kHeadDimV / (4 * kLanes)] = {};
 #pragma unroll
     for (int i = 0; i < kDecodeWarps; ++i) {

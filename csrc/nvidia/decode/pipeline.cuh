@@ -1,7 +1,7 @@
 // A ring of key and value tiles between four warps that copy and the four that multiply.
 //
-// The copying warps walk the block's share by themselves, so they run on into the next piece while the others end one.
-// Each copies 16 keys of a tile. In a run of 8 lanes, each lane finds one row of K or V, and all of them copy it.
+// The copying warps walk the block's share by themselves, so they run on into the next segment while the others end
+// one. Each copies 16 keys of a tile. In a run of 8 lanes, each lane finds one row of K or V, and all of them copy it.
 #pragma once
 
 #include "nvidia/decode/load.cuh"
@@ -38,21 +38,21 @@ class KeyRing {
 
   // All that the copying warps do. `started` runs once the first tiles are in flight.
   template <class Started>
-  FA_DEVICE void fill(const Problem& problem, const Split& split, Share share, Started started) {
+  FA_DEVICE void fill(const Problem& problem, const Split& split, StreamKRange range, Started started) {
     const Strided& cache = threadIdx.x & 4 ? problem.v : problem.k;
     const char* origin =
         static_cast<const char*>(cache.data) + cache.offset(0, 0, split.heads_k.remainder(blockIdx.x)) * kElementBytes;
     const int64_t batch_bytes = cache.batch_stride * kElementBytes, row_bytes = cache.row_stride * kElementBytes;
     int64_t requested = 0;
-    for (Piece piece; share.next(problem, split, piece);) {
-      const Interval keys = keys_of(problem, piece, kBlockK);
+    for (Segment segment; range.next(problem, split, segment);) {
+      const Interval keys = keys_of(problem, segment, kBlockK);
       const auto look_up = [&](int tile) {
-        return stated_place(problem.geometry, piece.sequence, keys, tile * kBlockK + tile_row(threadIdx.x % 4));
+        return stated_place(problem.geometry, segment.sequence, keys, tile * kBlockK + tile_row(threadIdx.x % 4));
       };
       // Loads return in order, so a page number comes only after the copies before it: it needs two turns.
-      KeyPlace next = look_up(piece.tiles.begin), after_next = look_up(piece.tiles.begin + 1);
+      KeyPlace next = look_up(segment.tiles.begin), after_next = look_up(segment.tiles.begin + 1);
 #pragma unroll 1
-      for (int tile = piece.tiles.begin; tile < piece.tiles.end; ++tile) {
+      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
         const KeyPlace place = bounded_place(problem.geometry, next);
         const char* own = place.row < 0 ? nullptr : origin + place.batch * batch_bytes + place.row * row_bytes;
         const char* rows[8];

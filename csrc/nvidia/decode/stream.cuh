@@ -1,4 +1,4 @@
-// Streams one piece's keys and values through a ring of shared-memory stages, whatever the cache's layout.
+// Streams one segment's keys and values through a ring of shared-memory stages, whatever the cache's layout.
 //
 // A tile takes three turns of the main loop before it is in flight: one thread for each key reads its page number, then
 // turns that into row addresses in shared memory, and then the whole block copies from those addresses. So no thread
@@ -29,10 +29,10 @@ class KeyStream {
   };
 
   // Starts the first tile. Its barrier comes before any write to the stages.
-  FA_DEVICE KeyStream(const Problem& problem, const Piece& piece, Interval keys, Memory& memory)
-      : problem_(problem), piece_(piece), keys_(keys), memory_(memory), base_(shared_address(memory.stages)) {
+  FA_DEVICE KeyStream(const Problem& problem, const Segment& segment, Interval keys, Memory& memory)
+      : problem_(problem), segment_(segment), keys_(keys), memory_(memory), base_(shared_address(memory.stages)) {
     constexpr int kFirstKeys = (kStages - 1) * kBlockK, kKeysEach = ceil_div(kFirstKeys, kThreads);
-    const int first = piece.tiles.begin * kBlockK + threadIdx.x;
+    const int first = segment.tiles.begin * kBlockK + threadIdx.x;
     KeyPlace places[kKeysEach];
 #pragma unroll
     for (int i = 0; i < kKeysEach; ++i) places[i] = look_up(first + i * kThreads);
@@ -41,19 +41,19 @@ class KeyStream {
       if (const int key = threadIdx.x + i * kThreads; key < kFirstKeys) publish(key, places[i]);
     }
     __syncthreads();
-    start_copy(0, piece.tiles.begin);
+    start_copy(0, segment.tiles.begin);
   }
 
   // Starts the other tiles that the ring has room for. Comes before advance().
   FA_DEVICE void fill() {
-    const int first = piece_.tiles.begin * kBlockK + threadIdx.x;
+    const int first = segment_.tiles.begin * kBlockK + threadIdx.x;
     KeyPlace last{};
     if (threadIdx.x < kBlockK) {
       last = look_up(first + (kStages - 1) * kBlockK);
       upcoming_ = look_up(first + kStages * kBlockK);
     }
 #pragma unroll 1
-    for (int stage = 1; stage < kStages - 1; ++stage) start_copy(stage, piece_.tiles.begin + stage);
+    for (int stage = 1; stage < kStages - 1; ++stage) start_copy(stage, segment_.tiles.begin + stage);
     if (threadIdx.x < kBlockK) publish((kStages - 1) * kBlockK + threadIdx.x, last);
   }
 
@@ -74,12 +74,13 @@ class KeyStream {
   FA_DEVICE int stage() const { return stage_; }
 
  private:
-  FA_DEVICE KeyPlace look_up(int key) const { return stated_place(problem_.geometry, piece_.sequence, keys_, key); }
+  FA_DEVICE KeyPlace look_up(int key) const { return stated_place(problem_.geometry, segment_.sequence, keys_, key); }
 
   FA_DEVICE void publish(int entry, KeyPlace stated) const {
     const KeyPlace place = bounded_place(problem_.geometry, stated);
     const auto address = [&](const Strided& cache) {
-      return static_cast<const char*>(cache.data) + cache.offset(place.batch, place.row, piece_.head_k) * kElementBytes;
+      return static_cast<const char*>(cache.data) +
+             cache.offset(place.batch, place.row, segment_.head_k) * kElementBytes;
     };
     memory_.rows[entry] = place.row < 0 ? RowAddresses{} : RowAddresses{address(problem_.k), address(problem_.v)};
   }
@@ -87,7 +88,7 @@ class KeyStream {
   FA_DEVICE void start_copy(int stage, int tile) const {
     constexpr int kRowsAtOnce = kThreads / Tile::kRun, kRowsEach = kBlockK / kRowsAtOnce;
     static_assert(kBlockK % kRowsAtOnce == 0);
-    if (tile < piece_.tiles.end) {
+    if (tile < segment_.tiles.end) {
       const int row = threadIdx.x / Tile::kRun, chunk = threadIdx.x % Tile::kRun;
       RowAddresses sources[kRowsEach];
 #pragma unroll
@@ -105,7 +106,7 @@ class KeyStream {
   }
 
   const Problem& problem_;
-  const Piece& piece_;
+  const Segment& segment_;
   const Interval keys_;
   Memory& memory_;
   const uint32_t base_;

@@ -3,7 +3,7 @@
 //
 // A block's four waves hold the same 32 packed rows, and each takes every fourth step of 32 keys. A wave loads its own
 // keys and values a step ahead, and passes them through a patch of LDS that is its alone, so the loop has no barrier.
-// The waves add up their results at the end of a piece.
+// The waves add up their results at the end of a segment.
 #pragma once
 
 #include "amd/cdna/forward/load.hpp"
@@ -47,29 +47,29 @@ class DecodeWave {
  public:
   static constexpr int kBlockBytes = kDecodeWaves * kPatchBytes;
 
-  FA_DEVICE DecodeWave(const Problem& problem, const Piece& piece)
+  FA_DEVICE DecodeWave(const Problem& problem, const Segment& segment)
       : problem_(problem),
-        piece_(piece),
+        segment_(segment),
 
-        row_(min_of<int>(lane_column(), piece.rows - 1)),
-        mask_(problem.window, piece.sequence),
-        rules_(problem, mask_, piece.sequence.index, piece.head(row_), piece.query(row_),
-               mask_.keys_of_all(piece.query(0), piece.queries())),
+        row_(min_of<int>(lane_column(), segment.rows - 1)),
+        mask_(problem.window, segment.sequence),
+        rules_(problem, mask_, segment.sequence.index, segment.head(row_), segment.query(row_),
+               mask_.keys_of_all(segment.query(0), segment.queries())),
         softmax_(rules_.pending_scale()) {}
 
   FA_DEVICE void attend(auto widener, const ck_tile::mdiv& page_size, LdsBytes lds) {
-    Interval keys = mask_.keys_of_any(piece_.query(0), piece_.queries());
-    keys.end = min_of(keys.end, piece_.tiles.end * Config::kBlockK);
-    const KeyWalk walk{keys, piece_.tiles.begin * Config::kBlockK + wave_index() * kStepKeys, Config::kBlockK};
-    if (piece_.tiles.empty() || walk.first >= keys.end) return;
+    Interval keys = mask_.keys_of_any(segment_.query(0), segment_.queries());
+    keys.end = min_of(keys.end, segment_.tiles.end * Config::kBlockK);
+    const KeyWalk walk{keys, segment_.tiles.begin * Config::kBlockK + wave_index() * kStepKeys, Config::kBlockK};
+    if (segment_.tiles.empty() || walk.first >= keys.end) return;
 
     const LdsBytes patch = lds + wave_index() * kPatchBytes;
     Fragment q[kKeyFragments];
     request_queries(q);
-    KeyCursor cursor(problem_, page_size, piece_.sequence, walk);
+    KeyCursor cursor(problem_, page_size, segment_.sequence, walk);
     KeyPlace place = cursor.next();
-    KeyFeed key_feed({{place}, problem_.k, piece_.head_k, problem_.head_dim});
-    ValueFeed value_feed({{place}, problem_.v, piece_.head_k, problem_.head_dim_v});
+    KeyFeed key_feed({{place}, problem_.k, segment_.head_k, problem_.head_dim});
+    ValueFeed value_feed({{place}, problem_.v, segment_.head_k, problem_.head_dim_v});
     key_feed.start(patch);
     value_feed.start(patch);
     settle_queries(q);
@@ -113,8 +113,9 @@ class DecodeWave {
       sum += shares[other] * states[other].y;
     });
 
-    const bool live = lane_column() < static_cast<uint32_t>(piece_.rows);
-    const RowTarget target = finish_row(problem_, split, piece_, row_, offset, sum, live && thread_index() < kMfmaRows);
+    const bool live = lane_column() < static_cast<uint32_t>(segment_.rows);
+    const RowTarget target =
+        finish_row(problem_, split, segment_, row_, offset, sum, live && thread_index() < kMfmaRows);
     unrolled<kOutTiles>([&](int tile) FA_LAMBDA {
       lds_barrier();
       unrolled<4>([&](int run) FA_LAMBDA {
@@ -138,7 +139,7 @@ class DecodeWave {
   }
 
   FA_DEVICE void request_queries(Fragment (&q)[kKeyFragments]) const {
-    const Fragment* row = reinterpret_cast<const Fragment*>(piece_.row_in<uint16_t>(problem_.q, row_));
+    const Fragment* row = reinterpret_cast<const Fragment*>(segment_.row_in<uint16_t>(problem_.q, row_));
     unrolled<kKeyFragments>([&](int index) FA_LAMBDA { q[index] = row[in_head(index) ? 2 * index + lane_half() : 0]; });
     pin_order();
   }
@@ -168,9 +169,9 @@ class DecodeWave {
   }
 
   const Problem& problem_;
-  const Piece& piece_;
+  const Segment& segment_;
 
-  int row_;  // rows past the piece repeat its last
+  int row_;  // rows past the segment repeat its last
   Mask mask_;
   ScoreRules<true> rules_;
   OnlineSoftmax<kDType> softmax_;
@@ -187,15 +188,15 @@ template <class Config>
 __global__ __launch_bounds__(kDecodeThreads, Config::kResidentBlocks) void decode_kernel(DecodeCall) {
   const auto& [problem, split, page_size] = first_parameter<DecodeCall>();
   __shared__ __attribute__((aligned(256))) int64_t lds[DecodeWave<Config>::kBlockBytes / sizeof(int64_t)];
-  static_assert(sizeof(Line<kDecodeThreads>) <= sizeof(lds));
-  auto& line = reinterpret_cast<Line<kDecodeThreads>&>(lds);
+  static_assert(sizeof(StreamKSpace<kDecodeThreads>) <= sizeof(lds));
+  auto& space = reinterpret_cast<StreamKSpace<kDecodeThreads>&>(lds);
   constexpr TileShape kShape{Config::kBlockQ, Config::kBlockK};
 
-  line.measure(problem, split, kShape, thread_index(), []() FA_LAMBDA { lds_barrier(); });
-  Share share(problem, split, kShape, __builtin_amdgcn_workgroup_id_x(), line);
+  space.measure(problem, split, kShape, thread_index(), []() FA_LAMBDA { lds_barrier(); });
+  StreamKRange range(problem, split, kShape, __builtin_amdgcn_workgroup_id_x(), space);
   lds_barrier();
-  for (Piece piece; share.next(problem, split, piece);) {
-    DecodeWave<Config> wave(problem, piece);
+  for (Segment segment; range.next(problem, split, segment);) {
+    DecodeWave<Config> wave(problem, segment);
     with_widener<Config>(problem.kv_dtype,
                          [&](auto widener) FA_LAMBDA { wave.attend(widener, page_size, (LdsBytes)lds); });
     wave.finish(split, (LdsBytes)lds);
