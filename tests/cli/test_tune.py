@@ -12,8 +12,8 @@ from flash_attn._bench.race import Result
 from flash_attn._bench.tuner import lengths_served, winner
 from flash_attn._cli import main, tune
 from flash_attn._kernels import tuning
+from flash_attn._kernels.manifest import all_instances
 from flash_attn._kernels.tuning import LONGEST, Choice, Tuning
-from tools.build_support.manifest import all_instances
 
 VERSION_1 = Path(__file__).with_name("tuning_version_1.json")
 EXAMPLE = {"gfx942": Tuning("an example", (Choice("gfx942_backward_dq_bf16_d128", True, 513, 2048),))}

@@ -5,11 +5,11 @@ import itertools
 import pytest
 
 from flash_attn import explain
+from flash_attn._kernels.manifest import DTYPES as GPU_DTYPES
+from flash_attn._kernels.manifest import all_instances
 from tests.support import backends
 from tests.support.case import DTYPES, Case
 from tests.support.checks import PASSES, check
-from tools.build_support.manifest import DTYPES as GPU_DTYPES
-from tools.build_support.manifest import all_instances
 
 RARE_FEATURES = {"softcap": 3.0, "alibi": "batch", "dropout": 0.17}
 

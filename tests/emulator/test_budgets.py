@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from flash_attn._kernels.manifest import all_instances
 from tests.emulator.witnessed import layout_instructions, witnessed
-from tools.build_support.manifest import all_instances
 from tools.build_support.targets import Targets, choose_instances
 from tools.emulator.amd import api, assembly, main_loop, workloads
 

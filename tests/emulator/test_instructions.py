@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tools.build_support.manifest import AMD_ARCHS
+from flash_attn._kernels.manifest import AMD_ARCHS
 
 FLOAT8 = {
     "gfx942": (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),

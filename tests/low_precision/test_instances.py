@@ -4,12 +4,12 @@ import itertools
 
 import pytest
 
+from flash_attn._kernels.manifest import all_instances
 from tests.conformance.test_instances import aimed, shapes
 from tests.low_precision.lattice import check_exact
 from tests.low_precision.schemes import SCHEMES, check_noisy
 from tests.support import backends
 from tests.support.case import Case
-from tools.build_support.manifest import all_instances
 
 OUTPUT_DTYPES = ("bf16", "fp16", "fp32")
 

@@ -4,10 +4,10 @@ import zipfile
 
 import pytest
 
+from flash_attn._kernels.manifest import Instance
 from tools.build_support import composable_kernel, targets, toolkits
 from tools.build_support.builder import Build
 from tools.build_support.common import BuildError
-from tools.build_support.manifest import Instance
 from tools.build_support.targets import Targets, choose_instances, choose_targets
 from tools.build_support.wheels import PinnedWheel
 

@@ -1,6 +1,7 @@
 """Builds a miniature project with the real build code, in a folder whose name a shell would trip over."""
 
 import os
+import pickle
 import re
 import shutil
 import subprocess
@@ -8,9 +9,9 @@ import sys
 
 import pytest
 
+from flash_attn._kernels.manifest import Instance
 from tools.build_support import composable_kernel, hip_toolchain
 from tools.build_support.common import ROOT
-from tools.build_support.manifest import Instance
 from tools.build_support.wheel_check import missing_instances, unstable_symbols
 
 LAUNCHER = """\
@@ -26,6 +27,7 @@ template <class Config> void launch_forward() { kernel<Config><<<1, 1>>>(nullptr
 FILES = {
     "csrc/core/value.h": "constexpr int kValue = 1;\n"
     "namespace fa { enum class DType { kBf16 }; enum class Scheme { kExact }; }\n",
+    "csrc/core/variant/features.h": "namespace fa { using Features = unsigned; }\n",
     "csrc/host/registry.h": "#define FA_REGISTER_KERNEL(name, launcher) void (*name)() = launcher;\n",
     "csrc/host/plain.cpp": "int plain() { return 0; }\n",
     "csrc/cpu/reader.cpp": '#include "core/value.h"\nint reader() { return kValue; }\n',
@@ -39,10 +41,11 @@ NO_NVCC = pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 @pytest.fixture
 def project(tmp_path):
     root = tmp_path / "it's a; folder"
-    shutil.copytree(ROOT / "tools/build_support", root / "tools/build_support")
+    for package in ("tools/build_support", "flash_attn/_kernels"):
+        shutil.copytree(ROOT / package, root / package)
     shutil.copytree(ROOT / "third_party", root / "third_party", ignore=shutil.ignore_patterns("include"))
     shutil.copy(ROOT / "tools/__init__.py", root / "tools")
-    for module in (root / "tools/build_support/manifest").glob("*.py"):
+    for module in (root / "flash_attn/_kernels/manifest").glob("*.py"):
         if module.stem not in ("__init__", "instance"):
             module.unlink()
     for name, text in FILES.items():
@@ -58,8 +61,8 @@ def test_only_what_changed_is_compiled(project, arch, family):
     small, large = (
         Instance(arch, family, "forward", "bf16", size, 64, 64, options={"num_warps": 4}) for size in (32, 64)
     )
-    (project / "tools/build_support/manifest/tiny.py").write_text(
-        f"from .instance import Instance\ndef instances(): return {[small, large]!r}\n"
+    (project / "flash_attn/_kernels/manifest/tiny.py").write_text(
+        f"import pickle\ndef instances(): return pickle.loads({pickle.dumps([small, large])!r})\n"
     )
     settings = {"GPU_ARCHS": arch, "CCACHE_DISABLE": "1"}
     if family == "cdna":

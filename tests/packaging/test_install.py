@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
+from flash_attn._kernels.manifest import AMD_ARCHS
 from tools.build_support import hip_toolchain
 from tools.build_support.common import ROOT
-from tools.build_support.manifest import AMD_ARCHS
 
 PROBE = """
 import importlib.metadata, pathlib, sys, torch

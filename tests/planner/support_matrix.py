@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from flash_attn import explain
-from tools.build_support.manifest import all_instances
+from flash_attn._kernels.manifest import all_instances
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 COMMAND = "python -m tests.planner.support_matrix"

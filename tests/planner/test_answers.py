@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from flash_attn import explain
+from flash_attn._kernels.manifest import ARCHS, all_instances
 from tests.planner import support_matrix
-from tools.build_support.manifest import ARCHS, all_instances
 
 INSTANCES = {instance.name: instance for instance in all_instances()}
 

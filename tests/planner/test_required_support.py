@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from flash_attn import explain
+from flash_attn._kernels.manifest import ARCHS
 from tests.conformance.test_instances import aimed, kernels_of, reaches, shapes
 from tests.low_precision import test_instances as quantised
 from tests.low_precision.schemes import SCHEMES
 from tests.support.backends import Backend
 from tests.support.case import FP8_DTYPES
-from tools.build_support.manifest import ARCHS
 
 HALVES = (torch.float16, torch.bfloat16)
 REQUIRED_DTYPES = {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flash_attn import explain
-from tools.build_support.manifest import ARCHS
+from flash_attn._kernels.manifest import ARCHS
 
 CACHE = {"batch": 8, "seqlen_k": 8192, "heads": 32, "heads_k": 8}
 

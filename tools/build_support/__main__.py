@@ -5,10 +5,11 @@ import os
 import sys
 from pathlib import Path
 
+from flash_attn._kernels.manifest import all_instances
+
 from . import ninja_file
 from .builder import Build
 from .common import ROOT, BuildError
-from .manifest import all_instances
 from .resources import parse_resources
 from .targets import choose_instances, choose_targets
 from .torch_setup import query_torch

@@ -7,9 +7,12 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import generate, ninja_file, toolkits
+from flash_attn._kernels.generate import instance_source, kernel_table
+from flash_attn._kernels.manifest import all_instances
+
+from . import ninja_file, toolkits
 from .common import ROOT, BuildError, locked, write_if_changed
-from .manifest import all_instances
+from .hipify import hipify_portable
 from .ninja_file import LIBRARY
 from .targets import choose_instances, choose_targets
 from .torch_setup import query_torch
@@ -38,7 +41,7 @@ class Build:
         """Builds the library, and copies it with its description into `package` if one is given."""
         with locked(self.folder):
             if self.targets.vendor == "hip":
-                generate.hipify_portable(self.folder / ninja_file.HIPIFIED / "portable")
+                hipify_portable(self.folder / ninja_file.HIPIFIED / "portable")
             self._run_ninja([Path(LIBRARY)])
             write_if_changed(self.folder / BUILD_INFO, json.dumps(self._description(), indent=2) + "\n")
             for name in (LIBRARY, BUILD_INFO) if package else ():
@@ -56,9 +59,9 @@ class Build:
     def _run_ninja(self, outputs: Sequence[Path]) -> None:
         for name, target in ninja_file.links(self.torch, self.toolkit).items():
             self._link(self.folder / name, target)
-        write_if_changed(self.folder / ninja_file.GENERATED / "kernel_table.inc", generate.kernel_table(self.manifest))
+        write_if_changed(self.folder / ninja_file.GENERATED / "kernel_table.inc", kernel_table(self.manifest))
         for instance in self.instances:
-            write_if_changed(self.folder / ninja_file.source_path(instance), generate.instance_source(instance))
+            write_if_changed(self.folder / ninja_file.source_path(instance), instance_source(instance))
         write_if_changed(self.folder / "build.ninja", self.graph)
         if subprocess.run([self.ninja, f"-j{self.jobs}", *outputs], cwd=self.folder).returncode:
             raise BuildError("the build failed; the compiler's message is above")

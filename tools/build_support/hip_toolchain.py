@@ -9,8 +9,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from flash_attn._kernels.manifest import AMD_ARCHS
+
 from .common import BuildError, cache_dir, locked, note
-from .manifest import AMD_ARCHS
 from .wheels import PinnedWheel
 
 LLVM_VERSION = 22

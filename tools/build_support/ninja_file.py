@@ -12,8 +12,9 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from flash_attn._kernels.manifest import Instance
+
 from .common import CSRC
-from .manifest import Instance
 from .targets import Targets
 from .toolkits import Toolkit, find_host_compiler
 from .torch_setup import STABLE_ABI_TARGET, TorchSetup

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from flash_attn._kernels.manifest import AMD_ARCHS, ARCHS, Instance
+
 from .common import BuildError, note, switched_on
-from .manifest import AMD_ARCHS, ARCHS, Instance
 
 # These cards run the sm86 kernels: sm89 as they are, the others through the embedded PTX.
 SM86_ALIASES = ("sm87", "sm88", "sm89", "sm100", "sm101", "sm103", "sm110", "sm120", "sm121")

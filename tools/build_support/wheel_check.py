@@ -11,8 +11,9 @@ import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from flash_attn._kernels.manifest import Instance, all_instances
+
 from .builder import BUILD_INFO
-from .manifest import Instance, all_instances
 from .ninja_file import LIBRARY
 
 REQUIRED_FILES = (f"flash_attn/{LIBRARY}", f"flash_attn/{BUILD_INFO}", "flash_attn/py.typed", "flash_attn_2_cuda.py")

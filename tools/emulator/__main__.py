@@ -7,8 +7,8 @@ import argparse
 import os
 import sys
 
+from flash_attn._kernels.manifest import AMD_ARCHS, ARCHS
 from tools.build_support.common import BuildError
-from tools.build_support.manifest import AMD_ARCHS, ARCHS
 from tools.emulator.amd import build as amd
 from tools.emulator.ptx import build as nvidia
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "core/variant/features.h"
 #include "host/registry.h"
 
 namespace fa {
@@ -18,9 +19,10 @@ struct KernelInfo {
   Role role;
   Scheme scheme;
   DType dtype, kv_dtype;  // in a quantized role, both are the encoding that the card multiplies
+  Features features;
   int head_dim, head_dim_v;
   int block_q, block_k;
-  bool general, paged, deterministic, writes_dq, finds_delta, wide_dq, on_request;
+  bool deterministic, writes_dq, finds_delta, wide_dq, on_request;
   // For decode kernels: the blocks that fit on a multiprocessor, and as many as it needs to keep up with memory.
   int resident_blocks, saturating_blocks;
   Launcher launcher = {};

@@ -35,9 +35,10 @@ bool reads(const KernelInfo& kernel, DType kv_dtype) {
 // A quantized kernel reads packs, which can be made from any dtype and from pages.
 bool serves(const KernelInfo& kernel, const Problem& problem) {
   const bool takes_inputs = kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype) &&
-                            (kernel.paged || !problem.geometry.block_table);
+                            (has_any(kernel.features, kPages) || !problem.geometry.block_table);
+  const Features needed = problem.needs_general_kernel() ? kSoftCap | kAlibi | kDropout | kAnyScale : 0;
   return (takes_inputs || kernel.scheme != Scheme::kExact) && kernel.head_dim >= problem.head_dim &&
-         kernel.head_dim_v >= problem.head_dim_v && (kernel.general || !problem.needs_general_kernel());
+         kernel.head_dim_v >= problem.head_dim_v && has_all(kernel.features, needed);
 }
 
 // In arbitrary units. A taller tile wastes more rows, but shares out the fixed costs of each step and of each tile.
@@ -67,7 +68,7 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
   const auto tuned = [&](const KernelInfo& kernel) { return wanted.tuned && preferred(kernel, problem); };
   const auto cost = [&](const KernelInfo& kernel) {
     const auto misfit = std::pair(kernel.block_q < rows, rows > 0 ? std::abs(kernel.block_q - rows) : 0);
-    return std::tuple(!requested(kernel), kernel.head_dim + kernel.head_dim_v, kernel.general, kernel.paged,
+    return std::tuple(!requested(kernel), kernel.head_dim + kernel.head_dim_v, __builtin_popcount(kernel.features),
                       !tuned(kernel), forward ? forward_time(kernel, problem) : 0, misfit);
   };
   const KernelInfo* best = nullptr;

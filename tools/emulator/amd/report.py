@@ -9,8 +9,8 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING
 
+from flash_attn._kernels.manifest import AMD_ARCHS, all_instances
 from tools.build_support.common import BuildError
-from tools.build_support.manifest import AMD_ARCHS, all_instances
 from tools.build_support.targets import Targets, choose_instances
 
 from .build import emulated_environment

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from tools.build_support.manifest import Instance
+from flash_attn._kernels.manifest import Instance
 
 from . import api, assembly, stock
 from .main_loop import Workload

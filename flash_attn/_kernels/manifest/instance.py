@@ -1,5 +1,6 @@
 """The record that describes one compiled kernel."""
 
+import enum
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,23 @@ FP8_DTYPES = ("e4m3", "e4m3fnuz")
 SCHEMES = ("fp8", "sage", "sage_mxfp4")
 
 
+class Feature(enum.Flag):
+    """What an instance can do beyond plain attention. In csrc/core/variant/features.h, SOFT_CAP is kSoftCap."""
+
+    SOFT_CAP = enum.auto()
+    ALIBI = enum.auto()
+    DROPOUT = enum.auto()
+    ANY_SCALE = enum.auto()  # A scale that is not positive.
+    PAGES = enum.auto()
+
+    def names(self) -> list[str]:
+        return [name.lower() for name, feature in Feature.__members__.items() if feature in self]
+
+
+PLAIN = Feature(0)
+GENERAL = Feature.SOFT_CAP | Feature.ALIBI | Feature.DROPOUT | Feature.ANY_SCALE
+
+
 @dataclass(frozen=True)
 class Instance:
     """One instantiation of `fa::<family>::launch_<role>`, compiled for one architecture."""
@@ -29,8 +47,7 @@ class Instance:
     block_k: int
     head_dim_v: int = 0  # Defaults to head_dim.
     kv_dtype: str = ""  # Defaults to dtype.
-    general: bool = False  # Carries the rare score features.
-    paged: bool = False
+    features: Feature = PLAIN
     deterministic: bool = False
     writes_dq: bool = False  # A backward that needs no dQ accumulator.
     finds_delta: bool = False  # A backward that needs no pass before it.
@@ -63,6 +80,14 @@ class Instance:
         return replace(self, tag=tag, on_request=True)
 
     @property
+    def general(self) -> bool:
+        return GENERAL in self.features
+
+    @property
+    def paged(self) -> bool:
+        return Feature.PAGES in self.features
+
+    @property
     def quantized(self) -> bool:
         return self.role in QUANTIZED_ROLES
 
@@ -74,13 +99,19 @@ class Instance:
 
     @property
     def name(self) -> str:
-        """A C identifier, such as `sm90_backward_fp16_d192v128_general`."""
+        """A C identifier, such as `sm90_backward_fp16_d192v128_general` or `sm90_forward_bf16_d128_softcap_paged`."""
         # Tuning files store names, so the spelling of a role in them is fixed.
         parts = [self.arch, self.role.replace("quantized", "quantised"), self.dtype]
         if self.kv_dtype != self.dtype:
             parts.append(self.kv_dtype)
         parts.append(f"d{self.head_dim}" + (f"v{self.head_dim_v}" if self.head_dim_v != self.head_dim else ""))
-        parts += [flag for flag in ("general", "paged") if getattr(self, flag)]
+        spelled = self.features & ~Feature.PAGES
+        if self.general:
+            parts.append("general")
+            spelled &= ~GENERAL
+        parts += [name.replace("_", "") for name in spelled.names()]
+        if self.paged:
+            parts.append("paged")
         if self.tag:
             parts.append(self.tag)
         return "_".join(parts)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from .instance import DTYPES, Instance
+from .instance import DTYPES, GENERAL, PLAIN, Feature, Instance
 
 SHARED_LIMITS = {"sm80": 163 * 1024, "sm86": 99 * 1024}
 
@@ -77,10 +77,11 @@ DQ = (
 )
 
 
-def instance_of(arch: str, role: str, dtype: str, tile: Tile, general: bool = False) -> Instance:
+def instance_of(arch: str, role: str, dtype: str, tile: Tile, features: Feature = PLAIN) -> Instance:
     options: dict[str, Any] = asdict(tile) | {"shared_limit": SHARED_LIMITS[arch]}
     sizes = {name: options.pop(name) for name in ("head_dim", "head_dim_v", "block_q", "block_k")}
-    return Instance(arch, "sm80", role, dtype, general=general, writes_dq=role == "backward", options=options, **sizes)
+    writes_dq = role == "backward"
+    return Instance(arch, "sm80", role, dtype, features=features, writes_dq=writes_dq, options=options, **sizes)
 
 
 def instances() -> Iterator[Instance]:
@@ -88,10 +89,10 @@ def instances() -> Iterator[Instance]:
         for dtype in DTYPES:
             yield from (instance_of(arch, "forward", dtype, tile) for tile in PLAIN_FORWARD)
             for tile in GENERAL_FORWARD:
-                general = instance_of(arch, "forward", dtype, tile, general=True)
-                yield from (general, replace(general, paged=True))
+                general = instance_of(arch, "forward", dtype, tile, GENERAL)
+                yield from (general, replace(general, features=GENERAL | Feature.PAGES))
             for team in TEAM_BACKWARD[arch]:
                 yield instance_of(arch, "backward", dtype, PAIRED_BACKWARD.get(team.head_dim, team))
-                yield instance_of(arch, "backward", dtype, team, general=True)
+                yield instance_of(arch, "backward", dtype, team, GENERAL)
             yield instance_of(arch, "backward", dtype, NARROW_BACKWARD).alternative("narrow")
-            yield from (instance_of(arch, "backward_dq", dtype, tile, general=True) for tile in DQ)
+            yield from (instance_of(arch, "backward_dq", dtype, tile, GENERAL) for tile in DQ)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from .cdna import FLAGS
-from .instance import AMD_ARCHS, DTYPES, Instance
+from .instance import AMD_ARCHS, DTYPES, GENERAL, PLAIN, Instance
 
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
 # A block's four waves own 32 rows each, and take the other side's rows in steps.
@@ -12,8 +12,8 @@ OWN_ROWS, STEP_ROWS = 128, 32
 
 
 def instances() -> Iterator[Instance]:
-    for arch, role, dtype, (head_dim, head_dim_v), general in product(
-        AMD_ARCHS, ("backward", "backward_dq"), DTYPES, BUCKETS, (False, True)
+    for arch, role, dtype, (head_dim, head_dim_v), features in product(
+        AMD_ARCHS, ("backward", "backward_dq"), DTYPES, BUCKETS, (PLAIN, GENERAL)
     ):
         owns_keys = role == "backward"
         cdna4 = arch == "gfx950"
@@ -34,7 +34,7 @@ def instances() -> Iterator[Instance]:
             head_dim_v=head_dim_v,
             block_q=STEP_ROWS if owns_keys else OWN_ROWS,
             block_k=OWN_ROWS if owns_keys else STEP_ROWS,
-            general=general,
+            features=features,
             options=options,
             compiler_flags=FLAGS,
         )

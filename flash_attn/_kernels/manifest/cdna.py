@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .instance import AMD_ARCHS, DTYPES, Instance
+from .instance import AMD_ARCHS, DTYPES, GENERAL, PLAIN, Feature, Instance
 
 # Packed fp32 instructions cannot issue beside an MFMA.
 FLAGS = ("-fno-slp-vectorize",)
@@ -18,7 +18,7 @@ def instances() -> Iterator[Instance]:
             for head_dim, head_dim_v in BUCKETS:
                 plain = _forward(arch, dtype, head_dim, head_dim_v)
                 paged = _forward(arch, dtype, head_dim, head_dim_v, paged=True)
-                yield from (plain, replace(plain, general=True), paged)
+                yield from (plain, replace(plain, features=GENERAL), paged)
                 if head_dim == head_dim_v:
                     yield replace(paged, kv_dtype=FP8)
                     yield from (_decode(paged, kv_dtype) for kv_dtype in (dtype, FP8))
@@ -44,8 +44,7 @@ def _forward(arch: str, dtype: str, head_dim: int, head_dim_v: int, *, paged: bo
         head_dim_v=head_dim_v,
         block_q=128 * waves_per_simd,
         block_k=64 if head_dim <= 128 or (direct and head_dim == 192) else 32,
-        general=paged,
-        paged=paged,
+        features=GENERAL | Feature.PAGES if paged else PLAIN,
         options={"waves_per_simd": waves_per_simd, "read_ahead": read_ahead},
         compiler_flags=FLAGS,
     )

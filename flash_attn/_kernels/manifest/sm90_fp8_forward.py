@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from .instance import Instance
+from .instance import GENERAL, Instance
 
 
 @dataclass(frozen=True)
@@ -31,5 +31,5 @@ ALTERNATIVE_FORWARD = (
 def instances() -> Iterator[Instance]:
     for scheme in ("fp8", "sage"):
         yield from (forward_instance(tile, scheme) for tile in PLAIN_FORWARD)
-        yield from (replace(forward_instance(tile, scheme), general=True) for tile in GENERAL_FORWARD)
+        yield from (replace(forward_instance(tile, scheme), features=GENERAL) for tile in GENERAL_FORWARD)
         yield from (forward_instance(tile, scheme).alternative(tag) for tag, tile in ALTERNATIVE_FORWARD)

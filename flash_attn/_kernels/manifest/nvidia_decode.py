@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from .instance import DTYPES, FP8_DTYPES, NVIDIA_ARCHS, Instance
+from .instance import DTYPES, FP8_DTYPES, GENERAL, NVIDIA_ARCHS, Feature, Instance
 
 # Each block also takes 1 KB that the runtime reserves.
 SHARED_KB = {"sm80": 164, "sm86": 100, "sm90": 228}
@@ -62,8 +62,7 @@ def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int, ring: Ring) -> 
         head_dim=head_dim,
         block_q=64,
         block_k=ring.block_k,
-        general=True,
-        paged=True,
+        features=GENERAL | Feature.PAGES,
         options={
             "stages": ring.stages,
             "resident_blocks": resident_blocks,

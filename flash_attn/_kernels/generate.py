@@ -1,29 +1,26 @@
-"""Sources written into the build folder: one per kernel instance, the table of all instances, and hipified copies."""
+"""The C++ that is written from the manifest: one source for each kernel instance, and the table of all instances."""
 
-import contextlib
-import io
-import shutil
-import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 
-from .common import CSRC
-from .manifest import Instance
+from .manifest import GENERAL, Feature, Instance
 
-BANNER = "// Generated from tools/build_support/manifest. Do not edit.\n"
-FLAGS = ("general", "paged", "deterministic", "writes_dq", "finds_delta", "wide_dq")
+BANNER = "// Generated from flash_attn/_kernels/manifest. Do not edit.\n"
+FLAGS = ("deterministic", "writes_dq", "finds_delta", "wide_dq")
 SIZES = ("head_dim", "head_dim_v", "block_q", "block_k")
 
 
 def instance_source(instance: Instance) -> str:
     scheme, dtype, kv_dtype = _types(instance)
     members = [f"Scheme kScheme = {scheme}", f"DType kDType = {dtype}", f"DType kKvDType = {kv_dtype}"]
+    members.append(f"Features kFeatures = {_features(instance.features)}")
     values = [*((name, getattr(instance, name)) for name in SIZES + FLAGS), *instance.options.items()]
+    values += [("general", bool(instance.features & GENERAL)), ("paged", instance.paged)]
     members += [f"{type(value).__name__} {_constant(name)} = {_literal(value)}" for name, value in values]
     body = "".join(f"  static constexpr {member};\n" for member in members)
     name, family, role = instance.name, instance.family, instance.role
     return (
         f'{BANNER}#include "{instance.header}"\n'
+        '#include "core/variant/features.h"\n'
         '#include "host/registry.h"\n\n'
         f"namespace fa::instances {{\nstruct {name} {{\n{body}}};\n}}  // namespace fa::instances\n\n"
         f"FA_REGISTER_KERNEL({name}, fa::{family}::launch_{role}<fa::instances::{name}>)\n"
@@ -35,7 +32,7 @@ def kernel_table(manifest: Iterable[Instance]) -> str:
     rows = []
     for instance in manifest:
         cells = [f'"{instance.name}"', f"Arch::{_constant(instance.arch)}", f"Role::{_constant(instance.role)}"]
-        cells += _types(instance)
+        cells += [*_types(instance), _features(instance.features)]
         cells += [_literal(getattr(instance, name)) for name in (*SIZES, *FLAGS, "on_request")]
         resident = instance.options.get("resident_blocks", 1)
         cells += [_literal(resident), _literal(instance.options.get("saturating_blocks", resident))]
@@ -43,39 +40,12 @@ def kernel_table(manifest: Iterable[Instance]) -> str:
     return BANNER + "".join(rows)
 
 
-def hipify_portable(destination: Path) -> None:
-    """Mirrors csrc/portable in HIP under the same file names, so that includes need no rewriting."""
-    folder = CSRC / "portable"
-    sources = {destination / path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
-    for copy in destination.rglob("*"):
-        if copy.is_file() and copy not in sources:
-            copy.unlink()
-    for copy, source in sources.items():
-        if not copy.exists() or copy.stat().st_mtime_ns <= source.stat().st_mtime_ns:
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_text(_hipified(source))
-
-
-def _hipified(source: Path) -> str:
-    from torch.utils.hipify import hipify_python
-
-    chatter = io.StringIO()
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stderr(chatter):
-        copy = str(shutil.copy(source, scratch))
-        results = hipify_python.hipify(
-            project_directory=scratch,
-            output_directory=scratch,
-            extra_files=[copy],
-            hipify_extra_files_only=True,
-            hip_clang_launch=True,
-            is_pytorch_extension=True,
-            show_progress=False,
-        )
-        return Path(results[copy].hipified_path).read_text()
-
-
 def _constant(snake_case: str) -> str:
     return "k" + "".join(word.capitalize() for word in snake_case.split("_"))
+
+
+def _features(features: Feature) -> str:
+    return " | ".join(map(_constant, features.names())) or "0"
 
 
 def _types(instance: Instance) -> tuple[str, str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from .instance import Instance
+from .instance import GENERAL, Instance
 
 
 @dataclass(frozen=True)
@@ -31,5 +31,5 @@ def instances() -> Iterator[Instance]:
     for tile in BACKWARD:
         yield backward_instance(tile)
         # The general features need the registers that a third warpgroup would take.
-        yield replace(backward_instance(BackwardTile(tile.head_dim, tile.passes)), general=True)
+        yield replace(backward_instance(BackwardTile(tile.head_dim, tile.passes)), features=GENERAL)
         yield backward_instance(replace(tile, take_turns=False)).alternative("free")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from .instance import DTYPES, Instance
+from .instance import DTYPES, GENERAL, PLAIN, Feature, Instance
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class BackwardTile:
     block_k: int = 128
 
 
-def instance_of(tile: ForwardTile | BackwardTile, dtype: str) -> Instance:
+def instance_of(tile: ForwardTile | BackwardTile, dtype: str, features: Feature = PLAIN) -> Instance:
     options = asdict(tile)
     sizes = {name: options.pop(name) for name in ("head_dim", "head_dim_v", "block_q", "block_k")}
-    forward = Instance("sm90", "sm90", "forward", dtype, options=options, **sizes)
+    forward = Instance("sm90", "sm90", "forward", dtype, features=features, options=options, **sizes)
     if isinstance(tile, ForwardTile):
         return forward
     return replace(forward, role="backward", deterministic=True, writes_dq=True, finds_delta=True)
@@ -67,5 +67,5 @@ def instances() -> Iterator[Instance]:
     for dtype in DTYPES:
         yield from (instance_of(tile, dtype) for tile in (*PLAIN_FORWARD, *PLAIN_BACKWARD))
         yield from (replace(instance_of(tile, dtype), tag="short") for tile in SHORT_FORWARD)
-        yield from (replace(instance_of(tile, dtype), general=True) for tile in (*GENERAL_FORWARD, *GENERAL_BACKWARD))
-        yield from (replace(instance_of(tile, dtype), general=True, paged=True) for tile in GENERAL_FORWARD)
+        yield from (instance_of(tile, dtype, GENERAL) for tile in (*GENERAL_FORWARD, *GENERAL_BACKWARD))
+        yield from (instance_of(tile, dtype, GENERAL | Feature.PAGES) for tile in GENERAL_FORWARD)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from .cdna import FLAGS
-from .instance import Instance
+from .instance import GENERAL, PLAIN, Instance
 
 SCHEMES = {"gfx942": ("fp8", "sage"), "gfx950": ("fp8", "sage", "sage_mxfp4")}
 # Keys in a tile, by width: what the LDS has room for, and at most one block of a pack by columns.
@@ -39,7 +39,7 @@ def _forward(arch: str, scheme: str, width: int, block_k: int, *, general: bool)
         head_dim=width,
         block_q=128 * waves_per_simd,
         block_k=block_k,
-        general=general,
+        features=GENERAL if general else PLAIN,
         options={
             "waves_per_simd": waves_per_simd,
             "read_ahead": min(read_ahead, key_fragments),

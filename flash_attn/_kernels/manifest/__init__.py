@@ -4,9 +4,9 @@ import importlib
 import pkgutil
 from collections import Counter
 
-from .instance import AMD_ARCHS, ARCHS, DTYPES, NVIDIA_ARCHS, Instance
+from .instance import AMD_ARCHS, ARCHS, DTYPES, GENERAL, NVIDIA_ARCHS, PLAIN, Feature, Instance
 
-__all__ = ["AMD_ARCHS", "ARCHS", "DTYPES", "NVIDIA_ARCHS", "Instance", "all_instances"]
+__all__ = ["AMD_ARCHS", "ARCHS", "DTYPES", "GENERAL", "NVIDIA_ARCHS", "PLAIN", "Feature", "Instance", "all_instances"]
 
 
 def all_instances() -> list[Instance]:

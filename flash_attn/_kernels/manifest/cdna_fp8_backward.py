@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from .cdna import FLAGS
-from .instance import Instance
+from .instance import GENERAL, PLAIN, Instance
 
 # A block owns 128 rows and takes the other side's in steps of 64. The tile is that of the pass for dK and dV.
 OWN_ROWS, STEP_ROWS = 128, 64
@@ -34,7 +34,7 @@ def _backward(arch: str, width: int, general: bool) -> Instance:
         head_dim=width,
         block_q=STEP_ROWS,
         block_k=OWN_ROWS,
-        general=general,
+        features=GENERAL if general else PLAIN,
         deterministic=True,
         writes_dq=True,
         options={
