@@ -1,10 +1,12 @@
 """Differentiable rotary position embedding. The arguments are described in ops.triton.rotary.apply_rotary."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from flash_attn.layers._constants import ModuleWithConstants, device_with_values
 from flash_attn.ops.triton.rotary import apply_rotary
 
 
@@ -131,14 +133,19 @@ def apply_rotary_emb_kv_(
     return _rotate(kv, ((0, 1),), (cos, sin), interleaved, seqlen_offsets)
 
 
-class RotaryEmbedding(nn.Module):
+class RotaryEmbedding(ModuleWithConstants):
     """RoPE over the first `dim` channels, with tables that grow on demand; with `scale_base`, xPos.
+
+    xPos scales queries down and keys up by their distance from a centre, which cancels in the scores. The centre is
+    the middle of the first tables, and stays there as they grow, because a cache may hold keys that were scaled by it.
 
     Subclasses in other packages use the attributes and methods whose names start with an underscore.
     """
 
-    inv_freq: Tensor
-    scale: Tensor | None
+    _constant_names = ("inv_freq", "scale")
+    _centre: int | None = None
+    _inference_tables = False
+    _captured_tables: tuple[Tensor, ...] = ()
 
     def __init__(
         self,
@@ -154,8 +161,9 @@ class RotaryEmbedding(nn.Module):
         if not pos_idx_in_fp32:
             raise NotImplementedError("pos_idx_in_fp32 must be True: positions are always counted in float32")
         self.dim, self.base, self.interleaved, self.scale_base = dim, float(base), interleaved, scale_base
-        self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
-        self.register_buffer("scale", None if scale_base is None else self._decay(device), persistent=False)
+        device = device_with_values(device)
+        self.inv_freq = self._compute_inv_freq(device)
+        self.scale = None if scale_base is None else (self._channel_fractions(device) + 0.4) / 1.4
         self._seq_len_cached = 0
         self._cos_cached: Any = None
         self._sin_cached: Any = None
@@ -168,30 +176,42 @@ class RotaryEmbedding(nn.Module):
     def _compute_inv_freq(self, device: torch.device | str | None = None) -> Tensor:
         return (self.base ** self._channel_fractions(device)).reciprocal()
 
-    def _decay(self, device: torch.device | str | None) -> Tensor:
-        return (self._channel_fractions(device) + 0.4) / 1.4
+    def _xpos_gain(self, positions: Tensor, dtype: torch.dtype, scale_base: float) -> Tensor:
+        """What queries are multiplied and keys divided by: (positions, dim / 2)."""
+        count = positions.shape[0]
+        centre = count // 2 if self._centre is None else self._centre
+        reach = int(scale_base * math.log(torch.finfo(dtype).max) / math.log(1.4 / 0.4))
+        if max(centre, count - 1 - centre) > reach:
+            raise RuntimeError(
+                f"xPos with scale_base {scale_base} overflows {dtype} beyond {reach} positions from its centre, "
+                f"{centre}, but {count} positions are needed. The centre is half of the first call's max_seqlen."
+            )
+        self._centre = centre
+        return self._constant("scale", positions.device).float() ** ((positions - centre) / scale_base)
 
-    def _tables_serve(self, seqlen: int, device: Any, dtype: torch.dtype | None) -> bool:
-        table = self._cos_cached
-        if table is None or seqlen > self._seq_len_cached or (table.device, table.dtype) != (device, dtype):
-            return False
-        # Tables made in inference mode cannot be saved for a backward pass.
-        return torch.compiler.is_compiling() or not table.is_inference() or torch.is_inference_mode_enabled()
-
-    def _update_cos_sin_cache(self, seqlen: int, device: Any = None, dtype: torch.dtype | None = None) -> None:
-        if self._tables_serve(seqlen, device, dtype):
-            return
-        self._seq_len_cached = seqlen
+    def _fill_tables(self, seqlen: int, device: Any, dtype: torch.dtype) -> None:
         positions = torch.arange(seqlen, dtype=torch.float32, device=device)[:, None]
-        # Casting a model to 16 bits rounds its buffers, which would shift the angles of late positions.
-        inv_freq = self.inv_freq if self.inv_freq.dtype == torch.float32 else self._compute_inv_freq(device)
-        angles = positions * inv_freq.to(positions.device)
+        inv_freq = self._constant("inv_freq", positions.device)
+        if inv_freq.dtype != torch.float32:  # A subclass's own buffer, which a cast of the model has rounded.
+            inv_freq = self._compute_inv_freq(positions.device)
+        angles = positions * inv_freq
         cos, sin = angles.cos(), angles.sin()
         if self.scale_base is not None:
-            decay = self._decay(device) ** ((positions - seqlen // 2) / self.scale_base)
-            self._cos_k_cached, self._sin_k_cached = (cos / decay).to(dtype), (sin / decay).to(dtype)
-            cos, sin = cos * decay, sin * decay
-        self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)
+            gain = self._xpos_gain(positions, dtype, self.scale_base)
+            self._cos_k_cached, self._sin_k_cached = (cos / gain).to(dtype), (sin / gain).to(dtype)
+            cos, sin = cos * gain, sin * gain
+        self._cos_cached, self._sin_cached, self._seq_len_cached = cos.to(dtype), sin.to(dtype), seqlen
+        # Tables made in inference mode cannot be saved for a backward pass. A graph can only test the grad mode.
+        self._inference_tables = not torch.is_grad_enabled() if torch.compiler.is_compiling() else cos.is_inference()
+
+    def _update_cos_sin_cache(self, seqlen: int, device: Any = None, dtype: torch.dtype | None = None) -> None:
+        table, dtype = self._cos_cached, dtype or torch.float32
+        fits = table is not None and seqlen <= self._seq_len_cached and (table.device, table.dtype) == (device, dtype)
+        if not fits or (self._inference_tables and torch.is_grad_enabled()):
+            self._fill_tables(max(seqlen, self._seq_len_cached), device, dtype)
+        if self._cos_cached.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing():
+            # The graph will read these tables after they have been replaced.
+            self._captured_tables += self._cos_cached, self._sin_cached, self._cos_k_cached, self._sin_k_cached
 
     def forward(
         self,

@@ -16,6 +16,7 @@ from flash_attn._api.training import (
     flash_attn_varlen_qkvpacked_func,
 )
 from flash_attn._dispatch.arguments import Window, window_bounds
+from flash_attn.layers._constants import ModuleWithConstants, device_with_values
 from flash_attn.layers.rotary import RotaryEmbedding
 
 
@@ -35,8 +36,8 @@ class _InnerAttention(nn.Module):
         return self.drop.p if self.training else 0.0, self.softmax_scale, self.causal if causal is None else causal
 
 
-class _FlashAttention(_InnerAttention):
-    alibi_slopes: Tensor | None
+class _FlashAttention(_InnerAttention, ModuleWithConstants):
+    _constant_names = ("alibi_slopes",)
 
     def __init__(
         self,
@@ -48,14 +49,13 @@ class _FlashAttention(_InnerAttention):
         deterministic: bool = False,
     ) -> None:
         super().__init__(causal, softmax_scale, attention_dropout)
-        self.window_size, self.deterministic = window_size, deterministic
-        self.register_buffer("alibi_slopes", alibi_slopes, persistent=False)
+        self.window_size, self.alibi_slopes, self.deterministic = window_size, alibi_slopes, deterministic
 
-    def _slopes(self) -> Tensor | None:
-        return None if self.alibi_slopes is None else self.alibi_slopes.float()  # Casting a model casts its buffers.
+    def _slopes(self, q: Tensor) -> Tensor | None:
+        return None if self.alibi_slopes is None else self._constant("alibi_slopes", q.device).float()
 
-    def _options(self, causal: bool | None) -> tuple[Any, ...]:
-        return *self._settings(causal), self.window_size, 0.0, self._slopes(), self.deterministic
+    def _options(self, q: Tensor, causal: bool | None) -> tuple[Any, ...]:
+        return *self._settings(causal), self.window_size, 0.0, self._slopes(q), self.deterministic
 
 
 class FlashSelfAttention(_FlashAttention):
@@ -65,8 +65,8 @@ class FlashSelfAttention(_FlashAttention):
         self, qkv: Tensor, causal: bool | None = None, cu_seqlens: Tensor | None = None, max_seqlen: int | None = None
     ) -> Tensor:
         if cu_seqlens is None:
-            return flash_attn_qkvpacked_func(qkv, *self._options(causal))
-        return flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, max_seqlen or 0, *self._options(causal))
+            return flash_attn_qkvpacked_func(qkv, *self._options(qkv, causal))
+        return flash_attn_varlen_qkvpacked_func(qkv, cu_seqlens, max_seqlen or 0, *self._options(qkv, causal))
 
 
 class FlashCrossAttention(_FlashAttention):
@@ -94,9 +94,9 @@ class FlashCrossAttention(_FlashAttention):
         max_seqlen_k: int | None = None,
     ) -> Tensor:
         if cu_seqlens is None and cu_seqlens_k is None:
-            return flash_attn_kvpacked_func(q, kv, *self._options(causal))
+            return flash_attn_kvpacked_func(q, kv, *self._options(q, causal))
         ragged = cu_seqlens, cu_seqlens_k, max_seqlen or 0, max_seqlen_k or 0
-        return flash_attn_varlen_kvpacked_func(q, kv, *ragged, *self._options(causal))
+        return flash_attn_varlen_kvpacked_func(q, kv, *ragged, *self._options(q, causal))
 
 
 def _masked_attention(
@@ -200,9 +200,11 @@ class MHA(nn.Module):
 
         inner: Any = (SelfAttention, CrossAttention)
         if use_flash_attn:
-            slopes = (
-                torch.tensor(get_alibi_slopes(num_heads), dtype=torch.float32, device=device) if use_alibi else None
-            )
+            slopes = None
+            if use_alibi:
+                slopes = torch.tensor(
+                    get_alibi_slopes(num_heads), dtype=torch.float32, device=device_with_values(device)
+                )
             inner = [
                 partial(kind, alibi_slopes=slopes, window_size=window_size)
                 for kind in (FlashSelfAttention, FlashCrossAttention)
@@ -242,7 +244,7 @@ class MHA(nn.Module):
             return inner(q, cache[:, :end])
         return flash_attn_with_kvcache(
             q, cache[:, :, 0], cache[:, :, 1], kv[:, :, 0], kv[:, :, 1], cache_seqlens=start, causal=inner.causal,
-            softmax_scale=inner.softmax_scale, window_size=inner.window_size, alibi_slopes=inner._slopes(),
+            softmax_scale=inner.softmax_scale, window_size=inner.window_size, alibi_slopes=inner._slopes(q),
         )  # fmt: skip
 
     def forward(
