@@ -3,37 +3,37 @@
 #include "nvidia/sm90/wgmma.cuh"
 
 using namespace fa;
-using namespace fa::hopper;
+using namespace fa::sm90;
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-enum Mistake { kNone, kNoWaitForLoad, kEarlyRelease, kNoWaitForProduct, kNoProxyFence, kNoRelease, kNoBarrier };
+enum Mistake { kNone, kNoWaitForLoad, kEarlyRelease, kNoWaitForGemm, kNoProxyFence, kNoRelease, kNoBarrier };
 
 // out = the sum of X X^T over the 64 x 64 tiles X of a bf16 tensor, whose row 0 is first set to zero.
-__global__ void pipeline(const __grid_constant__ CUtensorMap map, float* out, int tiles, Mistake mistake) {
+__global__ void sum_tiles(const __grid_constant__ CUtensorMap map, float* out, int tiles, Mistake mistake) {
   __shared__ Tile<64, 64> tile;
-  __shared__ Ring<1> ring;
-  if (threadIdx.x == 0) ring.init(1, kGroupWarps);
+  __shared__ Pipeline<1> pipeline;
+  if (threadIdx.x == 0) pipeline.init(1, kGroupWarps);
   __syncthreads();
-  Cursor<1> at;
+  PipelineState<1> state;
   if (warp_index() == kGroupWarps) {
     if (!elected()) return;
-    for (int step = 0; step < tiles; ++step, at.advance()) {
-      fetch_tile(tile, map, {64 * step, 0, 0}, ring.wait_until_free(at));
+    for (int step = 0; step < tiles; ++step, state.advance()) {
+      fetch_tile(tile, map, {64 * step, 0, 0}, pipeline.producer_acquire(state));
     }
-    return ring.released[0].wait(at.parity ^ 1), ring.filled[0].wait(at.parity ^ 1);
+    return pipeline.empty[0].wait(state.parity ^ 1), pipeline.full[0].wait(state.parity ^ 1);
   }
   Accumulator sums[8] = {};
-  for (int step = 0; step < tiles; ++step, at.advance()) {
-    if (mistake != kNoWaitForLoad) ring.wait_until_filled(at);
+  for (int step = 0; step < tiles; ++step, state.advance()) {
+    if (mistake != kNoWaitForLoad) pipeline.consumer_wait(state);
     tile.zero_rows(0, 1, threadIdx.x, kGroupThreads);
     if (mistake != kNoProxyFence) fence_for_async_readers();
     sync_group(0);
-    begin_products(sums);
-    start_shared_product<DType::kBf16, 64, true>(sums, tile.summing_channels(), tile.summing_channels());
-    if (mistake == kEarlyRelease) ring.release(at);
-    if (mistake != kNoWaitForProduct) wait_for_products<0>(sums);
-    if (mistake != kEarlyRelease && mistake != kNoRelease) ring.release(at);
+    begin_gemms(sums);
+    start_gemm_ss<DType::kBf16, 64, true>(sums, tile.k_major(), tile.k_major());
+    if (mistake == kEarlyRelease) pipeline.consumer_release(state);
+    if (mistake != kNoWaitForGemm) wait_for_gemms<0>(sums);
+    if (mistake != kEarlyRelease && mistake != kNoRelease) pipeline.consumer_release(state);
   }
   for_each_value<8>([&](int block, int index) {
     const int row = warp_index() * kWarpRows + lane_row(index / 2);
@@ -85,13 +85,13 @@ __global__ void fp8_dot(const uint32_t* a, const uint32_t* b, float* sum) {
 }
 
 __global__ void to_e4m3(const float2* in, uint16_t* out) {
-  const int at = blockIdx.x * blockDim.x + threadIdx.x;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(out[at]) : "f"(in[at].y), "f"(in[at].x));
+  const int state = blockIdx.x * blockDim.x + threadIdx.x;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(out[state]) : "f"(in[state].y), "f"(in[state].x));
 }
 
 EXPORT void run_pipeline(void* x, float* out, int tiles, Mistake mistake) {
-  pipeline<<<1, kGroupThreads + kWarpSize>>>(make_tensor_map({x, 0, 64, 0}, 2, {64, 64 * tiles, 1, 1}, 64), out, tiles,
-                                             mistake);
+  sum_tiles<<<1, kGroupThreads + kWarpSize>>>(make_tensor_map({x, 0, 64, 0}, 2, {64, 64 * tiles, 1, 1}, 64), out, tiles,
+                                              mistake);
 }
 EXPORT void run_reverse(const uint4* in, uint4* out, Mistake mistake) { reverse<<<1, 256>>>(in, out, mistake); }
 EXPORT void run_store(char* out, int offset, int shared) { store<<<1, 1, 64>>>(out, offset, shared); }

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-NONE, NO_WAIT_FOR_LOAD, EARLY_RELEASE, NO_WAIT_FOR_PRODUCT, NO_PROXY_FENCE, NO_RELEASE, NO_BARRIER = range(7)
+NONE, NO_WAIT_FOR_LOAD, EARLY_RELEASE, NO_WAIT_FOR_GEMM, NO_PROXY_FENCE, NO_RELEASE, NO_BARRIER = range(7)
 E4M3 = torch.float8_e4m3fn
 
 
@@ -26,7 +26,7 @@ def test_right_kernels_are_right_in_any_order(kernels, is_right):
 
 
 @pytest.mark.parametrize("mistake", [EARLY_RELEASE, NO_PROXY_FENCE])
-def test_a_product_of_unsettled_operands_is_wrong(kernels, mistake):
+def test_a_gemm_of_unsettled_operands_is_wrong(kernels, mistake):
     assert not pipeline_is_right(kernels, mistake)
 
 
@@ -40,9 +40,9 @@ def test_a_dropped_wait_for_a_copy_is_wrong(kernels, mistake):
     assert not reversal_is_right(kernels, mistake)
 
 
-def test_a_dropped_wait_for_a_product_stops(kernels):
+def test_a_dropped_wait_for_a_gemm_stops(kernels):
     with pytest.raises(RuntimeError, match="missing wait: a wgmma"):
-        pipeline_is_right(kernels, NO_WAIT_FOR_PRODUCT)
+        pipeline_is_right(kernels, NO_WAIT_FOR_GEMM)
 
 
 def test_a_deadlock_says_who_waits_for_what(kernels):

@@ -57,11 +57,11 @@ FA_DEVICE uint32_t pack(float low, float high) {
   return word;
 }
 
-// The A operand whose columns 0-7 are `left` and 8-15 are `right`.
+// The A operand whose columns 0-7 are `low` and 8-15 are `high`.
 template <DType kDType>
-FA_DEVICE Fragment pack(const Accumulator& left, const Accumulator& right) {
-  return {{pack<kDType>(left.value[0], left.value[1]), pack<kDType>(left.value[2], left.value[3]),
-           pack<kDType>(right.value[0], right.value[1]), pack<kDType>(right.value[2], right.value[3])}};
+FA_DEVICE Fragment pack(const Accumulator& low, const Accumulator& high) {
+  return {{pack<kDType>(low.value[0], low.value[1]), pack<kDType>(low.value[2], low.value[3]),
+           pack<kDType>(high.value[0], high.value[1]), pack<kDType>(high.value[2], high.value[3])}};
 }
 
 // Over the four lanes that share an accumulator's row.

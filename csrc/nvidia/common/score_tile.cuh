@@ -1,7 +1,7 @@
 // Masks, score transforms and dropout on a warp's 16 rows of accumulators, which mma and wgmma lay out alike.
 //
 // A lane holds rows l / 4 and l / 4 + 8, its two halves, and of each block of 8 columns the two from 2 * (l % 4) on.
-// Rows are queries and columns keys, or the reverse for a transposed product.
+// Rows are queries and columns keys, or the reverse for the transposed GEMM K Q^T.
 #pragma once
 
 #include "core/dropout.h"
@@ -143,7 +143,7 @@ FA_DEVICE void cap_products(Accumulator (&tile)[kBlocks], Accumulator (&ds)[kBlo
   }
 }
 
-// Rounds a tile into the A operands of the next product.
+// Rounds a tile into the A operands of the next GEMM.
 template <DType kDType, int kBlocks>
 FA_DEVICE void pack_tile(Fragment (&operands)[kBlocks / 2], const Accumulator (&tile)[kBlocks]) {
 #pragma unroll

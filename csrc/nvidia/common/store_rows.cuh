@@ -28,7 +28,7 @@ FA_DEVICE void store_rows(const Accumulator (&tile)[kBlocks], const float (&scal
   const int first_channel = 4 * lane_column();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    auto* pieces = reinterpret_cast<uint4*>(first_row + lane_row(half) * row_stride + first_channel);
+    auto* chunks = reinterpret_cast<uint4*>(first_row + lane_row(half) * row_stride + first_channel);
     const int live_channels = lane_row(half) < rows ? channels - first_channel : 0;
     const int summed_channels = scale[half] != 0.f ? live_channels : 0;
 #pragma unroll
@@ -40,10 +40,10 @@ FA_DEVICE void store_rows(const Accumulator (&tile)[kBlocks], const float (&scal
         words[i] = pack<kDType>(pair[0] * scale[half], pair[1] * scale[half]);
       }
       transpose_in_quad(words);
-      if (8 * first < summed_channels) pieces[first] = {words[0], words[1], words[2], words[3]};
+      if (8 * first < summed_channels) chunks[first] = {words[0], words[1], words[2], words[3]};
     }
 #pragma unroll 1
-    for (int first = 0; 8 * first < live_channels - summed_channels; first += 4) pieces[first] = {};
+    for (int first = 0; 8 * first < live_channels - summed_channels; first += 4) chunks[first] = {};
   }
 }
 

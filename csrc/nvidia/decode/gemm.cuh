@@ -1,4 +1,4 @@
-// The two products of a decode step, for one warp: 16 packed rows against 16 keys.
+// The two GEMMs of a decode step, for one warp: 16 packed rows against 16 keys.
 //
 // FP8 caches are widened to fp16 in registers, whatever the queries' dtype. ldmatrix then hands a lane four channels
 // of K in place of two, which Q's channels follow; and pairs of V's channels, so that the two accumulators of a chunk
@@ -6,12 +6,9 @@
 #pragma once
 
 #include "core/quant/fp8.h"
-#include "core/schedule/split.h"
-#include "nvidia/common/smem_tile.cuh"
+#include "nvidia/decode/config.cuh"
 
 namespace fa::nvidia {
-
-constexpr int kStepRows = 16, kStepKeys = 16;
 
 // Unlike __byte_perm, a selector digit of 8 or more spreads its byte's sign.
 FA_DEVICE uint32_t select_bytes(uint32_t word, uint32_t selector) {
@@ -57,14 +54,14 @@ struct Fp8Widening {
 };
 
 template <class Config>
-class DecodeProducts {
+class DecodeGemms {
   static constexpr bool kFp8 = is_fp8(Config::kKvDType);
   static constexpr DType kOperand = kFp8 ? DType::kFp16 : Config::kDType;
   static constexpr int kGroups = Config::kHeadDim / 16;
   using Widening = Fp8Widening<Config::kKvDType>;
 
  public:
-  // What the sums of weights times values must be multiplied by.
+  // What P V must be multiplied by.
   static constexpr float kValueFactor = kFp8 ? Widening::kFactor : 1;
 
   // Starts loading one of this lane's two rows of Q.
@@ -81,15 +78,15 @@ class DecodeProducts {
     }
   }
 
-  // Makes a loaded row an operand. Returns the factor that its products must be multiplied by.
+  // Makes a loaded row an operand. Returns the factor that its Q K^T must be multiplied by.
   FA_DEVICE float prepare_query(int half) {
     if constexpr (kOperand != Config::kDType) return kValueFactor * convert_query(half);
     return kValueFactor;
   }
 
   template <class Tile>
-  FA_DEVICE void multiply_keys(const Tile& tile, int key, Accumulator (&products)[2]) const {
-    products[0] = products[1] = {};
+  FA_DEVICE void gemm_qk(const Tile& tile, int key, Accumulator (&scores)[2]) const {
+    scores[0] = scores[1] = {};
 #pragma unroll
     for (int chunk = 0; chunk < Tile::kChunks; chunk += 2) {
       const Fragment stored = tile.load_b(key, chunk);
@@ -99,18 +96,18 @@ class DecodeProducts {
 #pragma unroll
           for (int i = 0; i < 2; ++i) {
             const uint2 wide = Widening::template widen<false>(stored.word[2 * octet + i]);
-            mma<kOperand>(products[octet], queries_[chunk + i], wide.x, wide.y);
+            mma<kOperand>(scores[octet], queries_[chunk + i], wide.x, wide.y);
           }
         } else {
-          mma<kOperand>(products[octet], queries_[chunk / 2], stored.word[2 * octet], stored.word[2 * octet + 1]);
+          mma<kOperand>(scores[octet], queries_[chunk / 2], stored.word[2 * octet], stored.word[2 * octet + 1]);
         }
       }
     }
   }
 
   template <class Tile>
-  FA_DEVICE void add_values(const Tile& tile, int key, const Accumulator (&weights)[2]) {
-    const Fragment packed = pack<kOperand>(weights[0], weights[1]);
+  FA_DEVICE void gemm_pv(const Tile& tile, int key, const Accumulator (&p)[2]) {
+    const Fragment packed = pack<kOperand>(p[0], p[1]);
 #pragma unroll
     for (int chunk = 0; chunk < Tile::kChunks; chunk += 2) {
       const Fragment stored = tile.load_b_transposed(key, chunk);
@@ -119,10 +116,10 @@ class DecodeProducts {
         if constexpr (kFp8) {
           const uint2 low = Widening::template widen<true>(stored.word[2 * i]);
           const uint2 high = Widening::template widen<true>(stored.word[2 * i + 1]);
-          mma<kOperand>(sums_[2 * (chunk + i)], packed, low.x, high.x);
-          mma<kOperand>(sums_[2 * (chunk + i) + 1], packed, low.y, high.y);
+          mma<kOperand>(out_[2 * (chunk + i)], packed, low.x, high.x);
+          mma<kOperand>(out_[2 * (chunk + i) + 1], packed, low.y, high.y);
         } else {
-          mma<kOperand>(sums_[chunk + i], packed, stored.word[2 * i], stored.word[2 * i + 1]);
+          mma<kOperand>(out_[chunk + i], packed, stored.word[2 * i], stored.word[2 * i + 1]);
         }
       }
     }
@@ -130,7 +127,7 @@ class DecodeProducts {
 
   FA_DEVICE void rescale(int half, float factor) {
 #pragma unroll
-    for (Accumulator& sum : sums_) sum.value[2 * half] *= factor, sum.value[2 * half + 1] *= factor;
+    for (Accumulator& sum : out_) sum.value[2 * half] *= factor, sum.value[2 * half + 1] *= factor;
   }
 
   // Writes this lane's channels of one of its rows.
@@ -138,7 +135,7 @@ class DecodeProducts {
     const int quad_lane = threadIdx.x % 4;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const float *first = sums_[2 * group].value + 2 * half, *second = sums_[2 * group + 1].value + 2 * half;
+      const float *first = out_[2 * group].value + 2 * half, *second = out_[2 * group + 1].value + 2 * half;
       if constexpr (kFp8) {
         reinterpret_cast<float4*>(row + 16 * group)[quad_lane] = {first[0], second[0], first[1], second[1]};
       } else {
@@ -171,7 +168,7 @@ class DecodeProducts {
   }
 
   Fragment queries_[kGroups];
-  Accumulator sums_[2 * kGroups] = {};
+  Accumulator out_[2 * kGroups] = {};
 };
 
 }  // namespace fa::nvidia

@@ -1,24 +1,24 @@
-// The decode kernels of every NVIDIA card: few queries against many keys, at the speed of memory. See
-// core/schedule/split.h.
+// The decode kernels of every NVIDIA card: few queries against many keys, at the speed of memory. They divide the keys
+// as core/schedule/split.h describes.
 //
-// With tiles of 64 packed rows, a block's four warps both copy and multiply, and blocks that share a multiprocessor
-// hide each other's pauses. With tiles of 16, a multiprocessor has one block, in which four more warps do the copying.
-//
-// Config adds kStages, the tiles in the ring, and kResidentBlocks, the blocks that fit on a multiprocessor.
+// With tiles of 64 packed rows, a block's four warps both load and multiply, and the blocks on a multiprocessor hide
+// each other's pauses. With tiles of 16, a multiprocessor has one block, in which four producer warps do the loading.
 #pragma once
 
 #include "nvidia/common/launch.cuh"
-#include "nvidia/decode/pipeline.cuh"
-#include "nvidia/decode/stream.cuh"
+#include "nvidia/decode/epilogue.cuh"
+#include "nvidia/decode/load_multistage.cuh"
+#include "nvidia/decode/load_specialized.cuh"
+#include "nvidia/decode/mainloop.cuh"
 
 namespace fa::nvidia {
 
 template <class Config>
 union DecodeMemory {
-  using Stream = KeyStream<Config, kDecodeThreads>;
-  static_assert(sizeof(WarpResults<Config>) <= sizeof(Stream::Memory::stages));
+  using Loader = KeyLoader<Config, kDecodeThreads>;
+  static_assert(sizeof(WarpResults<Config>) <= sizeof(Loader::Memory::stages));
 
-  typename Stream::Memory stream;
+  typename Loader::Memory loader;
   WarpResults<Config> results;
   StreamKSpace<kDecodeThreads> space;
 };
@@ -28,22 +28,23 @@ FA_DEVICE void attend_segment(const Problem& problem, const Split& split, const 
                               DecodeMemory<Config>& memory) {
   constexpr int kBlockK = Config::kBlockK;
   const Interval keys = keys_of(problem, segment, kBlockK);
-  typename DecodeMemory<Config>::Stream stream(problem, segment, keys, memory.stream);
+  typename DecodeMemory<Config>::Loader loader(problem, segment, keys, memory.loader);
   // The merge's launch slows the set-up of this kernel, so it is let in only once the first keys are in flight.
   let_next_kernel_start();
   const WarpRoles roles(segment.rows);
   WarpAttention<Config> warp(problem, segment, Mask(problem.window, segment.sequence), roles.first_row);
   // Loads return in order, so the queries go between the first tile and the others.
-  stream.fill();
+  loader.fill();
   warp.prepare_queries();
 
 #pragma unroll 1
   for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
-    stream.advance(tile);
+    // Wait for this tile, and load into the stage of the one before.
+    loader.advance(tile);
     const int live = roles.first_row < segment.rows ? min_of(keys.end - tile * kBlockK, kBlockK) : 0;
 #pragma unroll 1
     for (int row = roles.first_key; row < live; row += roles.key_warps * kStepKeys) {
-      warp.step(stream.keys(stream.stage()), stream.values(stream.stage()), row, tile * kBlockK + row);
+      warp.step(loader.keys(loader.stage()), loader.values(loader.stage()), row, tile * kBlockK + row);
     }
   }
   __syncthreads();
@@ -77,17 +78,17 @@ __global__ __launch_bounds__(kDecodeThreads,
 
 template <class Config>
 struct FewRowsMemory {
-  enum Barrier { kAmongCopiers = 1, kSpaceReady, kAmongMultipliers, kFirstOfRing };
-  using Ring = KeyRing<Config, kFirstOfRing>;
+  enum Barrier { kAmongProducers = 1, kSpaceReady, kAmongConsumers, kFirstOfPipeline };
+  using Pipeline = KeyPipeline<Config, kFirstOfPipeline>;
 
-  alignas(128) char stages[Ring::kBytes];
+  alignas(128) char stages[Pipeline::kBytes];
   WarpResults<Config> results;
   StreamKSpace<kDecodeThreads> space;
 };
 
 template <class Config>
 FA_DEVICE void attend_segment(const Problem& problem, const Split& split, const Segment& segment,
-                              FewRowsMemory<Config>& memory, typename FewRowsMemory<Config>::Ring& ring) {
+                              FewRowsMemory<Config>& memory, typename FewRowsMemory<Config>::Pipeline& pipeline) {
   const int end = keys_of(problem, segment, Config::kBlockK).end;
   const WarpRoles roles(kStepRows);
   WarpAttention<Config> warp(problem, segment, Mask(problem.window, segment.sequence), 0);
@@ -96,17 +97,17 @@ FA_DEVICE void attend_segment(const Problem& problem, const Split& split, const 
 #pragma unroll 1
   for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
     const int key = tile * Config::kBlockK + roles.first_key;
-    ring.acquire();
-    if (key < end) warp.step(ring.keys(), ring.values(), roles.first_key, key);
-    ring.release();
+    pipeline.consumer_wait();
+    if (key < end) warp.step(pipeline.keys(), pipeline.values(), roles.first_key, key);
+    pipeline.consumer_release();
   }
-  wait_at_barrier<kDecodeThreads>(memory.kAmongMultipliers);
+  wait_at_barrier<kDecodeThreads>(memory.kAmongConsumers);
   warp.store(memory.results, segment.rows);
-  wait_at_barrier<kDecodeThreads>(memory.kAmongMultipliers);
+  wait_at_barrier<kDecodeThreads>(memory.kAmongConsumers);
   finish_segment(problem, split, segment, roles, memory.results);
 }
 
-// The bound is for the registers, as above: it counts a third share of threads, which is never launched.
+// The bound is for the registers, as above: it counts a third group of threads, which is never launched.
 template <class Config>
 __global__ __launch_bounds__(kRegisterShares<Config>* kDecodeThreads,
                              1) void decode_few_rows_kernel(const __grid_constant__ Problem problem,
@@ -116,19 +117,19 @@ __global__ __launch_bounds__(kRegisterShares<Config>* kDecodeThreads,
   constexpr TileShape kShape{Config::kBlockQ, Config::kBlockK};
   extern __shared__ __align__(128) char decode_memory[];
   auto& memory = *reinterpret_cast<Memory*>(decode_memory);
-  const bool copies = warp_index() >= kDecodeWarps;
-  if (copies) {
+  const bool produces = warp_index() >= kDecodeWarps;
+  if (produces) {
     memory.space.measure(problem, split, kShape, threadIdx.x - kDecodeThreads,
-                         [] { wait_at_barrier<kDecodeThreads>(Memory::kAmongCopiers); });
+                         [] { wait_at_barrier<kDecodeThreads>(Memory::kAmongProducers); });
     arrive_at_barrier<2 * kDecodeThreads>(Memory::kSpaceReady);
   } else {
     prefetch_likely_keys<Config>(problem, split, threadIdx.x);
     wait_at_barrier<2 * kDecodeThreads>(Memory::kSpaceReady);
   }
   StreamKRange range(problem, split, kShape, blockIdx.x, memory.space);
-  typename Memory::Ring ring(shared_address(memory.stages));
-  if (copies) return ring.fill(problem, split, range, let_next_kernel_start);
-  for (Segment segment; range.next(problem, split, segment);) attend_segment(problem, split, segment, memory, ring);
+  typename Memory::Pipeline pipeline(shared_address(memory.stages));
+  if (produces) return pipeline.fill(problem, split, range, let_next_kernel_start);
+  for (Segment segment; range.next(problem, split, segment);) attend_segment(problem, split, segment, memory, pipeline);
 }
 
 template <class Config>

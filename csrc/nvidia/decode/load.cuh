@@ -40,9 +40,9 @@ FA_DEVICE void prefetch_row(const Strided& tensor, KeyPlace place, int head, int
   }
 }
 
-// Memory would idle while a block works out its share. So spare threads, numbered from 0, fetch into L2 the keys that
-// the share would begin with if all sequences were equally long. If they are not, these are still live keys, which
-// some share reads later.
+// Memory would idle while a block works out its range. So spare threads, numbered from 0, fetch into L2 the keys that
+// the range would begin with if all sequences were equally long. If they are not, these are still live keys, which
+// some range reads later.
 template <class Config>
 FA_DEVICE void prefetch_likely_keys(const Problem& problem, const Split& split, int thread) {
   constexpr int kElementBytes = element_bytes(Config::kKvDType), kRowBytes = Config::kHeadDim * kElementBytes;

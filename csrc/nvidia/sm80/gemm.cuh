@@ -1,4 +1,4 @@
-// A warp's matrix products. Its results lie in strips of 16 rows, each made of blocks of 8 columns; a step sums
+// A warp's GEMMs. Their results lie in strips of 16 rows, each made of blocks of 8 columns; a step sums
 // over 16.
 #pragma once
 
@@ -26,11 +26,11 @@ FA_DEVICE void unrolled(Visit visit) {
 // are off; around a loop it must branch.
 template <class Body>
 FA_DEVICE void rarely(bool wanted, Body body) {
-  int turns = wanted;
+  int repeats = wanted;
 #pragma unroll 1
-  while (turns) {
+  while (repeats) {
     body();
-    asm volatile("sub.s32 %0, %0, 1;" : "+r"(turns));
+    asm volatile("sub.s32 %0, %0, 1;" : "+r"(repeats));
   }
 }
 
@@ -58,15 +58,15 @@ FA_DEVICE void start_rows(Tile tile, const Strided& tensor, int batch, int row, 
                                      channels / kChunkChannels);
 }
 
-// left(strip, step) gives an A operand, and right(pair, step) the B operands of two blocks.
-template <DType kDType, int kDepth, int kStrips, int kBlocks, class Left, class Right>
-FA_DEVICE void multiply_add(Accumulator (&sum)[kStrips][kBlocks], const Left& left, const Right& right) {
+// load_a(strip, step) gives an A operand, and load_b(pair, step) the B operands of two blocks.
+template <DType kDType, int kDepth, int kStrips, int kBlocks, class A, class B>
+FA_DEVICE void gemm(Accumulator (&sum)[kStrips][kBlocks], const A& load_a, const B& load_b) {
   static_assert(kDepth % 16 == 0 && kBlocks % 2 == 0);
   unrolled<kDepth / 16>([&](int step) {
     Fragment a[kStrips];
-    unrolled<kStrips>([&](int strip) { a[strip] = left(strip, step); });
+    unrolled<kStrips>([&](int strip) { a[strip] = load_a(strip, step); });
     unrolled<kBlocks / 2>([&](int pair) {
-      const Fragment b = right(pair, step);
+      const Fragment b = load_b(pair, step);
       unrolled<kStrips>([&](int strip) {
         mma<kDType>(sum[strip][2 * pair], a[strip], b.word[0], b.word[1]);
         mma<kDType>(sum[strip][2 * pair + 1], a[strip], b.word[2], b.word[3]);
@@ -75,26 +75,25 @@ FA_DEVICE void multiply_add(Accumulator (&sum)[kStrips][kBlocks], const Left& le
   });
 }
 
-// sum += left * tile^T: the tile's rows become the columns.
-template <DType kDType, int kStrips, int kBlocks, class Left, int kRows, int kRowBytes>
-FA_DEVICE void sum_over_channels(Accumulator (&sum)[kStrips][kBlocks], const Left& left,
-                                 SharedTile<kRows, kRowBytes> tile) {
-  multiply_add<kDType, kRowBytes / kHalfBytes>(sum, left,
-                                               [&](int pair, int step) { return tile.load_b(16 * pair, 2 * step); });
+// sum += A tile^T. The tile is K-major: its channels are summed, and its rows become the columns.
+template <DType kDType, int kStrips, int kBlocks, class A, int kRows, int kRowBytes>
+FA_DEVICE void gemm_k_major(Accumulator (&sum)[kStrips][kBlocks], const A& load_a, SharedTile<kRows, kRowBytes> tile) {
+  gemm<kDType, kRowBytes / kHalfBytes>(sum, load_a,
+                                       [&](int pair, int step) { return tile.load_b(16 * pair, 2 * step); });
 }
 
-// sum += left * tile, for the tile's channels from `channel` on.
-template <DType kDType, int kStrips, int kBlocks, class Left, int kRows, int kRowBytes>
-FA_DEVICE void sum_over_rows(Accumulator (&sum)[kStrips][kBlocks], const Left& left, SharedTile<kRows, kRowBytes> tile,
+// sum += A tile. The tile is MN-major: its rows are summed, and its channels from `channel` on become the columns.
+template <DType kDType, int kStrips, int kBlocks, class A, int kRows, int kRowBytes>
+FA_DEVICE void gemm_mn_major(Accumulator (&sum)[kStrips][kBlocks], const A& load_a, SharedTile<kRows, kRowBytes> tile,
                              uint32_t channel = 0) {
-  multiply_add<kDType, kRows>(sum, left, [&](int pair, int step) {
+  gemm<kDType, kRows>(sum, load_a, [&](int pair, int step) {
     return tile.load_b_transposed(16 * step, channel / kChunkChannels + 2 * pair);
   });
 }
 
-// As left operands: a tile's leading rows, and an earlier product, rounded.
+// As A operands: a tile's leading rows, and an earlier GEMM's result, rounded.
 template <class Tile>
-FA_DEVICE auto left_of(Tile tile) {
+FA_DEVICE auto operand_a(Tile tile) {
   return [tile](int strip, int step) { return tile.load_a(kStripRows * strip, 2 * step); };
 }
 
@@ -103,7 +102,7 @@ FA_DEVICE auto rounded(const Accumulator (&tile)[kStrips][kBlocks]) {
   return [&tile](int strip, int step) { return pack<kDType>(tile[strip][2 * step], tile[strip][2 * step + 1]); };
 }
 
-// The rows that stay with a block for its whole life, as the left operand of each warp's strips.
+// The rows that stay with a block for its whole life, as the A operand of each warp's strips.
 template <int kThreads, int kRows, int kChannels, int kStrips, bool kInRegisters>
 class ResidentRows {
  public:
@@ -131,7 +130,7 @@ class ResidentRows {
 
   FA_DEVICE Fragment operator()(int strip, int step) const {
     if constexpr (kInRegisters) return operands_[strip][step];
-    return left_of(rows_from(tile_, warp_row_))(strip, step);
+    return operand_a(rows_from(tile_, warp_row_))(strip, step);
   }
 
   FA_DEVICE Tile tile() const { return tile_; }

@@ -1,4 +1,4 @@
-// Barriers, fences and register shares between a block's warps.
+// Named barriers, fences and roles among a block's warps.
 #pragma once
 
 #include "nvidia/common/score_tile.cuh"
@@ -28,103 +28,23 @@ FA_DEVICE bool elected() {
   return chosen;
 }
 
-// An mbarrier in shared memory.
-class Barrier {
- public:
-  FA_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
-  }
-  FA_DEVICE void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory"); }
-  // One arrival for a converged warp.
-  FA_DEVICE void arrive_as_warp() {
-    if (elected()) arrive();
-  }
-  FA_DEVICE void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
-  }
-  FA_DEVICE void wait(uint32_t parity) {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra.uni again; }" ::
-            "r"(address()),
-        "r"(parity)
-        : "memory");
-  }
-  // Whether wait() would pass at once.
-  FA_DEVICE bool has_passed(uint32_t parity) {
-    uint32_t passed;
-    asm volatile(
-        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done; }"
-        : "=r"(passed)
-        : "r"(address()), "r"(parity)
-        : "memory");
-    return passed;
-  }
-  FA_DEVICE uint32_t address() const { return shared_address(&state_); }
-
- private:
-  uint64_t state_;
-};
-
-// One completion of a barrier.
-struct Phase {
-  Barrier& barrier;
-  uint32_t parity;
-
-  FA_DEVICE bool has_passed() const { return barrier.has_passed(parity); }
-  FA_DEVICE void wait() const { barrier.wait(parity); }
-};
-
-// A position in a ring of buffers.
-template <int kStages>
-struct Cursor {
-  uint32_t stage = 0, parity = 0;
-
-  FA_DEVICE static Cursor after(uint32_t advances) { return {advances % kStages, advances / kStages % 2}; }
-  FA_DEVICE void advance() {
-    if (++stage == kStages) {
-      stage = 0;
-      parity ^= 1;
-    }
-  }
-};
-
-// The barriers of a ring: writers fill a stage, and readers release it.
-template <int kStages>
-struct Ring {
-  Barrier filled[kStages], released[kStages];
-
-  FA_DEVICE void init(int writers, int readers) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].init(writers);
-      released[stage].init(readers);
-    }
-  }
-  // Passes at once on the first lap. Returns the barrier on which to announce the data.
-  FA_DEVICE Barrier& wait_until_free(const Cursor<kStages>& at) {
-    released[at.stage].wait(at.parity ^ 1);
-    return filled[at.stage];
-  }
-  FA_DEVICE Phase filling(const Cursor<kStages>& at) { return {filled[at.stage], at.parity}; }
-  FA_DEVICE void wait_until_filled(const Cursor<kStages>& at) { filled[at.stage].wait(at.parity); }
-  FA_DEVICE void release(const Cursor<kStages>& at) { released[at.stage].arrive_as_warp(); }
-};
-
-// Hardware barrier 0 is __syncthreads; each consumer warpgroup has one for itself and one for taking turns.
+// Hardware barrier 0 is __syncthreads; each consumer warpgroup has one for itself and one for ping-pong.
 FA_DEVICE void sync_group(int group) { wait_at_barrier<kGroupThreads>(1 + group); }
-FA_DEVICE void wait_for_turn(int group) { wait_at_barrier<2 * kGroupThreads>(8 + group); }
-FA_DEVICE void give_turn(int group) { arrive_at_barrier<2 * kGroupThreads>(8 + group); }
+FA_DEVICE void ping_pong_wait(int group) { wait_at_barrier<2 * kGroupThreads>(8 + group); }
+FA_DEVICE void ping_pong_signal(int group) { arrive_at_barrier<2 * kGroupThreads>(8 + group); }
 
-// kGroups warpgroups take turns in rotation, from the first on. Unless kTaken, they run freely.
-template <int kGroups, bool kTaken>
-struct Turns {
+// Ping-pong: kGroups warpgroups issue their GEMMs in rotation, from the first on, so that one's softmax runs under
+// another's GEMMs. Unless kEnabled, they run freely.
+template <int kGroups, bool kEnabled>
+struct PingPong {
   FA_DEVICE static void begin(int group) {
-    if (kTaken && group == 0) give_turn(0);
+    if (kEnabled && group == 0) ping_pong_signal(0);
   }
-  FA_DEVICE static void take(int group) {
-    if (kTaken) wait_for_turn(group);
+  FA_DEVICE static void wait(int group) {
+    if (kEnabled) ping_pong_wait(group);
   }
-  FA_DEVICE static void pass(int group) {
-    if (kTaken) give_turn(group + 1 == kGroups ? 0 : group + 1);
+  FA_DEVICE static void signal(int group) {
+    if (kEnabled) ping_pong_signal(group + 1 == kGroups ? 0 : group + 1);
   }
 };
 

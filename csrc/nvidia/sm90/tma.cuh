@@ -74,27 +74,27 @@ FA_DEVICE Origin key_origin(const Sequence& sequence, int row, int head) {
   return {sequence.begin_k + row, head, sequence.batch_k};
 }
 
-// One thread calls these, having told `filled` to expect the bytes.
-FA_DEVICE void load_box(uint32_t address, const CUtensorMap& map, int channel, const Origin& origin, Barrier& filled) {
+// One thread calls these, having told `full` to expect the bytes.
+FA_DEVICE void load_box(uint32_t address, const CUtensorMap& map, int channel, const Origin& origin, Barrier& full) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], "
       "[%6];" ::"r"(address),
-      "l"(&map), "r"(channel), "r"(origin.row), "r"(origin.head), "r"(origin.entry), "r"(filled.address())
+      "l"(&map), "r"(channel), "r"(origin.row), "r"(origin.head), "r"(origin.entry), "r"(full.address())
       : "memory");
 }
 
 template <class Tile>
-FA_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, const Origin& origin, Barrier& filled) {
+FA_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, const Origin& origin, Barrier& full) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel)
-    load_box(tile.address(panel), map, panel * kPanelChannels, origin, filled);
+    load_box(tile.address(panel), map, panel * kPanelChannels, origin, full);
 }
 
-// The same for a tile that has `filled` to itself.
+// The same for a tile that has `full` to itself.
 template <class Tile>
-FA_DEVICE void fetch_tile(Tile& tile, const CUtensorMap& map, const Origin& origin, Barrier& filled) {
-  filled.arrive_expecting(Tile::kBytes);
-  load_tile(tile, map, origin, filled);
+FA_DEVICE void fetch_tile(Tile& tile, const CUtensorMap& map, const Origin& origin, Barrier& full) {
+  full.arrive_expecting(Tile::kBytes);
+  load_tile(tile, map, origin, full);
 }
 
 template <class Tile>

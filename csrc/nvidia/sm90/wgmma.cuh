@@ -1,5 +1,6 @@
-// The warpgroup product D (64 x N) = A (64 x K) B, or D += A B. It runs asynchronously, between start_product() and
-// wait_for_products(). Warp w holds rows 16 w to 16 w + 15 of D, and of A if that is in registers.
+// The warpgroup GEMM D (64 x N) = A (64 x K) B, or D += A B. It runs asynchronously, from a start_gemm function until
+// wait_for_gemms(). B is in shared memory; A is there too (ss) or in registers (rs). Warp w holds rows 16 w to 16 w +
+// 15 of D, and of A if that is in registers.
 #pragma once
 
 #include "nvidia/sm90/tile.cuh"
@@ -100,40 +101,40 @@ FA_DEVICE void pin(Fragment (&a)[kSteps]) {
   }
 }
 
-// `inputs` names the registers that the products will read.
+// `inputs` names the registers that the GEMMs will read.
 template <class... Registers>
-FA_DEVICE void begin_products(Registers&... inputs) {
+FA_DEVICE void begin_gemms(Registers&... inputs) {
   (pin(inputs), ...);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-FA_DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+FA_DEVICE void commit_gemm() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Starts a product of kTerms terms, with A in shared memory. One begin_products() serves any number of them.
-template <DType kDType, int kTerms, bool kAccumulate = false, int kBlocks, class A, class B>
-FA_DEVICE void start_shared_product(Accumulator (&d)[kBlocks], const A& a, const B& b) {
+// Starts a GEMM whose K is kDepth, with A in shared memory. One begin_gemms() serves any number of them.
+template <DType kDType, int kDepth, bool kAccumulate = false, int kBlocks, class A, class B>
+FA_DEVICE void start_gemm_ss(Accumulator (&d)[kBlocks], const A& a, const B& b) {
 #pragma unroll
-  for (int step = 0; step < kTerms / 16; ++step) {
+  for (int step = 0; step < kDepth / 16; ++step) {
     Wgmma<8 * kBlocks>::template run<kDType, A::kTransposed, B::kTransposed>(d, a.at(step), b.at(step),
                                                                              kAccumulate || step > 0);
   }
-  commit_product();
+  commit_gemm();
 }
 
-// Starts a product with A in registers, which must stay unchanged until it ends.
+// Starts a GEMM with A in registers, which must stay unchanged until it ends.
 template <DType kDType, int kBlocks, int kSteps, class B>
-FA_DEVICE void start_product(Accumulator (&d)[kBlocks], Fragment (&a)[kSteps], const B& b, bool accumulate) {
-  begin_products(d, a);
+FA_DEVICE void start_gemm_rs(Accumulator (&d)[kBlocks], Fragment (&a)[kSteps], const B& b, bool accumulate) {
+  begin_gemms(d, a);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     Wgmma<8 * kBlocks>::template run<kDType, B::kTransposed>(d, a[step], b.at(step), accumulate || step > 0);
   }
-  commit_product();
+  commit_gemm();
 }
 
-// Waits until only the latest kPending products run. `finished` names the registers that this frees for use.
+// Waits until only the latest kPending GEMMs run. `finished` names the registers that this frees for use.
 template <int kPending, class... Registers>
-FA_DEVICE void wait_for_products(Registers&... finished) {
+FA_DEVICE void wait_for_gemms(Registers&... finished) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (pin(finished), ...);
 }

@@ -54,17 +54,17 @@ FA_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 template <class D>
 FA_DEVICE bool begin_from_zero(D& d, bool reused) {
   if (reused) pin(d);
-  begin_products();
+  begin_gemms();
   return reused && gridDim.y > 1;
 }
 
-// Starts D = A B^T over kTerms channels of two tiles by rows: in INT8 if D holds integers, otherwise in E4M3.
-template <int kTerms, class D, class A, class B>
+// Starts D = A B^T over kDepth channels of two tiles by rows: in INT8 if D holds integers, otherwise in E4M3.
+template <int kDepth, class D, class A, class B>
 FA_DEVICE void start_row_product(D& d, bool reused, const A& a, const B& b) {
   const bool never = begin_from_zero(d, reused);
 #pragma unroll
-  for (int step = 0; step < kTerms / kByteTerms; ++step) multiply_bytes(d, a.at(step), b.at(step), step > 0 || never);
-  commit_product();
+  for (int step = 0; step < kDepth / kByteTerms; ++step) multiply_bytes(d, a.at(step), b.at(step), step > 0 || never);
+  commit_gemm();
 }
 
 // Starts D = A B in E4M3, with B in a tile by columns.
@@ -73,7 +73,7 @@ FA_DEVICE void start_column_product(D& d, bool reused, Fragment (&a)[kSteps], co
   const bool never = begin_from_zero(d, reused);
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) multiply_bytes(d, a[step], b.at(step), step > 0 || never);
-  commit_product();
+  commit_gemm();
 }
 
 // E4M3 products are summed with only 13 bits, so no accumulator outlives a tile: a product is made in pieces, which
@@ -88,9 +88,9 @@ FA_DEVICE void sum_in_pieces(D (&partials)[kAtOnce], Start start, Add add) {
   for (int piece = 0; piece < kPieces; ++piece) {
     auto& partial = partials[piece % kAtOnce];
     if (piece + 1 < kPieces) {
-      wait_for_products<kAtOnce - 1>(partial);
+      wait_for_gemms<kAtOnce - 1>(partial);
     } else {
-      wait_for_products<0>(partial);
+      wait_for_gemms<0>(partial);
     }
     add(piece, partial);
     if (piece + kAtOnce < kPieces) start(piece + kAtOnce, partial);

@@ -6,7 +6,7 @@
 #include "core/mask/mask.h"
 #include "core/schedule/work_order.h"
 #include "host/launch.h"
-#include "nvidia/sm90/sync.cuh"
+#include "nvidia/sm90/pipeline.cuh"
 
 namespace fa::sm90 {
 

@@ -11,7 +11,7 @@ SHARED_KB = {"sm80": 164, "sm86": 100, "sm90": 228}
 ROW_ADDRESS_BYTES = 16
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     block_k: int
     stages: int
     most_blocks: int = 2
@@ -19,40 +19,40 @@ class Ring(NamedTuple):
 
 
 # By head size and bytes per stored element.
-RINGS = {
-    (64, 2): Ring(64, 4, most_blocks=3),
-    (128, 2): Ring(64, 3, one_block_saturates=True),
-    (256, 2): Ring(32, 3),
-    (64, 1): Ring(128, 3, most_blocks=3),
-    (128, 1): Ring(128, 3),
-    (256, 1): Ring(64, 3),
+PIPELINES = {
+    (64, 2): Pipeline(64, 4, most_blocks=3),
+    (128, 2): Pipeline(64, 3, one_block_saturates=True),
+    (256, 2): Pipeline(32, 3),
+    (64, 1): Pipeline(128, 3, most_blocks=3),
+    (128, 1): Pipeline(128, 3),
+    (256, 1): Pipeline(64, 3),
 }
-# Less shared memory takes shorter rings: for two blocks on sm80, and for one on sm86.
-SHORTER_RINGS = {
-    "sm80": {(128, 2): Ring(64, 2), (128, 1): Ring(128, 2)},
-    "sm86": {(128, 1): Ring(128, 2)},
+# Less shared memory takes shorter pipelines: for two blocks on sm80, and for one on sm86.
+SHORTER_PIPELINES = {
+    "sm80": {(128, 2): Pipeline(64, 2), (128, 1): Pipeline(128, 2)},
+    "sm86": {(128, 1): Pipeline(128, 2)},
 }
 
 
 def instances() -> Iterator[Instance]:
     for arch in NVIDIA_ARCHS:
-        rings = RINGS | SHORTER_RINGS.get(arch, {})
+        pipelines = PIPELINES | SHORTER_PIPELINES.get(arch, {})
         for dtype in DTYPES:
             for kv_dtype in (dtype, *FP8_DTYPES):
                 for head_dim in (64, 128, 256):
-                    yield _decode(arch, dtype, kv_dtype, head_dim, rings[head_dim, _bytes(kv_dtype)])
+                    yield _decode(arch, dtype, kv_dtype, head_dim, pipelines[head_dim, _bytes(kv_dtype)])
     for dtype in DTYPES:
         # Up to 16 rows: warps of their own copy the keys, and their block has a multiprocessor to itself.
-        yield replace(_decode("sm90", dtype, dtype, 128, Ring(64, 4, most_blocks=1)), block_q=16, tag="rows16")
+        yield replace(_decode("sm90", dtype, dtype, 128, Pipeline(64, 4, most_blocks=1)), block_q=16, tag="rows16")
 
 
 def _bytes(dtype: str) -> int:
     return 1 if dtype in FP8_DTYPES else 2
 
 
-def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int, ring: Ring) -> Instance:
-    shared_bytes = ring.stages * ring.block_k * (2 * head_dim * _bytes(kv_dtype) + ROW_ADDRESS_BYTES)
-    resident_blocks = min(SHARED_KB[arch] * 1024 // (shared_bytes + 1024), ring.most_blocks)
+def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int, pipeline: Pipeline) -> Instance:
+    shared_bytes = pipeline.stages * pipeline.block_k * (2 * head_dim * _bytes(kv_dtype) + ROW_ADDRESS_BYTES)
+    resident_blocks = min(SHARED_KB[arch] * 1024 // (shared_bytes + 1024), pipeline.most_blocks)
     return Instance(
         arch=arch,
         family="nvidia",
@@ -61,11 +61,11 @@ def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int, ring: Ring) -> 
         kv_dtype=kv_dtype,
         head_dim=head_dim,
         block_q=64,
-        block_k=ring.block_k,
+        block_k=pipeline.block_k,
         features=GENERAL | Feature.PAGES,
         options={
-            "stages": ring.stages,
+            "stages": pipeline.stages,
             "resident_blocks": resident_blocks,
-            "saturating_blocks": 1 if ring.one_block_saturates else resident_blocks,
+            "saturating_blocks": 1 if pipeline.one_block_saturates else resident_blocks,
         },
     )

@@ -15,7 +15,7 @@ class ForwardTile:
     stages: int = 2  # Of K and of V.
     q_stages: int = 2
     q_in_registers: bool = False
-    early_steps: int = 0  # Runs of 16 keys that are weighed before the wait for P V, in spare registers.
+    early_steps: int = 0  # Runs of 16 keys that are exponentiated before the wait for P V, in spare registers.
 
 
 @dataclass(frozen=True)

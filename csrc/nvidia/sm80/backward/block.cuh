@@ -63,19 +63,19 @@ struct KeyBlock {
     });
   }
 
-  // The warps divide a step's dS K by channels, and by halves of the queries if that makes their pieces squarer.
-  // `meanwhile` runs before each of the product's turns, and gets its number.
+  // The warps divide a step's dS K by channels, and by halves of the queries if that makes their parts squarer.
+  // `meanwhile` runs before each of the GEMM's steps of 16 keys, and gets its number.
   template <class Meanwhile>
   FA_DEVICE void add_dq(QueryStep step, ScoreTile ds, HalfTile<kBlockK, kHeadDim> keys, Meanwhile meanwhile) const {
     constexpr int kWarpsAcross = kHeadDim % (32 * kWarps) == 0 ? kWarps : kWarps / 2;
     constexpr int kChannels = kHeadDim / kWarpsAcross, kQueries = kBlockQ / (kWarps / kWarpsAcross);
     const uint32_t channel = warp % kWarpsAcross * kChannels, row = warp / kWarpsAcross * kQueries;
     Accumulator dq[kQueries / kStripRows][kChannels / 8] = {};
-    const auto left = [&](int strip, int turn) {
-      if (strip == 0) meanwhile(turn);
-      return ds.load_a_transposed(16 * turn, row / kChunkChannels + 2 * strip);
+    const auto a = [&](int strip, int k_step) {
+      if (strip == 0) meanwhile(k_step);
+      return ds.load_a_transposed(16 * k_step, row / kChunkChannels + 2 * strip);
     };
-    sum_over_rows<kDType>(dq, left, keys, channel);
+    gemm_mn_major<kDType>(dq, a, keys, channel);
 
     float* own = Sums::of_lane(origins.dq + step.offset(sums.head_stride, kHeadDim) + row * kHeadDim, channel);
     const int rows = origins.len_q - step.query - static_cast<int>(row);

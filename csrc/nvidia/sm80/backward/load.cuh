@@ -1,4 +1,4 @@
-// The backward pass's stream: tiles of Q and dO with their rows' statistics, for each query head of a KV head in turn.
+// The backward pass's loader: tiles of Q and dO with their rows' statistics, for each query head of a KV head in turn.
 #pragma once
 
 #include "core/softmax.h"
@@ -69,7 +69,7 @@ struct QueryStage {
   FA_DEVICE auto deltas(int column) const { return lane_statistics(kBlockQ + column); }
 
   // Rows past the sequence's end become zeros, as do all of a step that does not exist. Without a branch, the compiler
-  // can weave these into a product. dO joins the next group of copies, and Q and the statistics end one.
+  // can weave these into a GEMM. dO joins the next group of copies, and Q and the statistics end one.
   FA_DEVICE void start_dout(const Problem& problem, const Gradients& gradients, const QueryOrigins& origins,
                             QueryStep step, bool exists) const {
     fill(dout, origins.dout, gradients.dout, step, origins.rows_of(step, exists), problem.head_dim_v);

@@ -1,9 +1,9 @@
-// A block of the backward pass whose warps work in pairs, on the same keys but on different products.
+// A block of the backward pass whose warps work in pairs, on the same keys but on different GEMMs.
 //
 //   leader    holds K and sums dV:  S, P, dV, its part of the last step's dQ
 //   follower  holds V and sums dK:  its part of the last step's dQ, dP, dS, dK
 //
-// Each warp has room for its left operands in registers, so shared memory serves a third fewer loads than for teams.
+// Each warp has room for its A operands in registers, so shared memory serves a third fewer loads than for teams.
 // The two share a scheduler, and their orders let one multiply while the other works on scores. The leader hands P
 // over unrounded. Followers fetch Q, which has two stages. Leaders fetch dO, which a step needs late and leaves early.
 #pragma once
@@ -28,11 +28,11 @@ class PairBackward {
   using ScoreTile = typename Block::ScoreTile;
 
   // Shared memory: K, P, dO, then dS and Q for each stage.
-  static constexpr int kWeightsAt = Keys::kBytes, kDoutAt = kWeightsAt + kBlockK * kBlockQ * sizeof(float);
+  static constexpr int kPAt = Keys::kBytes, kDoutAt = kPAt + kBlockK * kBlockQ * sizeof(float);
   static constexpr int kStagesAt = kDoutAt + Stage::GradientTile::kBytes;
   static constexpr int kStageBytes = ScoreTile::kBytes + Stage::kQueryBytes;
   // Named barriers. Each pair has one for P.
-  static constexpr int kDoutFree = 1, kWeightsReady = 2;
+  static constexpr int kDoutFree = 1, kPReady = 2;
 
  public:
   static constexpr int kSharedBytes = kStagesAt + 2 * kStageBytes;
@@ -52,9 +52,8 @@ class PairBackward {
   FA_DEVICE bool leads() const { return block_.warp / kPairs; }
   FA_DEVICE uint32_t pair() const { return block_.warp % kPairs; }
   FA_DEVICE int pair_row() const { return pair() * kPairRows; }
-  FA_DEVICE float4& weights(int strip, int block) const {
-    float4* own =
-        reinterpret_cast<float4*>(shared_ + kWeightsAt) + pair() * kStrips * kBlocks * kWarpSize + lane_index();
+  FA_DEVICE float4& shared_p(int strip, int block) const {
+    float4* own = reinterpret_cast<float4*>(shared_ + kPAt) + pair() * kStrips * kBlocks * kWarpSize + lane_index();
     return own[(block * kStrips + strip) * kWarpSize];
   }
   FA_DEVICE ScoreTile score_gradients(int stage) const {
@@ -92,7 +91,9 @@ class PairBackward {
     for (int stage = 0;; stage ^= 1) {
       const bool live = steps.has(step);
       const QueryStep next = steps.after(step);
+      // The leader's S, P and dV, or the follower's dP, dS and dK.
       if (live) add_step(step, queries(stage), score_gradients(stage), transform, unmasked);
+      // The follower waits for the next Q and loads the one after it. The leader loads the next dO.
       if (!leads()) {
         if (!live) break;
         queries(stage ^ 1).wait();
@@ -102,6 +103,7 @@ class PairBackward {
         wait_at_barrier<kThreads>(kDoutFree);
         start_dout(next);
       }
+      // dQ += dS K, for the latest step whose dS is complete.
       if (block_.sums.data && published.head >= 0) {
         block_.add_dq(published, score_gradients(stage ^ leads()), keys_.tile(), [](int) {});
       }
@@ -119,9 +121,10 @@ class PairBackward {
   FA_DEVICE void add_step(QueryStep step, Stage tiles, ScoreTile ds, const ScoreTransform& transform,
                           Interval unmasked) {
     typename Scores::Tile values = {};
-    Fragment left[kStrips][kBlocks / 2];
-    const auto round = [&] { unrolled<kStrips>([&](int strip) { pack_tile<kDType>(left[strip], values[strip]); }); };
-    sum_over_channels<kDType>(values, operands_, leads() ? tiles.queries() : tiles.dout);
+    Fragment a[kStrips][kBlocks / 2];
+    const auto round = [&] { unrolled<kStrips>([&](int strip) { pack_tile<kDType>(a[strip], values[strip]); }); };
+    // S = K Q^T, or dP = V dO^T.
+    gemm_k_major<kDType>(values, operands_, leads() ? tiles.queries() : tiles.dout);
     if (leads()) {
       const Scores scores{block_.problem,
                           block_.item.sequence,
@@ -131,7 +134,7 @@ class PairBackward {
                           step.query,
                           !unmasked.covers(step.query, kBlockQ)};
       scores.hide(values);
-      scores.weigh(values, tiles.offsets(0));
+      scores.exponentiate(values, tiles.offsets(0));
       hand_over(values);
       round();
     } else {
@@ -140,18 +143,19 @@ class PairBackward {
       Block::publish(values, rows_from(ds, pair_row()), 0);
       round();
     }
-    sum_over_rows<kDType>(
-        sums_, [&](int strip, int turn) { return left[strip][turn]; }, leads() ? tiles.dout : tiles.queries());
+    // dV += P^T dO, or dK += dS^T Q.
+    gemm_mn_major<kDType>(
+        sums_, [&](int strip, int k_step) { return a[strip][k_step]; }, leads() ? tiles.dout : tiles.queries());
   }
 
   FA_DEVICE void hand_over(const typename Scores::Tile& p) const {
     unrolled<kBlocks>([&](int block) {
       unrolled<kStrips>([&](int strip) {
         const float* four = p[strip][block].value;
-        weights(strip, block) = {four[0], four[1], four[2], four[3]};
+        shared_p(strip, block) = {four[0], four[1], four[2], four[3]};
       });
     });
-    arrive_at_barrier<2 * kWarpSize>(kWeightsReady + pair());
+    arrive_at_barrier<2 * kWarpSize>(kPReady + pair());
   }
 
   // From dP to dS.
@@ -159,10 +163,10 @@ class PairBackward {
   FA_DEVICE void take_over(typename Scores::Tile& ds, Delta delta) const {
     Scores::for_each(
         [&](int strip, int block, int index) { ds[strip][block].value[index] -= delta(strip, block, index); });
-    wait_at_barrier<2 * kWarpSize>(kWeightsReady + pair());
+    wait_at_barrier<2 * kWarpSize>(kPReady + pair());
     unrolled<kBlocks>([&](int block) {
       unrolled<kStrips>([&](int strip) {
-        const float4 p = weights(strip, block);
+        const float4 p = shared_p(strip, block);
         float* gradients = ds[strip][block].value;
         gradients[0] *= p.x, gradients[1] *= p.y, gradients[2] *= p.z, gradients[3] *= p.w;
       });

@@ -1,7 +1,7 @@
 // A block of the backward pass whose warps all do the same, in step.
 //
 // A team of warps shares one or two strips of keys: its members divide the queries for S and dP, and the channels for
-// dK and dV. A team of one feeds P and dS to those products from registers; a larger one passes them through shared
+// dK and dV. A team of one feeds P and dS to those GEMMs from registers; a larger one passes them through shared
 // memory.
 #pragma once
 
@@ -26,8 +26,8 @@ class TeamBackward {
   using ScoreTile = typename Block::ScoreTile;
 
   // Shared memory: K, V, P, then dS and the queries for each stage.
-  static constexpr int kWeightsAt = Keys::kBytes + Values::kBytes;
-  static constexpr int kStagesAt = kWeightsAt + (kTeam > 1 ? ScoreTile::kBytes : 0);
+  static constexpr int kPAt = Keys::kBytes + Values::kBytes;
+  static constexpr int kStagesAt = kPAt + (kTeam > 1 ? ScoreTile::kBytes : 0);
   static constexpr int kStageBytes = ScoreTile::kBytes + Stage::kBytes;
 
  public:
@@ -51,7 +51,7 @@ class TeamBackward {
   FA_DEVICE uint32_t member() const { return block_.warp % kTeam; }
   FA_DEVICE uint32_t key_channel() const { return member() * (kHeadDim / kTeam); }
   FA_DEVICE uint32_t value_channel() const { return member() * (Config::kHeadDimV / kTeam); }
-  FA_DEVICE ScoreTile weights() const { return {shared_address(shared_) + kWeightsAt}; }
+  FA_DEVICE ScoreTile shared_p() const { return {shared_address(shared_) + kPAt}; }
   FA_DEVICE ScoreTile score_gradients(int stage) const {
     return {shared_address(shared_) + kStagesAt + stage * kStageBytes};
   }
@@ -87,11 +87,12 @@ class TeamBackward {
       } else {
         __syncthreads();
       }
+      // dQ += dS K, and load the next Q and dO.
       const auto refill = [&] { start(stage, kStages == 2 ? steps.after(next) : next); };
       if (block_.sums.data) {
-        // Inside the product, the refill's address arithmetic overlaps it.
-        block_.add_dq(step, score_gradients(stage), keys_.tile(), [&](int turn) {
-          if (turn == (kStages == 2 ? kBlockK / 32 : 1)) refill();
+        // Inside the GEMM, the refill's address arithmetic overlaps it.
+        block_.add_dq(step, score_gradients(stage), keys_.tile(), [&](int k_step) {
+          if (k_step == (kStages == 2 ? kBlockK / 32 : 1)) refill();
         });
       } else {
         refill();
@@ -112,26 +113,29 @@ class TeamBackward {
                         block_.first_key() + team_row(),
                         first_query,
                         !unmasked.covers(first_query, kColumns)};
+    // S = K Q^T and dP = V dO^T.
     typename Scores::Tile p = {}, ds = {};
-    sum_over_channels<kDType>(p, keys_, rows_from(tiles.queries(), column));
+    gemm_k_major<kDType>(p, keys_, rows_from(tiles.queries(), column));
     if (!Config::kGeneral) scores.hide(p);
-    sum_over_channels<kDType>(ds, values_, rows_from(tiles.dout, column));
+    gemm_k_major<kDType>(ds, values_, rows_from(tiles.dout, column));
+    // P = exp(S - LSE), and dS = P (dP - delta).
     if constexpr (Config::kGeneral) {
       scores.general(p, ds, tiles.offsets(column), tiles.deltas(column));
     } else {
       scores.plain(p, ds, tiles.offsets(column), tiles.deltas(column));
     }
 
-    const ScoreTile team_p = rows_from(weights(), team_row()), team_ds = rows_from(score_gradients(stage), team_row());
+    // dV += P^T dO and dK += dS^T Q.
+    const ScoreTile team_p = rows_from(shared_p(), team_row()), team_ds = rows_from(score_gradients(stage), team_row());
     Block::publish(ds, team_ds, member() * kBlocks);
     if constexpr (kTeam == 1) {
-      sum_over_rows<kDType>(dv_, rounded<kDType>(p), tiles.dout);
-      sum_over_rows<kDType>(dk_, rounded<kDType>(ds), tiles.queries());
+      gemm_mn_major<kDType>(dv_, rounded<kDType>(p), tiles.dout);
+      gemm_mn_major<kDType>(dk_, rounded<kDType>(ds), tiles.queries());
     } else {
       Block::publish(p, team_p, member() * kBlocks);
       __syncthreads();
-      sum_over_rows<kDType>(dv_, left_of(team_p), tiles.dout, value_channel());
-      sum_over_rows<kDType>(dk_, left_of(team_ds), tiles.queries(), key_channel());
+      gemm_mn_major<kDType>(dv_, operand_a(team_p), tiles.dout, value_channel());
+      gemm_mn_major<kDType>(dk_, operand_a(team_ds), tiles.queries(), key_channel());
     }
   }
 

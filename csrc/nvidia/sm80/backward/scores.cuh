@@ -1,4 +1,4 @@
-// From a warp's products Q K^T and dO V^T to P and dS, with queries as the rows or, when transposed, as the columns.
+// From a warp's S = Q K^T and dP = dO V^T to P and dS, with queries as the rows or, when transposed, as the columns.
 #pragma once
 
 #include "core/softmax.h"
@@ -30,17 +30,17 @@ struct ScoreGradient {
   template <class Offset, class Delta>
   FA_DEVICE void plain(Tile& p, Tile& ds, Offset offset, Delta delta) const {
     for_each([&](int strip, int block, int index) {
-      float &weight = p[strip][block].value[index], &gradient = ds[strip][block].value[index];
-      weight = plain_weight(weight, offset(strip, block, index));
-      gradient = weight * (gradient - delta(strip, block, index));
+      float &score = p[strip][block].value[index], &gradient = ds[strip][block].value[index];
+      score = plain_probability(score, offset(strip, block, index));
+      gradient = score * (gradient - delta(strip, block, index));
     });
   }
 
   // The same for P alone.
   template <class Offset>
-  FA_DEVICE void weigh(Tile& p, Offset offset) const {
+  FA_DEVICE void exponentiate(Tile& p, Offset offset) const {
     for_each([&](int strip, int block, int index) {
-      p[strip][block].value[index] = plain_weight(p[strip][block].value[index], offset(strip, block, index));
+      p[strip][block].value[index] = plain_probability(p[strip][block].value[index], offset(strip, block, index));
     });
   }
 
@@ -74,14 +74,14 @@ struct ScoreGradient {
     }
     hide(p);
     for_each([&](int strip, int block, int index) {
-      float& weight = p[strip][block].value[index];
-      weight = probability(weight - offset(strip, block, index));
-      ds[strip][block].value[index] *= weight;
+      float& score = p[strip][block].value[index];
+      score = probability(score - offset(strip, block, index));
+      ds[strip][block].value[index] *= score;
     });
     if (drops) unrolled<kStrips>([&](int strip) { survivors[strip].keep_or_fill(p[strip], 0.f); });
   }
 
-  FA_DEVICE float plain_weight(float product, float offset) const {
+  FA_DEVICE float plain_probability(float product, float offset) const {
     return probability(fmaf(product, transform.product_scale, -offset));
   }
   FA_DEVICE int row_of(int strip) const { return first_row + strip * kStripRows; }

@@ -3,91 +3,9 @@
 
 #include "core/schedule/work_order.h"
 #include "nvidia/common/launch.cuh"
-#include "nvidia/common/store_rows.cuh"
-#include "nvidia/sm80/backward/scores.cuh"
-#include "nvidia/sm80/key_tiles.cuh"
+#include "nvidia/sm80/backward_dq/mainloop.cuh"
 
 namespace fa::sm80 {
-
-template <class Config>
-struct QueryGradient {
-  static constexpr DType kDType = Config::kDType;
-  static constexpr int kBlockQ = Config::kBlockQ, kBlockK = Config::kBlockK, kThreads = Config::kWarps * kWarpSize;
-  static constexpr int kWarpRows = kBlockQ / Config::kWarps, kStrips = kWarpRows / kStripRows;
-  using Keys = KeyTiles<Config, kThreads>;
-  template <int kChannels>
-  using Rows = ResidentRows<kThreads, kBlockQ, kChannels, kStrips, Config::kQueriesInRegisters>;
-  using Queries = Rows<Config::kHeadDim>;
-  using OutputGradients = Rows<Config::kHeadDimV>;
-  using Scores = ScoreGradient<kStrips, kBlockK / 8, false>;
-  static constexpr int kSharedBytes = Keys::kBytes + Queries::kBytes + OutputGradients::kBytes;
-
-  const Problem& problem;
-  const Gradients& gradients;
-  const Sequence& sequence;
-  const int head, first_query;
-  const int warp_row = warp_index() * kWarpRows;
-  const Mask mask{problem.window, sequence};
-  Accumulator dq[kStrips][Config::kHeadDim / 8] = {};
-
-  FA_DEVICE void run(uint32_t shared) {
-    const Interval seen = mask.keys_of_any(first_query, kBlockQ);
-    if (!seen.empty()) accumulate(shared, seen);
-    unrolled<kStrips>([&](int strip) {
-      const int query = first_query + warp_row + strip * kStripRows;
-      float scale[2];
-      unrolled<2>([&](int half) { scale[half] = mask.keys_of(query + lane_row(half)).empty() ? 0.f : problem.scale; });
-      store_rows<kDType>(dq[strip], scale, gradients.dq.at<uint16_t>(sequence.batch_q, sequence.begin_q + query, head),
-                         gradients.dq.row_stride, sequence.len_q - query, problem.head_dim);
-    });
-  }
-
-  FA_DEVICE void accumulate(uint32_t shared, Interval seen) {
-    const Interval tiles = seen.tiles(kBlockK), unmasked = mask.keys_of_all(first_query + warp_row, kWarpRows);
-    const int batch = sequence.batch_q, row = sequence.begin_q + first_query, rows = sequence.len_q - first_query;
-    Keys stream(shared, problem, sequence, head, seen);
-    Queries queries(shared + Keys::kBytes, warp_row);
-    OutputGradients dout(shared + Keys::kBytes + Queries::kBytes, warp_row);
-    int tile = tiles.end - 1;
-    dout.start(gradients.dout, batch, row, head, rows, problem.head_dim_v);
-    stream.start_values(tile, true);
-    queries.start(problem.q, batch, row, head, rows, problem.head_dim);
-    stream.start_keys(tile, true);
-
-    const ScoreTransform transform(problem, sequence.index, head);
-    float offsets[2 * kStrips], deltas[2 * kStrips];
-    unrolled<2 * kStrips>([&](int half) {
-      const int own_row = row + min(warp_row + lane_row(half), rows - 1);
-      offsets[half] = backward_offset(*problem.lse.at(batch, own_row, head));
-      deltas[half] = *gradients.delta.at(batch, own_row, head);
-    });
-    const auto offset = [&](int strip, int, int index) { return offsets[2 * strip + index / 2]; };
-    const auto delta = [&](int strip, int, int index) { return deltas[2 * strip + index / 2]; };
-    wait_for_tile<1>();
-
-#pragma unroll 1
-    for (;;) {
-      const bool more = tile > tiles.begin, masked = !unmasked.covers(tile * kBlockK, kBlockK);
-      typename Scores::Tile p = {}, ds = {};
-      sum_over_channels<kDType>(ds, dout, stream.values);
-      wait_for_tile();
-      if (more) stream.start_values(tile - 1);
-
-      sum_over_channels<kDType>(p, queries, stream.keys);
-      const Scores scores{problem, sequence, transform, head, first_query + warp_row, tile * kBlockK, masked};
-      if constexpr (Config::kGeneral) {
-        scores.general(p, ds, offset, delta);
-      } else {
-        scores.hide(p);
-        scores.plain(p, ds, offset, delta);
-      }
-      sum_over_rows<kDType>(dq, rounded<kDType>(ds), stream.keys);
-      if (!more) break;
-      wait_for_tile();
-      stream.start_keys(--tile);
-    }
-  }
-};
 
 template <class Config>
 __global__ __launch_bounds__(QueryGradient<Config>::kThreads, Config::kResidentBlocks) void backward_dq_kernel(

@@ -1,5 +1,6 @@
-// The running softmax of a warp's strips. Beside two strips of scores and output there is room for only two registers
-// a row, so unlike nvidia::OnlineSoftmax this derives its offsets anew for each tile, and branches once for all strips.
+// The online softmax of a warp's strips, with lazy rescaling. Beside two strips of scores and output there is room for
+// only two registers a row, so unlike sm90::OnlineSoftmax this derives its offsets anew for each tile, and branches
+// once for all strips.
 #pragma once
 
 #include "core/softmax.h"
@@ -17,7 +18,7 @@ class StripSoftmax {
     unrolled<kRows>([&](int row) { maximum_[row] = -kInfinity, sum_[row] = 0.f; });
   }
 
-  // Turns values into weights, and brings `out` to their scale. A row's bits never depend on the other rows.
+  // Turns S into P, and rescales `out` to match. A row's bits never depend on the other rows.
   template <int kBlocks, int kOutBlocks>
   FA_DEVICE void update(Accumulator (&tile)[kStrips][kBlocks], float scale, Accumulator (&out)[kStrips][kOutBlocks]) {
     float tops[kRows], offsets[kRows];
@@ -26,16 +27,16 @@ class StripSoftmax {
       tops[row] = -kInfinity;
       for_each_in_row(tile, row, [&](float value) { tops[row] = fmaxf(tops[row], value); });
       offsets[row] = maximum_[row] * scale;
-      unsettled |= outgrows(tops[row], offsets[row], scale) | is_huge(offsets[row]);
+      unsettled |= exceeds(tops[row], offsets[row], scale) | is_huge(offsets[row]);
     });
     if (__any_sync(kAllLanes, unsettled)) {
       unrolled<kRows>([&](int row) {
         const float top = quad_maximum(tops[row]), old = maximum_[row];
-        const bool grows = is_huge(offsets[row]) ? top > old : outgrows(top, offsets[row], scale);
-        const float shrink = grows ? fast_exp2((old - top) * scale) : 1.f;
+        const bool grows = is_huge(offsets[row]) ? top > old : exceeds(top, offsets[row], scale);
+        const float rescale = grows ? fast_exp2((old - top) * scale) : 1.f;
         maximum_[row] = grows ? top : old;
-        sum_[row] *= shrink;
-        for_each_in_row(out, row, [&](float& value) { value *= shrink; });
+        sum_[row] *= rescale;
+        for_each_in_row(out, row, [&](float& value) { value *= rescale; });
 
         const bool huge = is_huge(maximum_[row] * scale);
         const float first = huge ? offset_for(maximum_[row]) : 0.f;
@@ -55,7 +56,7 @@ class StripSoftmax {
   }
 
  private:
-  FA_DEVICE static bool outgrows(float top, float offset, float scale) {
+  FA_DEVICE static bool exceeds(float top, float offset, float scale) {
     return fmaf(top, scale, -offset) > kStaleMaximumLimit;
   }
   // True too for a row that has seen no key yet.

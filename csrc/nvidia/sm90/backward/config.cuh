@@ -1,13 +1,14 @@
 // The backward kernel's passes, arguments and shared memory.
 //
-// A pass keeps rows of one side resident and streams the other side past them:
+// A pass keeps rows of one side resident and streams the other side past them. The same code serves both ways round,
+// so it calls an operand of S = Q K^T `qk`, and an operand of dP = dO V^T `dov`:
 //
-//                     resident: left, right    streamed: left, right
-//   keys resident     K, V                     Q, dO
-//   queries resident  Q, dO                    K, V
+//                     resident_qk  resident_dov  streamed_qk  streamed_dov
+//   keys resident     K            V             Q            dO
+//   queries resident  Q            dO            K            V
 //
-// S = left x left and dP = right x right have the resident rows as their rows, so P and dS stay in registers as the A
-// operands of dV = P dO and of dK = dS Q or dQ = dS K.
+// S and dP have the resident rows as their rows, so P and dS stay in registers as the A operands of dV = P^T dO and of
+// dK = dS^T Q or dQ = dS K.
 #pragma once
 
 #include <type_traits>
@@ -20,8 +21,8 @@
 namespace fa::sm90 {
 
 enum class Outputs {
-  kAll,   // dK and dV, and dQ through sums in memory: five products
-  kDkDv,  // four products
+  kAll,   // dK and dV, and dQ through sums in memory: five GEMMs
+  kDkDv,  // four
   kDv,    // two
   kDk,    // three
   kDq,    // three, with the queries resident
@@ -36,21 +37,21 @@ struct Pass {
   static constexpr bool kSharesRows = kOutputs == Outputs::kDkDv;
   static_assert(kAddsDq || kSharesRows || !kKeysResident);
   using Work = std::conditional_t<kAddsDq, KeyTileWork, TileWork>;
-  // Shared memory answers slowly while products run. So here S and dP start from their queries' terms, not from 0.
-  static constexpr bool kSeedsProducts = kSharesRows && !Config::kGeneral;
+  // Shared memory answers slowly while GEMMs run. So here S and dP start from their queries' terms, not from 0.
+  static constexpr bool kSeedsGemms = kSharesRows && !Config::kGeneral;
 
   static constexpr int kResidentRows = kSharesRows ? kGroupRows : 2 * kGroupRows;
   static constexpr int kStreamedRows = kKeysResident ? Config::kBlockQ : Config::kDqBlock;
 };
 
 struct BackwardArguments {
-  CUtensorMap resident_left, resident_right, streamed_left, streamed_right;
+  CUtensorMap resident_qk, resident_dov, streamed_qk, streamed_dov;
   Problem problem;
   Gradients gradients;
   StaggeredSchedule schedule;
   GroupParts parts;
   int group_size;            // the query heads of a part
-  float products_per_score;  // 1 / (scale * log2(e))
+  float inverse_scale_log2;  // 1 / (scale * log2(e))
   // Only for the pass that does everything.
   DqSums dq_sums;
   CUtensorMap dk, dv;
@@ -126,66 +127,65 @@ struct BackwardStorage {
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kConsumerWarps = kGroups * kGroupWarps;
 
-  using ResidentLeft = Tile<Pass::kResidentRows, Config::kHeadDim>;
-  using ResidentRight = Tile<Pass::kResidentRows, Config::kHeadDimV>;
-  using StreamedLeft = Tile<Pass::kStreamedRows, Config::kHeadDim>;
-  using StreamedRight = Tile<Pass::kStreamedRows, Config::kHeadDimV>;
+  using ResidentQk = Tile<Pass::kResidentRows, Config::kHeadDim>;
+  using ResidentDov = Tile<Pass::kResidentRows, Config::kHeadDimV>;
+  using StreamedQk = Tile<Pass::kStreamedRows, Config::kHeadDim>;
+  using StreamedDov = Tile<Pass::kStreamedRows, Config::kHeadDimV>;
 
-  // A step's dQ is two pieces, one for each warpgroup.
+  // A step's dQ is two tiles of 64 x 64, one for each warpgroup.
   static constexpr bool kDqSplitsQueries = Pass::kStreamedRows == 2 * kGroupRows;
-  static_assert(!Pass::kAddsDq || Pass::kStreamedRows * ResidentLeft::kPanels == 2 * kGroupRows);
+  static_assert(!Pass::kAddsDq || Pass::kStreamedRows * ResidentQk::kPanels == 2 * kGroupRows);
   struct DqExchange {
     Tile<Pass::kResidentRows, Pass::kStreamedRows> ds[2];
-    DqPiece dq[kGroups];
+    DqTile dq[kGroups];
   };
   // Each thread passes its values to the same thread of the other warpgroup.
-  static constexpr int kWeightStages = 2;
-  struct WeightExchange {
-    float4 weights[kWeightStages][Pass::kStreamedRows / 8][kGroupThreads];
+  static constexpr int kPStages = 2;
+  struct PExchange {
+    float4 p[kPStages][Pass::kStreamedRows / 8][kGroupThreads];
   };
-  using Exchange = std::conditional_t<Pass::kAddsDq, DqExchange, PresentIf<Pass::kSharesRows, WeightExchange>>;
+  using Exchange = std::conditional_t<Pass::kAddsDq, DqExchange, PresentIf<Pass::kSharesRows, PExchange>>;
 
   // An item's dK leaves through its K, so the next K needs a buffer of its own.
-  static constexpr int kResidentLeftStages = Pass::kAddsDq ? 2 : 1;
-  static constexpr int kResidentRightStages = Pass::kAddsDq && ResidentRight::kPanels == 1 ? 2 : 1;
+  static constexpr int kResidentQkStages = Pass::kAddsDq ? 2 : 1;
+  static constexpr int kResidentDovStages = Pass::kAddsDq && ResidentDov::kPanels == 1 ? 2 : 1;
 
   // Tiles get 224 KB, and the stream takes what is left of that.
   static constexpr int kStreamBytes = 224 * 1024 - sizeof(Exchange) / 1024 * 1024 -
-                                      kResidentLeftStages * ResidentLeft::kBytes -
-                                      kResidentRightStages * ResidentRight::kBytes;
-  static constexpr int kLeftStages = clamp_to(kStreamBytes / (StreamedLeft::kBytes + StreamedRight::kBytes), 2, 3);
-  static constexpr int kRightStages =
-      min_of(kLeftStages, (kStreamBytes - kLeftStages * StreamedLeft::kBytes) / StreamedRight::kBytes);
+                                      kResidentQkStages * ResidentQk::kBytes - kResidentDovStages * ResidentDov::kBytes;
+  static constexpr int kQkStages = clamp_to(kStreamBytes / (StreamedQk::kBytes + StreamedDov::kBytes), 2, 3);
+  static constexpr int kDovStages =
+      min_of(kQkStages, (kStreamBytes - kQkStages * StreamedQk::kBytes) / StreamedDov::kBytes);
 
-  ResidentLeft resident_left[kResidentLeftStages];
-  ResidentRight resident_right[kResidentRightStages];
-  StreamedLeft left[kLeftStages];
-  StreamedRight right[kRightStages];
+  ResidentQk resident_qk[kResidentQkStages];
+  ResidentDov resident_dov[kResidentDovStages];
+  StreamedQk streamed_qk[kQkStages];
+  StreamedDov streamed_dov[kDovStages];
   Exchange exchange;
-  ColumnTerms<Pass::kKeysResident ? Pass::kStreamedRows : 2> columns[kLeftStages];
-  Ring<kResidentLeftStages> resident_left_ring;
-  Ring<kResidentRightStages> resident_right_ring;
-  Ring<kLeftStages> left_ring;
-  Ring<kRightStages> right_ring;
-  Ring<kWeightStages> weight_ring;
+  ColumnTerms<Pass::kKeysResident ? Pass::kStreamedRows : 2> columns[kQkStages];
+  Pipeline<kResidentQkStages> resident_qk_pipeline;
+  Pipeline<kResidentDovStages> resident_dov_pipeline;
+  Pipeline<kQkStages> qk_pipeline;
+  Pipeline<kDovStages> dov_pipeline;
+  Pipeline<kPStages> p_pipeline;
   DqHandover dq_handover[kGroups];
-  Ring<1> gradient_ring;  // for an item's dK and dV, on their way out
+  Pipeline<1> gradient_pipeline;  // for an item's dK and dV, on their way out
   Barrier last_dq_done;
   WorkQueue<typename Pass::Work> queue;
 
   // An item's dV leaves through the buffers of dS.
-  FA_DEVICE ResidentRight& staged_dv() { return reinterpret_cast<ResidentRight&>(exchange.ds); }
+  FA_DEVICE ResidentDov& staged_dv() { return reinterpret_cast<ResidentDov&>(exchange.ds); }
 
   FA_DEVICE void init() {
     constexpr int kResidentReaders = Pass::kSharesRows ? kGroupWarps : kConsumerWarps;
-    resident_left_ring.init(1, kResidentReaders);
-    resident_right_ring.init(1, kResidentReaders);
-    left_ring.init(Pass::kKeysResident ? 2 : 1, kConsumerWarps);
-    right_ring.init(1, kConsumerWarps);
-    if constexpr (Pass::kSharesRows) weight_ring.init(kGroupWarps, kGroupWarps);
+    resident_qk_pipeline.init(1, kResidentReaders);
+    resident_dov_pipeline.init(1, kResidentReaders);
+    qk_pipeline.init(Pass::kKeysResident ? 2 : 1, kConsumerWarps);
+    dov_pipeline.init(1, kConsumerWarps);
+    if constexpr (Pass::kSharesRows) p_pipeline.init(kGroupWarps, kGroupWarps);
     if constexpr (Pass::kAddsDq) {
       for (DqHandover& handover : dq_handover) handover.init();
-      gradient_ring.init(kConsumerWarps, 1);
+      gradient_pipeline.init(kConsumerWarps, 1);
       last_dq_done.init(kConsumerWarps);
     }
     queue.init();

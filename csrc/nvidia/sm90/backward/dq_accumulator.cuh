@@ -6,7 +6,7 @@
 #pragma once
 
 #include "nvidia/sm90/backward/dq_tile.cuh"
-#include "nvidia/sm90/staged_rows.cuh"
+#include "nvidia/sm90/store_staged.cuh"
 #include "nvidia/sm90/work_queue.cuh"
 
 namespace fa::sm90 {
@@ -17,7 +17,7 @@ struct DqSums {
   uint32_t* counters;  // (query tile slot, head, warpgroup)
 };
 
-// Passes a piece from the warp that writes it out to its consumer warpgroup, and back.
+// Passes a tile from the warp that writes it out to its consumer warpgroup, and back.
 struct DqHandover {
   Barrier offered, staged;
 
@@ -63,11 +63,11 @@ using KeyTileWork = WithDqShare<TileWork>;
 template <int kQueries, int kKeys, int kParts = 1, bool kMayWriteFloats = false>
 class DqWriter {
  public:
-  FA_DEVICE DqWriter(const Problem& problem, const Gradients& gradients, const DqSums& sums, DqPiece& piece,
+  FA_DEVICE DqWriter(const Problem& problem, const Gradients& gradients, const DqSums& sums, DqTile& tile,
                      DqHandover& handover)
-      : problem_(problem), gradients_(gradients), sums_(sums), piece_(piece), handover_(handover) {}
+      : problem_(problem), gradients_(gradients), sums_(sums), tile_(tile), handover_(handover) {}
 
-  // Sees a warpgroup's share of a query tile through: kParts pieces, one below the other, from `row` and `channel` on.
+  // Sees a warpgroup's part of a query tile through: kParts DqTiles, one below the other, from `row` and `channel` on.
   template <class Work>
   FA_DEVICE void take(const Work& work, int head, int first_query, int group, int row, int channel) {
     const int rows = work.summed_queries - first_query - row;
@@ -87,8 +87,8 @@ class DqWriter {
       const bool has_rows = live && rows > skipped;
       if (skipped > 0 && !(loads && has_rows)) handover_.offered.arrive_as_warp();
       if (has_rows) {
-        move_piece(work.sequence, head, first_query + row + skipped, min(rows - skipped, kGroupRows), channel, panels,
-                   first, last);
+        move_tile(work.sequence, head, first_query + row + skipped, min(rows - skipped, kGroupRows), channel, panels,
+                  first, last);
       } else {
         wait_for_consumers();
       }
@@ -98,17 +98,17 @@ class DqWriter {
   FA_DEVICE void end_item() { meet_other_blocks(0, 0); }
 
  private:
-  FA_DEVICE void move_piece(const Sequence& sequence, int head, int first_row, int rows, int channel, int panels,
-                            bool first, bool last) {
+  FA_DEVICE void move_tile(const Sequence& sequence, int head, int first_row, int rows, int channel, int panels,
+                           bool first, bool last) {
     const auto origin = [&] { return query_origin(sequence, first_row, head); };  // holds no registers
     const auto for_each_panel = [&](auto visit) {
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) visit(panel, channel + panel * kPanelFloats);
     };
     if (last && !first && elected()) {
-      handover_.offered.arrive_expecting(panels * DqPiece::kPanelBytes);
+      handover_.offered.arrive_expecting(panels * DqTile::kPanelBytes);
       for_each_panel([&](int panel, int from) {
-        load_box(piece_.address(panel), sums_.sums_map, from, origin(), handover_.offered);
+        load_box(tile_.address(panel), sums_.sums_map, from, origin(), handover_.offered);
       });
     }
     wait_for_consumers();
@@ -120,19 +120,19 @@ class DqWriter {
         const Strided& tensor = kMayWriteFloats && last ? gradients_.dq : sums_.sums;
         return for_each_panel([&](int panel, int from) { copy_panel<float>(panel, tensor, origin(), from, rows); });
       }
-      piece_.zero_rows(rows, kGroupRows, fresh_lane_index(), kWarpSize);
+      tile_.zero_rows(rows, kGroupRows, fresh_lane_index(), kWarpSize);
       __syncwarp();
     }
     if (elected()) {
       // On the consumers' side of the barrier, this fence would stall them until their stores had landed.
       fence_for_async_readers();
       if (rounded) {
-        store_box(sums_.dq_map, piece_.address(), channel, origin());
+        store_box(sums_.dq_map, tile_.address(), channel, origin());
       } else if (first || last) {
         const CUtensorMap& map = kMayWriteFloats && last ? sums_.dq_map : sums_.sums_map;
-        for_each_panel([&](int panel, int from) { store_box(map, piece_.address(panel), from, origin()); });
+        for_each_panel([&](int panel, int from) { store_box(map, tile_.address(panel), from, origin()); });
       } else {
-        for_each_panel([&](int panel, int from) { add_box(sums_.sums_map, piece_.address(panel), from, origin()); });
+        for_each_panel([&](int panel, int from) { add_box(sums_.sums_map, tile_.address(panel), from, origin()); });
       }
       commit_boxes();
       wait_until_boxes_are_read();
@@ -171,7 +171,7 @@ class DqWriter {
 
   template <class Element>
   FA_DEVICE void copy_panel(int panel, const Strided& tensor, const Origin& origin, int channel, int rows) const {
-    copy_rows<Element>(piece_, panel, 0, rows, tensor, origin, channel, problem_.head_dim);
+    copy_rows<Element>(tile_, panel, 0, rows, tensor, origin, channel, problem_.head_dim);
     fence_for_async_readers();
     __syncwarp();
   }
@@ -181,7 +181,7 @@ class DqWriter {
   const Problem& problem_;
   const Gradients& gradients_;
   const DqSums& sums_;
-  DqPiece& piece_;
+  DqTile& tile_;
   DqHandover& handover_;
   int unannounced_ = -1;  // a counter's index
   uint32_t parity_ = 0;

@@ -1,4 +1,4 @@
-// Ends an item of any backward pass.
+// The epilogue of any backward pass: gradients go from registers to global memory.
 #pragma once
 
 #include "nvidia/common/store_rows.cuh"
@@ -35,14 +35,14 @@ FA_DEVICE void store_gradient(const Problem& problem, const TileWork& work, int 
   }
 }
 
-// Stores dV and `left`, which is dK or dQ.
-template <class Pass, class Left, class Dv>
+// Stores dV and dK, or dQ.
+template <class Pass, class DkOrDq, class Dv>
 FA_DEVICE void store_gradients(const Problem& problem, const Gradients& gradients, const TileWork& work, int warp_row,
-                               const Left& left, const Dv& dv) {
+                               const DkOrDq& dk_or_dq, const Dv& dv) {
   if constexpr (Pass::kWritesDv)
     store_gradient<Pass>(problem, work, warp_row, dv, problem.dropout.keep_scale, gradients.dv, problem.head_dim_v);
   if constexpr (Pass::kNeedsDs)
-    store_gradient<Pass>(problem, work, warp_row, left, problem.scale,
+    store_gradient<Pass>(problem, work, warp_row, dk_or_dq, problem.scale,
                          Pass::kKeysResident ? gradients.dk : gradients.dq, problem.head_dim);
 }
 

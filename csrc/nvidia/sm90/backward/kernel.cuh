@@ -1,7 +1,7 @@
 // The backward kernel, and the passes that make up an instance.
 //
-// One pass does everything where dK, dV and a piece of dQ fit in registers. Otherwise dQ gets a pass of its own: more
-// products, but no sums in memory.
+// One pass does everything where dK, dV and a tile of dQ fit in registers. Otherwise dQ gets a pass of its own: more
+// GEMMs, but no sums in memory.
 #pragma once
 
 #include "nvidia/common/launch.cuh"
@@ -63,7 +63,7 @@ void launch_pass(const Problem& problem, const Gradients& gradients, const Group
                               {order, work_counter},
                               parts,
                               by_parts.group_size()};
-  arguments.products_per_score = static_cast<float>(1.0 / (problem.scale * kLog2e));
+  arguments.inverse_scale_log2 = static_cast<float>(1.0 / (problem.scale * kLog2e));
   arguments.schedule.draws_first = true;
   if constexpr (Pass::kAddsDq) {
     arguments.schedule.stagger(problem, kQueries * 11 / 5, launch);  // a little over two steps

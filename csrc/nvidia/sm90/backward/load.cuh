@@ -1,5 +1,5 @@
 // The backward kernel's producer warpgroup: one warp schedules work and loads the resident tiles, one streams, and two
-// take the consumers' pieces of dQ to memory.
+// take the consumers' tiles of dQ to memory.
 #pragma once
 
 #include "nvidia/sm90/backward/config.cuh"
@@ -19,14 +19,14 @@ FA_DEVICE void send_gradients(const BackwardArguments& arguments, BackwardStorag
   const TileWork& work = shared.queue[number];
   const Origin origin = key_origin(work.sequence, work.first_row, work.head);
   const bool sends = arguments.parts.count == 1 && leaves_by_tma<Pass>(arguments.problem, work);
-  shared.gradient_ring.wait_until_filled(Cursor<1>::after(number));
+  shared.gradient_pipeline.consumer_wait(PipelineState<1>::after(number));
   fence_for_async_readers();
   if (sends) {
     start_storing(shared.staged_dv(), arguments.dv, origin);
-    start_storing(shared.resident_left[number % 2], arguments.dk, origin);
+    start_storing(shared.resident_qk[number % 2], arguments.dk, origin);
     wait_until_boxes_are_read<1>();
   }
-  shared.gradient_ring.released[0].arrive();
+  shared.gradient_pipeline.empty[0].arrive();
   wait_until_boxes_are_read();
 }
 
@@ -50,16 +50,16 @@ FA_DEVICE void schedule_backward(const BackwardArguments& arguments, BackwardSto
   const auto load = [&](const TileWork& work) {
     const Origin origin = (Pass::kKeysResident ? key_origin : query_origin)(work.sequence, work.first_row,
                                                                             work.head / arguments.parts.count);
-    const auto left_at = Cursor<Storage::kResidentLeftStages>::after(items);
-    const auto right_at = Cursor<Storage::kResidentRightStages>::after(items);
-    if (Pass::kAddsDq && Storage::kResidentRightStages == 1) {
-      prefetch_tile<typename Storage::ResidentRight>(arguments.resident_right, origin);
+    const auto qk_state = PipelineState<Storage::kResidentQkStages>::after(items);
+    const auto dov_state = PipelineState<Storage::kResidentDovStages>::after(items);
+    if (Pass::kAddsDq && Storage::kResidentDovStages == 1) {
+      prefetch_tile<typename Storage::ResidentDov>(arguments.resident_dov, origin);
     }
-    if (!Pass::kAddsDq) shared.resident_left_ring.wait_until_free(left_at);
-    fetch_tile(shared.resident_left[left_at.stage], arguments.resident_left, origin,
-               shared.resident_left_ring.filled[left_at.stage]);
-    fetch_tile(shared.resident_right[right_at.stage], arguments.resident_right, origin,
-               shared.resident_right_ring.wait_until_free(right_at));
+    if (!Pass::kAddsDq) shared.resident_qk_pipeline.producer_acquire(qk_state);
+    fetch_tile(shared.resident_qk[qk_state.stage], arguments.resident_qk, origin,
+               shared.resident_qk_pipeline.full[qk_state.stage]);
+    fetch_tile(shared.resident_dov[dov_state.stage], arguments.resident_dov, origin,
+               shared.resident_dov_pipeline.producer_acquire(dov_state));
     send_latest();
     ++items;
   };
@@ -95,9 +95,9 @@ FA_DEVICE void stream_backward(const BackwardArguments& arguments, BackwardStora
   using Storage = BackwardStorage<Pass>;
   constexpr int kRounds = Pass::kKeysResident ? ceil_div(Pass::kStreamedRows, kWarpSize) : 0;
   const int group_size = arguments.group_size;
-  const float score_unit = Pass::kSeedsProducts ? arguments.products_per_score : 1.f;
-  Cursor<Storage::kLeftStages> left_at;
-  Cursor<Storage::kRightStages> right_at;
+  const float score_unit = Pass::kSeedsGemms ? arguments.inverse_scale_log2 : 1.f;
+  PipelineState<Storage::kQkStages> qk_state;
+  PipelineState<Storage::kDovStages> dov_state;
   for (uint32_t number = 0; shared.queue.wait_for(number).tiles > 0; ++number) {
     const TileWork& work = shared.queue[number];
     int steps_left = Pass::kKeysResident
@@ -111,10 +111,10 @@ FA_DEVICE void stream_backward(const BackwardArguments& arguments, BackwardStora
       QueryTerms terms[max_of(kRounds, 1)];
       const auto query = [&](int round) { return first_column + round * kWarpSize + lane_index(); };
       while (Pass::kKeysResident && !read_query_terms(terms, arguments, work.sequence, head, query)) continue;
-      Barrier& left_filled = shared.left_ring.wait_until_free(left_at);
-      if (elected()) fetch_tile(shared.left[left_at.stage], arguments.streamed_left, origin, left_filled);
+      Barrier& qk_full = shared.qk_pipeline.producer_acquire(qk_state);
+      if (elected()) fetch_tile(shared.streamed_qk[qk_state.stage], arguments.streamed_qk, origin, qk_full);
       if constexpr (Pass::kKeysResident) {
-        auto& columns = shared.columns[left_at.stage];
+        auto& columns = shared.columns[qk_state.stage];
 #pragma unroll
         for (int round = 0; round < kRounds; ++round) {
           const int column = round * kWarpSize + lane_index();
@@ -123,12 +123,12 @@ FA_DEVICE void stream_backward(const BackwardArguments& arguments, BackwardStora
           columns.dp[columns.place_of(column)] = terms[round].dp;
         }
         __syncwarp();
-        left_filled.arrive_as_warp();
+        qk_full.arrive_as_warp();
       }
-      Barrier& right_filled = shared.right_ring.wait_until_free(right_at);
-      if (elected()) fetch_tile(shared.right[right_at.stage], arguments.streamed_right, origin, right_filled);
-      left_at.advance();
-      right_at.advance();
+      Barrier& dov_full = shared.dov_pipeline.producer_acquire(dov_state);
+      if (elected()) fetch_tile(shared.streamed_dov[dov_state.stage], arguments.streamed_dov, origin, dov_full);
+      qk_state.advance();
+      dov_state.advance();
     });
   }
 }

@@ -1,8 +1,8 @@
-// Consumer warpgroups with 64 resident rows each. They take turns, so that one's products run during the other's
-// arithmetic: on starting S in the pass for dQ, and on storing dS in the pass that does everything.
+// Consumer warpgroups with 64 resident rows each. They ping-pong, so that one's GEMMs run during the other's
+// arithmetic: on issuing S in the pass for dQ, and on storing dS in the pass that does everything.
 #pragma once
 
-#include "nvidia/sm90/backward/consumer.cuh"
+#include "nvidia/sm90/backward/warpgroup.cuh"
 
 namespace fa::sm90 {
 
@@ -10,27 +10,29 @@ namespace fa::sm90 {
 template <class Pass, class ScoreTile>
 FA_DEVICE void differentiate(BackwardGroup<Pass>& own, const BackwardStep& step, ScoreTile& p, ScoreTile& ds) {
   using Config = typename Pass::Config;
-  own.wait_for_left();
+  // Issue S and dP.
+  own.wait_for_qk();
   own.clear_dead_columns(step);
-  if (!Pass::kAddsDq) wait_for_turn(own.group);
-  own.start_scores(p, own.resident_left(), own.left());
-  if (!Pass::kAddsDq) own.wait_for_resident_right();
-  own.wait_for_right();
-  own.start_scores(ds, own.resident_right(), own.right());
-  if (!Pass::kAddsDq) give_turn(1 - own.group);
+  if (!Pass::kAddsDq) ping_pong_wait(own.group);
+  own.start_scores(p, own.resident_qk(), own.streamed_qk());
+  if (!Pass::kAddsDq) own.wait_for_resident_dov();
+  own.wait_for_dov();
+  own.start_scores(ds, own.resident_dov(), own.streamed_dov());
+  if (!Pass::kAddsDq) ping_pong_signal(1 - own.group);
 
+  // P = exp(S - LSE) while dP runs, unless a variant needs dP first. Then dS = P (dP - delta).
   const auto survivors = own.draw_survivors(step);
   const auto finish_dp = [&] {
-    wait_for_products<0>(ds);
-    if (!Pass::kAddsDq) own.release_right();
-    if (step.last) own.release_resident_right();
+    wait_for_gemms<0>(ds);
+    if (!Pass::kAddsDq) own.release_dov();
+    if (step.last) own.release_resident_dov();
     own.drop(ds, survivors);
     own.subtract_delta(ds);
   };
-  wait_for_products<!Config::kGeneral>(p);
-  if (!Pass::kAddsDq && step.last) own.release_resident_left();
+  wait_for_gemms<!Config::kGeneral>(p);
+  if (!Pass::kAddsDq && step.last) own.release_resident_qk();
   if (Config::kGeneral) finish_dp();
-  own.weigh(step, p, ds);
+  own.exponentiate(step, p, ds);
   if (!Config::kGeneral) finish_dp();
   own.multiply(ds, p);
   if (Pass::kAddsDq) own.drop(p, survivors);
@@ -44,19 +46,20 @@ class DqConsumer {
 
  public:
   FA_DEVICE explicit DqConsumer(Group& own) : own_(own) {
-    if (own.group == 0) give_turn(0);
+    if (own.group == 0) ping_pong_signal(0);
   }
 
-  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_left(); }
+  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_qk(); }
 
   FA_DEVICE void take_step(const BackwardStep& step) {
     typename Group::ScoreTile p, ds;
     typename Group::Operands ds_operands;
     differentiate(own_, step, p, ds);
+    // dQ += dS K.
     pack_tile<kDType>(ds_operands, ds);
-    start_product<kDType>(dq_, ds_operands, own_.left().summing_rows(), !step.first);
-    wait_for_products<0>(dq_, ds_operands);
-    own_.release_left();
+    start_gemm_rs<kDType>(dq_, ds_operands, own_.streamed_qk().mn_major(), !step.first);
+    wait_for_gemms<0>(dq_, ds_operands);
+    own_.release_qk();
   }
 
   FA_DEVICE void end_item(const TileWork& work) {
@@ -73,7 +76,8 @@ class DqConsumer {
 // For the pass that keeps the keys, and finds all three gradients.
 //
 // dQ needs the dS of both warpgroups. The first runs half a step ahead, so it finds the dQ of the step before, and
-// catches up when the item ends. Two dS buffers suffice: a turn comes only after the other's dQ from that buffer.
+// catches up when the item ends. Two dS buffers suffice: ping-pong lets a warpgroup store only after the other's dQ
+// from that buffer.
 template <class Pass>
 class FullConsumer {
   using Config = typename Pass::Config;
@@ -86,14 +90,14 @@ class FullConsumer {
 
   FA_DEVICE void open_item(const KeyTileWork& work) {
     place_ = {uniform(work.place.first_from), uniform(work.place.last_before)};
-    own_.wait_for_resident_left();
-    own_.wait_for_resident_right();
+    own_.wait_for_resident_qk();
+    own_.wait_for_resident_dov();
     // Keys past the sequence's end would spoil dQ, which sums over them.
     const int begin = max(uniform(work.sequence.len_k - work.first_row), own_.group * kGroupRows);
     const int end = (own_.group + 1) * kGroupRows;
     if (begin < end) {
-      own_.resident_left().clear_rows(begin, end, own_.group);
-      own_.resident_right().clear_rows(begin, end, own_.group);
+      own_.resident_qk().clear_rows(begin, end, own_.group);
+      own_.resident_dov().clear_rows(begin, end, own_.group);
     }
   }
 
@@ -102,36 +106,41 @@ class FullConsumer {
     typename Group::Operands p_operands, ds_operands;
     const bool has_dq = !leads() || !step.first;
     differentiate(own_, step, p, ds);
+
+    // Store dS for both warpgroups, and issue dV += P^T dO.
     pack_tile<kDType>(ds_operands, ds);
-    if (step.first) shared_.gradient_ring.wait_until_free(Cursor<1>::after(own_.items));
-    if (has_dq) wait_for_turn(own_.group);
+    if (step.first) shared_.gradient_pipeline.producer_acquire(PipelineState<1>::after(own_.items));
+    if (has_dq) ping_pong_wait(own_.group);
     shared_.exchange.ds[own_.steps_taken % 2].store_operands(ds_operands, own_.warp_row());
     pack_tile<kDType>(p_operands, p);
-    start_product<kDType>(dv_, p_operands, own_.right().summing_rows(), !step.first);
+    start_gemm_rs<kDType>(dv_, p_operands, own_.streamed_dov().mn_major(), !step.first);
     fence_for_async_readers();
-    give_turn(1 - own_.group);
+    ping_pong_signal(1 - own_.group);
     if (!leads()) sync_group(own_.group);
-    // dQ goes before dK, so that it is staged while dK runs. It runs even when it is not wanted: the assembler would
-    // take the products one at a time around a branch.
+
+    // Issue dQ = dS K and then dK += dS^T Q, so that dQ is staged while dK runs. dQ runs even when it is not wanted:
+    // the assembler would take the GEMMs one at a time around a branch.
     DqRows::Part dq;
     start_dq(dq);
-    start_product<kDType>(dk_, ds_operands, own_.left().summing_rows(), !step.first);
-    wait_for_products<2>(dv_, p_operands);
-    own_.release_right();
-    wait_for_products<1>(dq);
+    start_gemm_rs<kDType>(dk_, ds_operands, own_.streamed_qk().mn_major(), !step.first);
+
+    // As each GEMM ends: release dO, stage dQ for its writer, release Q.
+    wait_for_gemms<2>(dv_, p_operands);
+    own_.release_dov();
+    wait_for_gemms<1>(dq);
     if (!leads() && step.last) shared_.last_dq_done.arrive_as_warp();
     if (has_dq) stage_dq(dq, leads() ? latest_query_ : step.first_column);
     latest_query_ = step.first_column;
-    wait_for_products<0>(dk_, ds_operands);
-    own_.release_left();
+    wait_for_gemms<0>(dk_, ds_operands);
+    own_.release_qk();
   }
 
   FA_DEVICE void end_item(const TileWork& work) {
     DqRows::Part dq;
     if (leads()) {
-      wait_for_turn(own_.group);
+      ping_pong_wait(own_.group);
       start_dq(dq);
-      wait_for_products<0>(dq);
+      wait_for_gemms<0>(dq);
       shared_.last_dq_done.arrive_as_warp();
     }
     if (own_.arguments.parts.count > 1) {
@@ -141,7 +150,7 @@ class FullConsumer {
     } else {
       stage_gradients(work);
     }
-    shared_.gradient_ring.filled[0].arrive_as_warp();
+    shared_.gradient_pipeline.full[0].arrive_as_warp();
     if (leads()) stage_dq(dq, latest_query_);
   }
 
@@ -150,10 +159,10 @@ class FullConsumer {
   FA_DEVICE uint32_t dq_parity() const { return (own_.steps_taken - leads()) % 2; }
 
   FA_DEVICE void start_dq(DqRows::Part& dq) {
-    begin_products();
-    start_shared_product<kDType, Pass::kResidentRows>(
-        dq, shared_.exchange.ds[dq_parity()].summing_rows(Storage::kDqSplitsQueries ? own_.group : 0),
-        own_.resident_left().summing_rows(Storage::kDqSplitsQueries ? 0 : own_.group));
+    begin_gemms();
+    start_gemm_ss<kDType, Pass::kResidentRows>(
+        dq, shared_.exchange.ds[dq_parity()].mn_major(Storage::kDqSplitsQueries ? own_.group : 0),
+        own_.resident_qk().mn_major(Storage::kDqSplitsQueries ? 0 : own_.group));
   }
 
   FA_DEVICE void stage_dq(const DqRows::Part& dq, int first_query) {
@@ -179,7 +188,7 @@ class FullConsumer {
                whole = by_tma && seen.covers(work.first_row + begin, kWarpRows);
     shared_.last_dq_done.wait(own_.items % 2);
     stage_rows<kDType>(dv_, Config::kGeneral ? problem.dropout.keep_scale : 1.f, shared_.staged_dv(), begin);
-    stage_rows<kDType>(dk_, problem.scale, own_.resident_left(), begin);
+    stage_rows<kDType>(dk_, problem.scale, own_.resident_qk(), begin);
     __syncwarp();
     if (!uniform(whole)) {
       // A key that no query sees gets zeros, whatever it holds.
@@ -196,7 +205,7 @@ class FullConsumer {
         __syncwarp();
       };
       mend(shared_.staged_dv(), gradients.dv, problem.head_dim_v);
-      mend(own_.resident_left(), gradients.dk, problem.head_dim);
+      mend(own_.resident_qk(), gradients.dk, problem.head_dim);
     }
   }
 

@@ -2,7 +2,7 @@
 // The first finds S, P and dV, and hands P to the second, which finds dP, dS and dK.
 #pragma once
 
-#include "nvidia/sm90/backward/consumer.cuh"
+#include "nvidia/sm90/backward/warpgroup.cuh"
 
 namespace fa::sm90 {
 
@@ -14,46 +14,51 @@ class DvConsumer {
  public:
   FA_DEVICE explicit DvConsumer(Group& own) : own_(own) {}
 
-  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_left(); }
+  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_qk(); }
 
   FA_DEVICE void take_step(const BackwardStep& step) {
-    typename Group::ScoreTile p, weights;
+    typename Group::ScoreTile p, ds_factors;
     typename Group::Operands operands;
-    own_.wait_for_left();
-    if constexpr (Pass::kSeedsProducts) own_.template seed<false>(p);
+    // S = K Q^T.
+    own_.wait_for_qk();
+    if constexpr (Pass::kSeedsGemms) own_.template seed<false>(p);
     own_.clear_dead_columns(step);
-    own_.start_scores(p, own_.resident_left(), own_.left());
+    own_.start_scores(p, own_.resident_qk(), own_.streamed_qk());
     const auto survivors = own_.draw_survivors(step);
-    wait_for_products<0>(p);
-    if (step.last) own_.release_resident_left();
-    for_each_value<Group::kBlocks>([&](int block, int index) { weights[block].value[index] = 1.f; });
-    own_.weigh(step, p, weights);
-    own_.release_left();
-    own_.multiply(weights, p);
-    hand_over(weights);
+    wait_for_gemms<0>(p);
+    if (step.last) own_.release_resident_qk();
+
+    // Exponentiate, and hand P over.
+    for_each_value<Group::kBlocks>([&](int block, int index) { ds_factors[block].value[index] = 1.f; });
+    own_.exponentiate(step, p, ds_factors);
+    own_.release_qk();
+    own_.multiply(ds_factors, p);
+    hand_over(ds_factors);
+
+    // dV += P^T dO.
     own_.drop(p, survivors);
     pack_tile<Config::kDType>(operands, p);
-    own_.wait_for_right();
-    start_product<Config::kDType>(dv_, operands, own_.right().summing_rows(), !step.first);
-    wait_for_products<0>(dv_, operands);
-    own_.release_right();
+    own_.wait_for_dov();
+    start_gemm_rs<Config::kDType>(dv_, operands, own_.streamed_dov().mn_major(), !step.first);
+    wait_for_gemms<0>(dv_, operands);
+    own_.release_dov();
   }
 
   FA_DEVICE void end_item(const TileWork& work) { own_.store_dv(work, dv_); }
 
  private:
   // P before dropout, times the soft cap's derivative.
-  FA_DEVICE void hand_over(const typename Group::ScoreTile& weights) {
-    auto& slots = own_.shared.exchange.weights[own_.weights_at().stage];
+  FA_DEVICE void hand_over(const typename Group::ScoreTile& ds_factors) {
+    auto& slots = own_.shared.exchange.p[own_.p_state().stage];
     const int thread = fresh_thread_index() % kGroupThreads;
-    Barrier& filled = own_.shared.weight_ring.wait_until_free(own_.weights_at());
+    Barrier& full = own_.shared.p_pipeline.producer_acquire(own_.p_state());
 #pragma unroll
     for (int block = 0; block < Group::kBlocks; ++block) {
-      const float* four = weights[block].value;
+      const float* four = ds_factors[block].value;
       slots[block][thread] = {four[0], four[1], four[2], four[3]};
     }
     __syncwarp();
-    filled.arrive_as_warp();
+    full.arrive_as_warp();
   }
 
   Group& own_;
@@ -68,37 +73,42 @@ class DkConsumer {
  public:
   FA_DEVICE explicit DkConsumer(Group& own) : own_(own) {}
 
-  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_right(); }
+  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_dov(); }
 
   FA_DEVICE void take_step(const BackwardStep& step) {
     typename Group::ScoreTile ds;
     typename Group::Operands operands;
-    own_.wait_for_left();
-    if constexpr (Pass::kSeedsProducts) own_.template seed<true>(ds);
-    own_.wait_for_right();
+    // dP = V dO^T.
+    own_.wait_for_qk();
+    if constexpr (Pass::kSeedsGemms) own_.template seed<true>(ds);
+    own_.wait_for_dov();
     own_.clear_dead_columns(step);
-    own_.start_scores(ds, own_.resident_right(), own_.right());
+    own_.start_scores(ds, own_.resident_dov(), own_.streamed_dov());
     const auto survivors = own_.draw_survivors(step);
-    wait_for_products<0>(ds);
-    own_.release_right();
-    if (step.last) own_.release_resident_right();
+    wait_for_gemms<0>(ds);
+    own_.release_dov();
+    if (step.last) own_.release_resident_dov();
+
+    // dS = P (dP - delta), with the other warpgroup's P.
     own_.drop(ds, survivors);
     own_.subtract_delta(ds);
-    multiply_by_weights(ds);
+    multiply_by_p(ds);
+
+    // dK += dS^T Q.
     pack_tile<Config::kDType>(operands, ds);
-    start_product<Config::kDType>(dk_, operands, own_.left().summing_rows(), !step.first);
-    own_.shared.weight_ring.release(own_.weights_at());
-    wait_for_products<0>(dk_, operands);
-    own_.release_left();
+    start_gemm_rs<Config::kDType>(dk_, operands, own_.streamed_qk().mn_major(), !step.first);
+    own_.shared.p_pipeline.consumer_release(own_.p_state());
+    wait_for_gemms<0>(dk_, operands);
+    own_.release_qk();
   }
 
   FA_DEVICE void end_item(const TileWork& work) { own_.store_dk(work, dk_); }
 
  private:
-  FA_DEVICE void multiply_by_weights(typename Group::ScoreTile& ds) {
-    const auto& slots = own_.shared.exchange.weights[own_.weights_at().stage];
+  FA_DEVICE void multiply_by_p(typename Group::ScoreTile& ds) {
+    const auto& slots = own_.shared.exchange.p[own_.p_state().stage];
     const int thread = fresh_thread_index() % kGroupThreads;
-    own_.shared.weight_ring.wait_until_filled(own_.weights_at());
+    own_.shared.p_pipeline.consumer_wait(own_.p_state());
 #pragma unroll
     for (int block = 0; block < Group::kBlocks; ++block) {
       const float4 four = slots[block][thread];

@@ -28,13 +28,13 @@ __global__ void open_backward_kernel(const Problem problem, const Gradients grad
   const int first_query = item.tile * kQueries;
   if (!item.live || !Mask(problem.window, item.sequence).keys_of_any(first_query, kQueries).empty()) return;
   const int rows = min(item.sequence.len_q - first_query, kQueries), size = element_bytes(problem.dtype);
-  const int pieces = problem.head_dim * size / 16;
+  const int chunks = problem.head_dim * size / 16;
   for (int head = 0; head < problem.heads; ++head) {
-    for (int index = threadIdx.x; index < rows * pieces; index += blockDim.x) {
-      const Origin origin = query_origin(item.sequence, first_query + index / pieces, head);
+    for (int index = threadIdx.x; index < rows * chunks; index += blockDim.x) {
+      const Origin origin = query_origin(item.sequence, first_query + index / chunks, head);
       uint8_t* row =
           static_cast<uint8_t*>(gradients.dq.data) + gradients.dq.offset(origin.entry, origin.row, head) * size;
-      reinterpret_cast<uint4*>(row)[index % pieces] = {};
+      reinterpret_cast<uint4*>(row)[index % chunks] = {};
     }
   }
 }
@@ -57,14 +57,14 @@ struct DeltaRuns {
 };
 
 template <DType kDType>
-FA_DEVICE float add_products(float sum, const uint4& a, const uint4& b) {
-  const uint32_t left[] = {a.x, a.y, a.z, a.w}, right[] = {b.x, b.y, b.z, b.w};
+FA_DEVICE float add_dot(float sum, const uint4& a, const uint4& b) {
+  const uint32_t a_words[] = {a.x, a.y, a.z, a.w}, b_words[] = {b.x, b.y, b.z, b.w};
 #pragma unroll
   for (int half = 0; half < 8; ++half) {
     const auto value = [&](const uint32_t* words) {
       return widen<kDType>(static_cast<uint16_t>(words[half / 2] >> half % 2 * 16));
     };
-    sum += value(left) * value(right);
+    sum += value(a_words) * value(b_words);
   }
   return sum;
 }
@@ -104,7 +104,7 @@ __global__ __launch_bounds__(DeltaRuns<kChannels>::kThreads,
       float sum = 0.f;
 #pragma unroll
       for (int panel = 0; panel < Runs::kPanels; ++panel)
-        sum = add_products<kDType>(sum, out[round][panel], dout[round][panel]);
+        sum = add_dot<kDType>(sum, out[round][panel], dout[round][panel]);
       sum = quad_sum(sum);
       sum += __shfl_xor_sync(kAllLanes, sum, 4);
       if (lane_index() % 8 == round) delta = sum;

@@ -1,7 +1,7 @@
 // An order for key tiles that sum dQ in memory.
 //
 // A head's key tiles follow one another through the same query tiles. They wait for each other if they start too close
-// together, and miss the cache if they start too far apart. So a few lanes take turns, each going through its heads one
+// together, and miss the cache if they start too far apart. So a few lanes alternate, each going through its heads one
 // by one. Each lane starts a fraction of a head after the one before, which under a causal mask keeps the mean length
 // of the running items, and with it the time between starts, the same throughout.
 #pragma once
@@ -31,7 +31,7 @@ struct StaggeredSchedule : Schedule {
     count = checked_grid(((pairs - 1) * tiles / lanes + tiles) * lanes, 1);
   }
 
-  // A turn before a lane's start or after its end gives no live item.
+  // An index before a lane's start or after its end gives no live item.
   FA_DEVICE WorkItem locate(const Problem& problem, uint32_t index) const {
     if (lanes > 0) {
       const uint32_t tiles = order.slots.per_dense_sequence(), lane = index % lanes;

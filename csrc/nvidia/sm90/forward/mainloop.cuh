@@ -5,9 +5,7 @@
 // the last P V of the one before, so the pipeline fills and drains once per block.
 #pragma once
 
-#include "nvidia/common/store_rows.cuh"
 #include "nvidia/sm90/forward/config.cuh"
-#include "nvidia/sm90/forward/softmax.cuh"
 #include "nvidia/sm90/wgmma.cuh"
 
 namespace fa::sm90 {
@@ -25,26 +23,28 @@ class ForwardConsumer {
       : problem_(problem), shared_(shared), group_(warp / kGroupWarps), warp_row_(warp * kWarpRows) {}
 
   FA_DEVICE void run() {
-    if (group_ == 0) give_turn(0);
+    if (group_ == 0) ping_pong_signal(0);
     while (open_item()) {
       first_step();
 #pragma unroll 1
       while (steps_left_ > 0) later_step();
     }
     if (items_ == 0) return;
-    const Ending ending = work().ending;
-    shared_.v_ring.wait_until_filled(v_at_);
-    start_values_product();
+
+    // Drain: the last P V, and its epilogue.
+    const EpilogueParams epilogue = work().epilogue;
+    shared_.v_pipeline.consumer_wait(v_state_);
+    start_pv_gemm();
     float out_scale[2];
-    finish_rows(ending, out_scale);
-    wait_for_products<0>(out_, weights_);
-    store_out(ending, out_scale);
+    finish_rows(problem_, epilogue, softmax_, scale(), warp_row_, out_scale);
+    wait_for_gemms<0>(out_, p_);
+    store_out<kDType>(problem_, epilogue, out_, warp_row_, out_scale);
   }
 
  private:
   FA_DEVICE const ForwardWork& work() const { return shared_.queue[items_ - 1]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
-  // General kernels transform their products first, so their softmax sees scores.
+  // General kernels transform Q K^T first, so their softmax sees scores.
   FA_DEVICE float scale() const { return Config::kGeneral ? 1.f : scale_; }
 
   FA_DEVICE bool open_item() {
@@ -52,8 +52,8 @@ class ForwardConsumer {
     steps_left_ = uniform(shared_.queue.wait_for(items_).tiles);
     if (steps_left_ == 0) return false;
     ++items_;
-    shared_.q_ring.wait_until_filled(q_at_);
-    if constexpr (Config::kQInRegisters) shared_.q[q_at_.stage].load_operands(queries_, warp_row_);
+    shared_.q_pipeline.consumer_wait(q_state_);
+    if constexpr (Config::kQInRegisters) shared_.q[q_state_.stage].load_operands(queries_, warp_row_);
     first_key_ = work().last_tile() * kBlockK;
     unmasked_ = mask().keys_of_all(work().first_row + warp_row_, kWarpRows);
     return true;
@@ -62,91 +62,102 @@ class ForwardConsumer {
   // The block's first item has no P V to pair with: it multiplies whatever is there, and discards the result.
   FA_DEVICE void first_step() {
     const bool has_values = items_ > 1;
-    // Shared memory answers slowly while products run, so these reads come before them.
-    const Ending ending = shared_.queue[items_ - 2].ending;
+    // Shared memory answers slowly while GEMMs run, so these reads come before them.
+    const EpilogueParams epilogue = shared_.queue[items_ - 2].epilogue;
     const float next_scale = work().transform.product_scale;
     const int first_dead_row = work().first_dead_row;
     const Mask mask = this->mask();
     const int first_row = work().first_row + warp_row_;
 
+    // Issue this item's first S = Q K^T, and the last O += P V of the item before.
     ScoreTile scores;
-    start_products(scores, has_values);
+    start_gemms(scores, has_values);
     if (Config::kQInRegisters) release_queries();
+
+    // Under these GEMMs, end the old item's rows. Then take the new rows' maxima.
     float out_scale[2] = {};
-    if (has_values) finish_rows(ending, out_scale);
+    if (has_values) finish_rows(problem_, epilogue, softmax_, scale(), warp_row_, out_scale);
     scale_ = next_scale;
     take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask, first_row, first_key_); });
     softmax_.start(scores, scale());
 
-    wait_for_products<0>(out_, weights_);
+    // Wait for P V, release V, and exponentiate.
+    wait_for_gemms<0>(out_, p_);
     if (has_values) release_values();
     TileSums sums;
-    weigh<0>(scores, sums);
+    exponentiate<0>(scores, sums);
     end_step(sums, false);
-    if (has_values) store_out(ending, out_scale);
+
+    // Store the old item's output.
+    if (has_values) store_out<kDType>(problem_, epilogue, out_, warp_row_, out_scale);
+
+    // Zero the rows of V that lie past the sequence.
     if (!Config::kPaged && uniform(first_dead_row) < kBlockK) {
-      shared_.v_ring.wait_until_filled(v_at_);
-      shared_.v[v_at_.stage].clear_rows(first_dead_row, kBlockK, group_);
+      shared_.v_pipeline.consumer_wait(v_state_);
+      shared_.v[v_state_.stage].clear_rows(first_dead_row, kBlockK, group_);
     }
   }
 
   FA_DEVICE void later_step() {
+    // Issue S = Q K^T for this tile and O += P V for the one before. Wait for S, and release K.
     ScoreTile scores;
-    start_products(scores, true);
+    start_gemms(scores, true);
     take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask(), work().first_row + warp_row_, first_key_); });
 
-    // The first weights wait in spare registers until P V has let go of the old ones.
+    // Exponentiate the first keys into spare registers, while P V still reads the old P.
     TileSums sums;
     Accumulator early[max_of(2 * Config::kEarlySteps, 1)];
 #pragma unroll
     for (int block = 0; block < 2 * Config::kEarlySteps; ++block)
-      early[block] = softmax_.weigh(scores[block], scale(), sums);
+      early[block] = softmax_.exponentiate(scores[block], scale(), sums);
     // The assembler would hoist the wait for P V above them, but not above a loop. This one ends at once.
-    if (Config::kEarlySteps > 0) shared_.v_ring.wait_until_filled(v_at_);
-    wait_for_products<0>(out_, weights_);
+    if (Config::kEarlySteps > 0) shared_.v_pipeline.consumer_wait(v_state_);
+
+    // Wait for P V, release V, and exponentiate the other keys.
+    wait_for_gemms<0>(out_, p_);
     if (Config::kEarlySteps > 0) pin(early);
     release_values();
 #pragma unroll
     for (int step = 0; step < Config::kEarlySteps; ++step)
-      weights_[step] = pack<kDType>(early[2 * step], early[2 * step + 1]);
-    weigh<Config::kEarlySteps>(scores, sums);
+      p_[step] = pack<kDType>(early[2 * step], early[2 * step + 1]);
+    exponentiate<Config::kEarlySteps>(scores, sums);
 
-    if (__builtin_expect(softmax_.outgrown(sums), false)) {
-      float shrink[2];
-      softmax_.recover(scores, scale(), sums, shrink);
-      scale_rows(out_, shrink);
+    // Lazy rescaling: only if P has grown too large, update the maximum, rescale O and exponentiate again.
+    if (__builtin_expect(softmax_.needs_rescale(sums), false)) {
+      float rescale[2];
+      softmax_.update_maximum(scores, scale(), sums, rescale);
+      scale_rows(out_, rescale);
       sums = {};
-      weigh<0>(scores, sums);
+      exponentiate<0>(scores, sums);
     }
     end_step(sums, true);
   }
 
-  FA_DEVICE void start_products(ScoreTile& scores, bool has_values) {
-    const auto keys = shared_.k[k_at_.stage].summing_channels();
-    shared_.k_ring.wait_until_filled(k_at_);
-    wait_for_turn(group_);
+  FA_DEVICE void start_gemms(ScoreTile& scores, bool has_values) {
+    const auto keys = shared_.k[k_state_.stage].k_major();
+    shared_.k_pipeline.consumer_wait(k_state_);
+    ping_pong_wait(group_);
     if constexpr (Config::kQInRegisters) {
-      start_product<kDType>(scores, queries_, keys, false);
+      start_gemm_rs<kDType>(scores, queries_, keys, false);
     } else {
-      begin_products();
-      start_shared_product<kDType, Config::kHeadDim>(
-          scores, shared_.q[q_at_.stage].summing_channels(group_ * kGroupRows), keys);
+      begin_gemms();
+      start_gemm_ss<kDType, Config::kHeadDim>(scores, shared_.q[q_state_.stage].k_major(group_ * kGroupRows), keys);
     }
-    if (has_values) shared_.v_ring.wait_until_filled(v_at_);
-    start_values_product();
-    give_turn(next_group_);
+    if (has_values) shared_.v_pipeline.consumer_wait(v_state_);
+    start_pv_gemm();
+    ping_pong_signal(next_group_);
   }
 
-  FA_DEVICE void start_values_product() {
-    start_product<kDType>(out_, weights_, shared_.v[v_at_.stage].summing_rows(), out_has_terms_);
+  FA_DEVICE void start_pv_gemm() {
+    start_gemm_rs<kDType>(out_, p_, shared_.v[v_state_.stage].mn_major(), accumulates_);
   }
 
   // Waits for Q K^T, and transforms and masks it.
   template <class Visible>
   FA_DEVICE void take_scores(ScoreTile& scores, Visible visible) {
-    wait_for_products<1>(scores);
-    shared_.k_ring.release(k_at_);
-    k_at_.advance();
+    wait_for_gemms<1>(scores);
+    shared_.k_pipeline.consumer_release(k_state_);
+    k_state_.advance();
     --steps_left_;
     if (Config::kQStages == 1 && !Config::kQInRegisters && steps_left_ == 0) release_queries();
     if constexpr (Config::kGeneral) {
@@ -157,52 +168,35 @@ class ForwardConsumer {
   }
 
   template <int kFirstStep>
-  FA_DEVICE void weigh(const ScoreTile& scores, TileSums& sums) {
+  FA_DEVICE void exponentiate(const ScoreTile& scores, TileSums& sums) {
 #pragma unroll
     for (int step = kFirstStep; step < kBlockK / 16; ++step) {
-      const Accumulator left = softmax_.weigh(scores[2 * step], scale(), sums);
-      weights_[step] = pack<kDType>(left, softmax_.weigh(scores[2 * step + 1], scale(), sums));
+      const Accumulator low = softmax_.exponentiate(scores[2 * step], scale(), sums);
+      p_[step] = pack<kDType>(low, softmax_.exponentiate(scores[2 * step + 1], scale(), sums));
     }
   }
 
-  FA_DEVICE void end_step(const TileSums& sums, bool out_has_terms) {
+  FA_DEVICE void end_step(const TileSums& sums, bool accumulates) {
     softmax_.accept(sums);
     if (Config::kGeneral && problem_.dropout.rng_state) {
       const DropoutStream stream(problem_.dropout, work().sequence.index, work().head);
       for_each_draw<kScoreBlocks>(
           stream, work().first_row + warp_row_, first_key_, [&](int block, int index, bool keep) {
-            if (!keep) weights_[block / 2].word[block % 2 * 2 + index / 2] &= index % 2 ? 0x0000ffffu : 0xffff0000u;
+            if (!keep) p_[block / 2].word[block % 2 * 2 + index / 2] &= index % 2 ? 0x0000ffffu : 0xffff0000u;
           });
     }
-    out_has_terms_ = out_has_terms;
+    accumulates_ = accumulates;
     first_key_ -= kBlockK;
   }
 
   FA_DEVICE void release_queries() {
-    shared_.q_ring.release(q_at_);
-    q_at_.advance();
+    shared_.q_pipeline.consumer_release(q_state_);
+    q_state_.advance();
   }
 
   FA_DEVICE void release_values() {
-    shared_.v_ring.release(v_at_);
-    v_at_.advance();
-  }
-
-  FA_DEVICE void finish_rows(const Ending& ending, float (&out_scale)[2]) const {
-    RowResult rows[2];
-    softmax_.finish(scale(), ending.finisher, rows);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = warp_row_ + lane_row(half);
-      out_scale[half] = rows[half].out_scale;
-      if (lane_column() == 0 && row < ending.rows) problem_.lse.data[ending.lse_offset + row] = rows[half].lse;
-    }
-  }
-
-  FA_DEVICE void store_out(const Ending& ending, const float (&out_scale)[2]) const {
-    const int64_t row_stride = problem_.out.row_stride;
-    uint16_t* first_row = static_cast<uint16_t*>(problem_.out.data) + ending.out_offset + warp_row_ * row_stride;
-    store_rows<kDType>(out_, out_scale, first_row, row_stride, ending.rows - warp_row_, problem_.head_dim_v);
+    shared_.v_pipeline.consumer_release(v_state_);
+    v_state_.advance();
   }
 
   const Problem& problem_;
@@ -214,11 +208,11 @@ class ForwardConsumer {
   int first_key_ = 0;
   Interval unmasked_ = {};
   float scale_ = 1.f;
-  Cursor<Config::kQStages> q_at_;
-  Cursor<Config::kStages> k_at_, v_at_;
-  bool out_has_terms_ = false;
+  PipelineState<Config::kQStages> q_state_;
+  PipelineState<Config::kStages> k_state_, v_state_;
+  bool accumulates_ = false;
   Accumulator out_[Config::kHeadDimV / 8] = {};
-  Fragment weights_[kBlockK / 16] = {};
+  Fragment p_[kBlockK / 16] = {};
   Fragment queries_[Config::kHeadDim / 16];
   OnlineSoftmax<kScoreBlocks> softmax_;
 };

@@ -1,7 +1,7 @@
-// The running softmax of a lane's two rows. A row's bits never depend on the other rows of its warp.
+// The online softmax of a lane's two rows. A row's bits never depend on the other rows of its warp.
 //
-// After a row's first tile, no maximum is taken: weights use the old one, and their sum tells whether it still serves.
-// The values stay in their registers, so that a tile which fails this test can be done again.
+// Rescaling is lazy. After a row's first tile no maximum is taken: P uses the old one, and the sum of P tells whether
+// that still serves. S stays in its registers, so that a tile which fails this test can be exponentiated again.
 #pragma once
 
 #include "core/softmax.h"
@@ -38,36 +38,36 @@ class OnlineSoftmax {
 
  public:
   FA_DEVICE void start(Values& tile, float scale) {
-    float shrink[2];
+    float rescale[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       maximum_[half] = -kInfinity;
       sum_[half] = 0.f;
     }
-    move_maximum(tile, scale, {true, true}, shrink);
+    raise_maximum(tile, scale, {true, true}, rescale);
   }
 
-  FA_DEVICE Accumulator weigh(const Accumulator& values, float scale, TileSums& sums) const {
-    Accumulator weights;
+  FA_DEVICE Accumulator exponentiate(const Accumulator& values, float scale, TileSums& sums) const {
+    Accumulator p;
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      weights.value[index] = fast_exp2(fmaf(values.value[index], scale, -offset_[index / 2]));
-      sums.part[index] += weights.value[index];
+      p.value[index] = fast_exp2(fmaf(values.value[index], scale, -offset_[index / 2]));
+      sums.part[index] += p.value[index];
     }
-    return weights;
+    return p;
   }
 
-  // Whether the warp must call recover() and weigh the tile again.
-  FA_DEVICE bool outgrown(const TileSums& sums) const {
+  // Whether the warp must call update_maximum() and exponentiate the tile again.
+  FA_DEVICE bool needs_rescale(const TileSums& sums) const {
     return __any_sync(kAllLanes, fails(sums, 0) || fails(sums, 1));
   }
 
-  // Earlier sums of weights must then be multiplied by `shrink`.
-  FA_DEVICE void recover(Values& tile, float scale, const TileSums& sums, float (&shrink)[2]) {
+  // The output so far must then be multiplied by `rescale`.
+  FA_DEVICE void update_maximum(Values& tile, float scale, const TileSums& sums, float (&rescale)[2]) {
     const auto row_fails = [&](int half) {
       return (__ballot_sync(kAllLanes, fails(sums, half)) >> (lane_index() & ~3) & 0xf) != 0;
     };
-    move_maximum(tile, scale, {row_fails(0), row_fails(1)}, shrink);
+    raise_maximum(tile, scale, {row_fails(0), row_fails(1)}, rescale);
   }
 
   FA_DEVICE void accept(const TileSums& sums) {
@@ -81,12 +81,12 @@ class OnlineSoftmax {
   }
 
  private:
-  // No weight passes the sum, so all stay well inside fp16.
+  // No element of P passes the sum, so all stay well inside fp16.
   static constexpr float kLargestTileSum = 0x1p11f;
 
   FA_DEVICE bool fails(const TileSums& sums, int half) const { return !(sums.of_row(half) <= largest_sum_[half]); }
 
-  FA_DEVICE void move_maximum(Values& tile, float scale, const bool (&moves)[2], float (&shrink)[2]) {
+  FA_DEVICE void raise_maximum(Values& tile, float scale, const bool (&moves)[2], float (&rescale)[2]) {
     float tops[4] = {maximum_[0], tile[0].value[1], maximum_[1], tile[0].value[3]};
     for_each_value<kBlocks>([&](int block, int index) { tops[index] = fmaxf(tops[index], tile[block].value[index]); });
     bool huge[2];
@@ -94,9 +94,9 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       const float top = quad_maximum(fmaxf(tops[2 * half], tops[2 * half + 1]));
       const bool grows = moves[half] && top > maximum_[half];
-      shrink[half] = grows ? fast_exp2((maximum_[half] - top) * scale) : 1.f;
+      rescale[half] = grows ? fast_exp2((maximum_[half] - top) * scale) : 1.f;
       if (grows) maximum_[half] = top;
-      sum_[half] *= shrink[half];
+      sum_[half] *= rescale[half];
       const float offset = offset_for(maximum_[half]) * scale;
       huge[half] = fabsf(offset) > kFusedOffsetLimit;
       offset_[half] = huge[half] ? 0.f : offset;

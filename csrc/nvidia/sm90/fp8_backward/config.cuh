@@ -64,10 +64,10 @@ struct QuantizedBackwardStorage {
   struct DqTiles {
     Tile<Pass::kResidentRows, Pass::kWidth> keys;
     Tile<Pass::kResidentRows, kStepRows> ds[2];
-    DqPiece pieces[kGroups];
+    DqTile pieces[kGroups];
   };
   struct DqBarriers {
-    Ring<1> key_ring;
+    Pipeline<1> key_pipeline;
     Barrier exchanged;  // every warp has stored a step's dS, and has ended its dQ of the step before
     DqHandover handover[kGroups];
   };
@@ -91,20 +91,20 @@ struct QuantizedBackwardStorage {
   PresentIf<Pass::kAddsDq, DqTiles> dq;
   StepTerms terms[kStepStages];
   DqBarriers dq_barriers;
-  Ring<kResidentStages> resident_ring;
-  Ring<kStepStages> step_ring;
-  Ring<kColumnStages> column_ring;
+  Pipeline<kResidentStages> resident_pipeline;
+  Pipeline<kStepStages> step_pipeline;
+  Pipeline<kColumnStages> column_pipeline;
   WorkQueue<typename Pass::Work> queue;
 
   // Counts steps. Every ring's cursor repeats after 24.
   FA_DEVICE static uint32_t step_after(uint32_t step) { return kStepStages == 3 && step == 23 ? 0 : step + 1; }
 
   FA_DEVICE void init() {
-    resident_ring.init(1, kConsumerWarps);
-    step_ring.init(2, kConsumerWarps);
-    column_ring.init(1, kConsumerWarps);
+    resident_pipeline.init(1, kConsumerWarps);
+    step_pipeline.init(2, kConsumerWarps);
+    column_pipeline.init(1, kConsumerWarps);
     if constexpr (Pass::kAddsDq) {
-      dq_barriers.key_ring.init(1, kConsumerWarps);
+      dq_barriers.key_pipeline.init(1, kConsumerWarps);
       dq_barriers.exchanged.init(kConsumerWarps);
       for (DqHandover& handover : dq_barriers.handover) handover.init();
     }

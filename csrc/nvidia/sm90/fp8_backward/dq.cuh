@@ -26,11 +26,11 @@ class WideDq {
   FA_DEVICE void open_item(const DqPlace& place, uint32_t item) {
     place_ = {uniform(place.first_from), uniform(place.last_before)};
     owed_query_ = -1;
-    barriers_.key_ring.wait_until_filled(Cursor<1>::after(item));
+    barriers_.key_pipeline.consumer_wait(PipelineState<1>::after(item));
   }
 
   // Must have passed before share() and start().
-  FA_DEVICE Phase exchange(int part) const { return {barriers_.exchanged, part ^ 1u}; }
+  FA_DEVICE BarrierPhase exchange(int part) const { return {barriers_.exchanged, part ^ 1u}; }
 
   FA_DEVICE void share(const WideOperands& ds, int part) { tiles_.ds[part].store_operands(ds, warp_ * kWarpRows); }
 
@@ -40,9 +40,9 @@ class WideDq {
     // Unless K's place seems to change, its descriptors stay in uniform registers and crowd out the others.
     int unknown = part;
     asm volatile("" : "+r"(unknown));
-    begin_products();
-    start_shared_product<DType::kBf16, Pass::kResidentRows>(dq, tiles_.ds[part ^ 1].summing_rows(),
-                                                            tiles_.keys.summing_rows(group_ + (unknown >> 1)));
+    begin_gemms();
+    start_gemm_ss<DType::kBf16, Pass::kResidentRows>(dq, tiles_.ds[part ^ 1].mn_major(),
+                                                     tiles_.keys.mn_major(group_ + (unknown >> 1)));
     // Waiting here also keeps the assembler from putting the arithmetic that follows before the product.
     barriers_.handover[group_].offered.wait(part ^ (owed_query_ >= 0));
   }
@@ -60,8 +60,8 @@ class WideDq {
     StepTile dq = {};
     exchange(0).wait();
     start(dq, 0);
-    wait_for_products<0>(dq);
-    barriers_.key_ring.release({});
+    wait_for_gemms<0>(dq);
+    barriers_.key_pipeline.consumer_release({});
     stage(dq);
   }
 

@@ -40,7 +40,7 @@ class QuantizedBackwardProducer {
       if constexpr (Pass::kAddsDq) work.template join_sums<kPackRows, Pass::kResidentRows>(problem_);
     };
     const auto load = [&](const PackedWork& work) {
-      const auto at = Cursor<Storage::kResidentStages>::after(items);
+      const auto at = PipelineState<Storage::kResidentStages>::after(items);
       const Origin origin = origin_by_rows(resident_row(work), work.head);
       if constexpr (Pass::kAddsDq) {
         prefetch_tile<typename Storage::ResidentTile>(arguments_.resident_left.map, origin);
@@ -48,10 +48,10 @@ class QuantizedBackwardProducer {
         prefetch_tile<decltype(shared_.dq.keys)>(arguments_.wide_keys, origin);
       }
       fetch_sides(shared_.resident[at.stage], arguments_.resident_left, arguments_.resident_right, origin,
-                  shared_.resident_ring.wait_until_free(at));
+                  shared_.resident_pipeline.producer_acquire(at));
       if constexpr (Pass::kAddsDq) {
         fetch_tile(shared_.dq.keys, arguments_.wide_keys, origin,
-                   shared_.dq_barriers.key_ring.wait_until_free(Cursor<1>::after(items)));
+                   shared_.dq_barriers.key_pipeline.producer_acquire(PipelineState<1>::after(items)));
       }
       ++items;
     };
@@ -102,16 +102,17 @@ class QuantizedBackwardProducer {
 #pragma unroll 1
         for (int row = first_row; row < first_row + kPackRows; row += kStepRows) {
           fetch_step(work, head, row, factor * (work.has_packs() ? *streamed.scale_at(head, row) : 1.f),
-                     Cursor<Storage::kStepStages>::after(steps));
-          if (row == first_row) fetch_columns(head, row, Cursor<Storage::kColumnStages>::after(steps / kStepsPerTile));
+                     PipelineState<Storage::kStepStages>::after(steps));
+          if (row == first_row)
+            fetch_columns(head, row, PipelineState<Storage::kColumnStages>::after(steps / kStepsPerTile));
           steps = Storage::step_after(steps);
         }
       });
     }
   }
 
-  FA_DEVICE void fetch_columns(int head, int row, const Cursor<Storage::kColumnStages>& at) {
-    Barrier& filled = shared_.column_ring.wait_until_free(at);
+  FA_DEVICE void fetch_columns(int head, int row, const PipelineState<Storage::kColumnStages>& at) {
+    Barrier& filled = shared_.column_pipeline.producer_acquire(at);
     if (elected()) {
       fetch_sides(shared_.columns[at.stage], Pass::kNeedsDs ? arguments_.left_columns : arguments_.right_columns,
                   arguments_.right_columns, origin_by_columns(row, head), filled);
@@ -119,14 +120,14 @@ class QuantizedBackwardProducer {
   }
 
   FA_DEVICE void fetch_step(const PackedWork& work, int head, int row, float scale,
-                            const Cursor<Storage::kStepStages>& at) {
+                            const PipelineState<Storage::kStepStages>& at) {
     constexpr int kRounds = kKeysResident ? kStepRows / kWarpSize : 0;
     QueryTerms queries[max_of(kRounds, 1)];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       queries[round] = read_packed_terms(arguments_, work, head, row + round * kWarpSize + lane_index());
     }
-    Barrier& filled = shared_.step_ring.wait_until_free(at);
+    Barrier& filled = shared_.step_pipeline.producer_acquire(at);
     if (elected()) {
       fetch_sides(shared_.rows[at.stage], arguments_.streamed_left, arguments_.streamed_right,
                   origin_by_rows(row, head), filled);

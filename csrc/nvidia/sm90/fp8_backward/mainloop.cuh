@@ -14,7 +14,7 @@ template <class Pass>
 class QuantizedBackwardConsumer {
   using Config = typename Pass::Config;
   using Storage = QuantizedBackwardStorage<Pass>;
-  using GroupTurns = Turns<Storage::kGroups, Config::kTakeTurns>;
+  using GroupPingPong = PingPong<Storage::kGroups, Config::kTakeTurns>;
   static constexpr int kWidth = Pass::kWidth, kSums = Storage::kSums, kBlocks = kStepRows / 8;
   static constexpr int kPiecesPerSum = kWidth / kStepRows, kPieces = kSums * kPiecesPerSum;
   static constexpr int kOfDs = 0, kOfP = kSums - 1;  // the same where a pass has one sum
@@ -34,14 +34,14 @@ class QuantizedBackwardConsumer {
         dq_(problem_, shared, warp) {}
 
   FA_DEVICE void run() {
-    GroupTurns::begin(group_);
+    GroupPingPong::begin(group_);
     for (; open_item(); ++items_) {
       open_step(false);
 #pragma unroll 1
       do {
         take_step();
       } while (tiles_left_ > 0);
-      shared_.resident_ring.release(resident_at());
+      shared_.resident_pipeline.consumer_release(resident_at());
       if constexpr (Pass::kAddsDq) dq_.end_item();
       store_gradients<Pass>(problem_, arguments_.gradients, work(), warp_ * kWarpRows, sums_[kOfDs], sums_[kOfP]);
     }
@@ -50,9 +50,9 @@ class QuantizedBackwardConsumer {
  private:
   FA_DEVICE const auto& work() const { return shared_.queue[items_]; }
   FA_DEVICE int part() const { return steps_ % kStepsPerTile; }
-  FA_DEVICE auto resident_at() const { return Cursor<Storage::kResidentStages>::after(items_); }
-  FA_DEVICE auto step_at() const { return Cursor<Storage::kStepStages>::after(steps_); }
-  FA_DEVICE auto column_at() const { return Cursor<Storage::kColumnStages>::after(steps_ / kStepsPerTile); }
+  FA_DEVICE auto resident_at() const { return PipelineState<Storage::kResidentStages>::after(items_); }
+  FA_DEVICE auto step_at() const { return PipelineState<Storage::kStepStages>::after(steps_); }
+  FA_DEVICE auto column_at() const { return PipelineState<Storage::kColumnStages>::after(steps_ / kStepsPerTile); }
 
   FA_DEVICE bool open_item() {
     TileWork steps;
@@ -63,7 +63,7 @@ class QuantizedBackwardConsumer {
     for (auto& sum : sums_) {
       for (Accumulator& block : sum) block = {};
     }
-    shared_.resident_ring.wait_until_filled(resident_at());
+    shared_.resident_pipeline.consumer_wait(resident_at());
     if constexpr (Pass::kAddsDq) dq_.open_item(work().place, items_);
     return true;
   }
@@ -81,7 +81,7 @@ class QuantizedBackwardConsumer {
 
   // After an item's last step, this reads terms that are never used.
   FA_DEVICE void open_step(bool filled) {
-    if (!filled && tiles_left_ > 0) shared_.step_ring.wait_until_filled(step_at());
+    if (!filled && tiles_left_ > 0) shared_.step_pipeline.consumer_wait(step_at());
     scores_.read_terms(shared_.terms[step_at().stage]);
   }
 
@@ -89,26 +89,26 @@ class QuantizedBackwardConsumer {
   FA_DEVICE void take_step() {
     StepTile tiles[2];
     StepTile &p = tiles[0], &ds = tiles[1];
-    if (!Pass::kAddsDq) GroupTurns::take(group_);
+    if (!Pass::kAddsDq) GroupPingPong::wait(group_);
 #pragma unroll
     for (int side = 0; side < Storage::kSides; ++side) {
       start_row_product<kWidth>(tiles[side], false,
-                                shared_.resident[resident_at().stage][side].summing_channels(group_ * kGroupRows),
-                                shared_.rows[step_at().stage][side].summing_channels());
+                                shared_.resident[resident_at().stage][side].k_major(group_ * kGroupRows),
+                                shared_.rows[step_at().stage][side].k_major());
     }
-    if (!Pass::kAddsDq) GroupTurns::pass(group_);
+    if (!Pass::kAddsDq) GroupPingPong::signal(group_);
 
     const auto& terms = shared_.terms[step_at().stage];
     const BackwardStep step{work(), work().head * group_size_ + member_, tile_column_ + part() * kStepRows};
-    const Phase columns = shared_.column_ring.filling(column_at());
+    const BarrierPhase columns = shared_.column_pipeline.full_phase(column_at());
     bool ready = columns.has_passed();
     if constexpr (Pass::kAddsDq) ready &= dq_.exchange(part()).has_passed();
     scores_.find_exponents(step, terms, p, ds, ready, [&] {
       columns.wait();
       if constexpr (Pass::kAddsDq) dq_.exchange(part()).wait();
     });
-    if (Pass::kAddsDq) GroupTurns::take(group_);
-    if constexpr (Pass::kNeedsDs) wait_for_products<0>(ds);
+    if (Pass::kAddsDq) GroupPingPong::wait(group_);
+    if constexpr (Pass::kNeedsDs) wait_for_gemms<0>(ds);
     const RowPeaks peaks = scores_.differentiate(terms, p, ds);
 
     if constexpr (Pass::kWritesDv) rounded_[kOfP].round(p, peaks, scores_.scales().right_columns);
@@ -120,7 +120,7 @@ class QuantizedBackwardConsumer {
       ds_peaks = RowPeaks::of(wide);
     }
     __syncwarp();
-    shared_.step_ring.release(step_at());
+    shared_.step_pipeline.consumer_release(step_at());
     if constexpr (Pass::kAddsDq) dq_.start(p, part());
     if constexpr (Pass::kNeedsDs) rounded_[kOfDs].round(ds, ds_peaks, scores_.scales().left_columns);
     add_products(tiles);
@@ -134,7 +134,7 @@ class QuantizedBackwardConsumer {
     const auto start = [&](int piece, StepTile& partial, bool reused) {
       const auto& columns = shared_.columns[columns_at.stage][sum_of(piece)];
       start_column_product(partial, reused, rounded_[sum_of(piece)].operands,
-                           columns.summing_channels(piece % kPiecesPerSum * kStepRows).past(first_row));
+                           columns.k_major(piece % kPiecesPerSum * kStepRows).past(first_row));
     };
     const auto add = [&](int piece, const StepTile& partial) {
       for_each_value<kBlocks>([&](int block, int index) {
@@ -146,23 +146,23 @@ class QuantizedBackwardConsumer {
     if constexpr (Pass::kAddsDq) {
       StepTile &first = partials[1], &second = partials[0];
       start(0, first, false);
-      GroupTurns::pass(group_);
-      wait_for_products<1>(second);
+      GroupPingPong::signal(group_);
+      wait_for_gemms<1>(second);
       dq_.end_step(second, tile_column_);
       // The next product in dQ's registers would have to wait until the stores have read them.
-      wait_for_products<0>(first);
+      wait_for_gemms<0>(first);
       add(0, first);
       start(1, first, false);
       start(2, second, false);
-      wait_for_products<1>(first);
+      wait_for_gemms<1>(first);
       add(1, first);
       start(3, first, false);
       count_step();
-      const bool filled = shared_.step_ring.filling(step_at()).has_passed();
-      wait_for_products<1>(second);
+      const bool filled = shared_.step_pipeline.full_phase(step_at()).has_passed();
+      wait_for_gemms<1>(second);
       add(2, second);
       open_step(filled);
-      wait_for_products<0>(first);
+      wait_for_gemms<0>(first);
       add(3, first);
     } else {
       sum_in_pieces<kPieces>(
@@ -171,7 +171,7 @@ class QuantizedBackwardConsumer {
       count_step();
     }
     for (RoundedRows& rows : rounded_) pin(rows.operands);
-    if (part() == 0) shared_.column_ring.release(columns_at);
+    if (part() == 0) shared_.column_pipeline.consumer_release(columns_at);
     if (!Pass::kAddsDq) open_step(false);
   }
 

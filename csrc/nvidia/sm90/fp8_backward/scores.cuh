@@ -1,4 +1,4 @@
-// Turns a warp's share of a step's S and dP into P and dS, in the FP8 backward.
+// PingPong a warp's share of a step's S and dP into P and dS, in the FP8 backward.
 #pragma once
 
 #include "nvidia/sm90/fp8_backward/config.cuh"
@@ -56,7 +56,7 @@ class QuantizedScores {
     if constexpr (Config::kGeneral) {
       apply_features(step, terms, s, dp);
     } else {
-      wait_for_products<Pass::kNeedsDs>(s);
+      wait_for_gemms<Pass::kNeedsDs>(s);
     }
     add_terms<false>(terms, s, Config::kGeneral ? 1.f : scales_.score);
     tops_ = TopExponents::of(s);
@@ -118,7 +118,7 @@ class QuantizedScores {
     }
     ScoreTransform transform(problem_, sequence.index, step.head);
     transform.product_scale *= scales_.score;
-    wait_for_products<0>(s);
+    wait_for_gemms<0>(s);
     if constexpr (Pass::kNeedsDs) {
       pin(dp);
       if (drops()) survivors_.keep_or_fill(dp, 0.f);

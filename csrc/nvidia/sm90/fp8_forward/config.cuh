@@ -17,22 +17,22 @@ struct QuantizedForwardArguments {
 
 struct QuantizedForwardWork : PackedWork {
   ScoreTransform transform;
-  Ending ending;
+  EpilogueParams epilogue;
 };
 
 // A ring whose stages have two parts. They are filled together, but one is released early.
 template <int kStages>
-struct SplitRing : Ring<kStages> {
-  using Place = Cursor<kStages>;
+struct SplitPipeline : Pipeline<kStages> {
+  using Place = PipelineState<kStages>;
   Barrier released_early[kStages];
 
   FA_DEVICE void init(int writers, int readers) {
-    Ring<kStages>::init(writers, readers);
+    Pipeline<kStages>::init(writers, readers);
     for (Barrier& barrier : released_early) barrier.init(readers);
   }
   FA_DEVICE Barrier& wait_until_early_part_is_free(const Place& at) {
     released_early[at.stage].wait(at.parity ^ 1);
-    return this->filled[at.stage];
+    return this->full[at.stage];
   }
   FA_DEVICE void release_early_part(const Place& at) { released_early[at.stage].arrive_as_warp(); }
 };
@@ -63,8 +63,8 @@ struct QuantizedForwardStorage {
   ValuePacker<kWidth> packer;
   Terms terms[kItemStages];
   float2 k_scales[Config::kStages];
-  SplitRing<kItemStages> items;      // Q, early, and the terms
-  SplitRing<Config::kStages> steps;  // V of the step before, early, and K
+  SplitPipeline<kItemStages> items;      // Q, early, and the terms
+  SplitPipeline<Config::kStages> steps;  // V of the step before, early, and K
   WorkQueue<QuantizedForwardWork> queue;
 
   FA_DEVICE void init() {

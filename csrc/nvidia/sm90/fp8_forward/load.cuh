@@ -31,7 +31,7 @@ class QuantizedForwardProducer {
   FA_DEVICE bool has_scales(const Work& work) const { return work.has_packs() && !left_empty(); }
 
   FA_DEVICE void schedule() {
-    Cursor<Storage::kItemStages> at;
+    PipelineState<Storage::kItemStages> at;
     const auto serves = [&](const Sequence& sequence) {
       return sequence.len_k == 0 || !packs_.paged_rows_k || packs_.paged_rows_k[sequence.index] >= 0;
     };
@@ -43,8 +43,8 @@ class QuantizedForwardProducer {
       const Interval keys = Mask(problem_.window, work.sequence).keys_of_any(work.first_row, rows);
       work.stream_packs(keys, problem_.geometry, packs_.paged_rows_k);
       work.transform = ScoreTransform(problem_, work.sequence.index, work.head);
-      work.ending = ending_of(problem_, work);
-      work.ending.rows = min(work.ending.rows, rows);
+      work.epilogue = epilogue_params(problem_, work);
+      work.epilogue.rows = min(work.epilogue.rows, rows);
     };
     const auto load = [&](const Work& work) {
       const Origin origin = packs_.in_place ? query_origin(work.sequence, work.first_row, work.head)
@@ -60,11 +60,11 @@ class QuantizedForwardProducer {
     uint32_t step = 0;
     Origin values = origin_by_columns(Work::kBeyondPacks, 0);
     const auto fetch = [&](const Origin& keys, float2 scales) {
-      const auto at = Cursor<Config::kStages>::after(step);
+      const auto at = PipelineState<Config::kStages>::after(step);
       shared_.steps.wait_until_early_part_is_free(at.after(step++ + Storage::kHoldsKeys));
-      Barrier& filled = shared_.steps.filled[at.stage];
+      Barrier& filled = shared_.steps.full[at.stage];
       load_tile(shared_.v[at.stage], arguments_.v, values, filled);
-      if (!Storage::kHoldsKeys) shared_.steps.wait_until_free(at);
+      if (!Storage::kHoldsKeys) shared_.steps.producer_acquire(at);
       shared_.k_scales[at.stage] = scales;
       filled.arrive_expecting(shared_.k[0].kBytes + shared_.v[0].kBytes);
       load_tile(shared_.k[at.stage], arguments_.k, keys, filled);
@@ -88,8 +88,8 @@ class QuantizedForwardProducer {
   FA_DEVICE void fetch_terms() {
     for (uint32_t number = 0;; ++number) {
       const Work& work = shared_.queue.wait_for(number);
-      const auto at = Cursor<Storage::kItemStages>::after(number);
-      Barrier& filled = shared_.items.wait_until_free(at);
+      const auto at = PipelineState<Storage::kItemStages>::after(number);
+      Barrier& filled = shared_.items.producer_acquire(at);
       auto& terms = shared_.terms[at.stage];
       const int tiles = uniform(work.tiles);
       terms.tiles = tiles;
@@ -102,7 +102,7 @@ class QuantizedForwardProducer {
   }
 
   FA_DEVICE void fill_terms(const Work& work, typename Storage::Terms& terms) const {
-    const int rows = has_scales(work) ? work.ending.rows : 0;
+    const int rows = has_scales(work) ? work.epilogue.rows : 0;
     const fa::QueryTerms* source = packs_.terms.at(work.head, work.packed.first_row_q + work.first_row);
     const int64_t pair = int64_t{work.sequence.index} * problem_.heads_k + work.head / problem_.group_size();
     const float product_scale = work.transform.product_scale;
@@ -122,7 +122,7 @@ class QuantizedForwardProducer {
     const Mask mask(problem_.window, work.sequence);
     const Interval all = mask.keys_of_all(first_row, kGroupRows), any = mask.keys_of_any(first_row, kGroupRows);
     terms.unmasked[group] = {ceil_div(all.begin, kPackRows) - work.first_tile, all.end / kPackRows - work.first_tile};
-    const bool live = group * kGroupRows < work.ending.rows;
+    const bool live = group * kGroupRows < work.epilogue.rows;
     terms.seen_tiles[group] = live ? max(ceil_div(any.end, kPackRows) - work.first_tile, 1) : 0;
   }
 

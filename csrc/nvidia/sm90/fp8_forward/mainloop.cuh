@@ -17,7 +17,7 @@ namespace fa::sm90 {
 template <class Config>
 class QuantizedForwardConsumer {
   using Storage = QuantizedForwardStorage<Config>;
-  using GroupTurns = Turns<Storage::kGroups, Config::kTakeTurns>;
+  using GroupPingPong = PingPong<Storage::kGroups, Config::kTakeTurns>;
   static constexpr int kWidth = Storage::kWidth;
   static constexpr int kScoreBlocks = kPackRows / 8;
   using ScoreTile = Accumulator[kScoreBlocks];
@@ -40,7 +40,7 @@ class QuantizedForwardConsumer {
       : problem_(problem), shared_(shared), group_(warp / kGroupWarps), warp_row_(warp * kWarpRows) {}
 
   FA_DEVICE void run() {
-    GroupTurns::begin(group_);
+    GroupPingPong::begin(group_);
     for (; open_item(); ++item_) {
       skip_unseen_tiles();
       if (tile_ >= 0) {
@@ -48,7 +48,7 @@ class QuantizedForwardConsumer {
         store_rows();
       } else {
         shared_.items.release_early_part(item_at());
-        shared_.items.release(item_at());
+        shared_.items.consumer_release(item_at());
       }
     }
   }
@@ -57,8 +57,8 @@ class QuantizedForwardConsumer {
   FA_DEVICE const QuantizedForwardWork& work() const { return shared_.queue[item_]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
   FA_DEVICE int first_key() const { return (work().first_tile + tile_) * kPackRows; }
-  FA_DEVICE auto step_at(int later = 0) const { return Cursor<Config::kStages>::after(step_ + later); }
-  FA_DEVICE auto item_at() const { return Cursor<Storage::kItemStages>::after(item_); }
+  FA_DEVICE auto step_at(int later = 0) const { return PipelineState<Config::kStages>::after(step_ + later); }
+  FA_DEVICE auto item_at() const { return PipelineState<Storage::kItemStages>::after(item_); }
   FA_DEVICE const auto& terms() const { return shared_.terms[item_at().stage]; }
   FA_DEVICE const Interval& unmasked() const { return terms().unmasked[group_]; }
 
@@ -75,12 +75,12 @@ class QuantizedForwardConsumer {
   }
 
   FA_DEVICE bool open_item() {
-    shared_.items.wait_until_filled(item_at());
+    shared_.items.consumer_wait(item_at());
     tile_ = uniform(terms().tiles) - 1;
     if (tile_ < 0) return false;
     if (item_ == 0) {
       // The first step has no V.
-      shared_.steps.wait_until_filled(step_at());
+      shared_.steps.consumer_wait(step_at());
       shared_.steps.release_early_part(step_at());
     }
     return true;
@@ -108,7 +108,7 @@ class QuantizedForwardConsumer {
         if (any(softmax_.may_have_overflowed())) {
           if constexpr (kRemakesScores) {
             start_scores(products);
-            wait_for_products<0>(products);
+            wait_for_gemms<0>(products);
           }
           wary_from_ = tile_;
           continue;
@@ -116,16 +116,16 @@ class QuantizedForwardConsumer {
       }
       softmax_.add_sums(shrink);
       if (tile_ == 0) shared_.items.release_early_part(item_at());
-      shared_.steps.wait_until_filled(step_at(1));
+      shared_.steps.consumer_wait(step_at(1));
       add_values(partial, scales, [&](float sum, float term, int half) { return fmaf(sum, shrink[half], term); });
       if (tile_ < 0) break;
       start_scores(products);
-      GroupTurns::pass(group_);
+      GroupPingPong::signal(group_);
       // A masked tile says little about the sums of whole ones.
       softmax_.make_room(out_, tile_ + 1 == top_unmasked);
       end_scores(products);
     }
-    GroupTurns::pass(group_);
+    GroupPingPong::signal(group_);
   }
 
   // Stops once it has tried tile `lowest`, or one whose weights crowd their range.
@@ -134,13 +134,13 @@ class QuantizedForwardConsumer {
     for (;;) {
       softmax_.template try_weighing<kPaced>(products, scales, weights_);
       // Here the wait hides behind the last exponentials, but only pacing keeps it from splitting them.
-      if (kPaced) shared_.steps.wait_until_filled(step_at(1));
+      if (kPaced) shared_.steps.consumer_wait(step_at(1));
       if (any(softmax_.crowded() | (tile_ == lowest))) break;
-      if (!kPaced) shared_.steps.wait_until_filled(step_at(1));
+      if (!kPaced) shared_.steps.consumer_wait(step_at(1));
       softmax_.add_sums({1.f, 1.f});
       add_values(partial, scales, [](float sum, float term, int) { return sum + term; });
       start_scores(products);
-      GroupTurns::pass(group_);
+      GroupPingPong::signal(group_);
       end_scores(products);
     }
   }
@@ -161,24 +161,24 @@ class QuantizedForwardConsumer {
   FA_DEVICE void skip_unseen_tiles() {
 #pragma unroll 1
     for (const int seen = uniform(terms().seen_tiles[group_]); tile_ >= seen; --tile_) {
-      if (!Storage::kHoldsKeys) shared_.steps.release(step_at());
+      if (!Storage::kHoldsKeys) shared_.steps.consumer_release(step_at());
       ++step_;
-      shared_.steps.wait_until_filled(step_at());
-      GroupTurns::take(group_);
+      shared_.steps.consumer_wait(step_at());
+      GroupPingPong::wait(group_);
       shared_.steps.release_early_part(step_at());
-      GroupTurns::pass(group_);
+      GroupPingPong::signal(group_);
     }
   }
 
   FA_DEVICE void start_scores(ProductTile& products) {
-    start_row_product<kWidth>(products, false, shared_.q[item_at().stage].summing_channels(group_ * kGroupRows),
-                              shared_.k[step_at().stage].summing_channels());
+    start_row_product<kWidth>(products, false, shared_.q[item_at().stage].k_major(group_ * kGroupRows),
+                              shared_.k[step_at().stage].k_major());
   }
 
   FA_DEVICE void end_scores(ProductTile& products) {
-    wait_for_products<0>(products);
+    wait_for_gemms<0>(products);
     if (Storage::kHoldsKeys) return;
-    shared_.steps.release(step_at());
+    shared_.steps.consumer_release(step_at());
     // Without this, the assembler treats the loops that end here as divergent.
     __syncwarp();
   }
@@ -220,13 +220,12 @@ class QuantizedForwardConsumer {
   template <class Add>
   FA_DEVICE void add_values(Piece& partial, ScoreScales& scales, Add add) {
     --tile_, ++step_;
-    GroupTurns::take(group_);
+    GroupPingPong::wait(group_);
     pin(weights_);
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
-      start_column_product(partial, false, weights_,
-                           shared_.v[step_at().stage].summing_channels(piece * kPieceChannels));
-      wait_for_products<0>(partial, weights_);
+      start_column_product(partial, false, weights_, shared_.v[step_at().stage].k_major(piece * kPieceChannels));
+      wait_for_gemms<0>(partial, weights_);
       if (piece == kPieces - 1) {
         scales = read_scales();
         for (auto& row : scales.scale) pin(row[0]), pin(row[1]);
@@ -241,21 +240,21 @@ class QuantizedForwardConsumer {
   }
 
   FA_DEVICE void store_rows() {
-    const Ending ending = work().ending;
+    const EpilogueParams epilogue = work().epilogue;
     const int rows[2] = {warp_row_ + lane_row(0), warp_row_ + lane_row(1)};
     RowResult results[2];
-    softmax_.finish({terms().rows[rows[0]].shift, terms().rows[rows[1]].shift}, ending.finisher, results);
-    float* lse = problem_.lse.data + ending.lse_offset;
+    softmax_.finish({terms().rows[rows[0]].shift, terms().rows[rows[1]].shift}, epilogue.finisher, results);
+    float* lse = problem_.lse.data + epilogue.lse_offset;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (lane_column() == 0 && rows[half] < ending.rows) lse[rows[half]] = results[half].lse;
+      if (lane_column() == 0 && rows[half] < epilogue.rows) lse[rows[half]] = results[half].lse;
     }
     const float out_scales[2] = {results[0].out_scale, results[1].out_scale};
     scale_dealt_rows(out_, out_scales, terms().v_scales);
     __syncwarp();
-    shared_.items.release(item_at());
+    shared_.items.consumer_release(item_at());
     store_dealt_rows_as(problem_.dtype, out_, out_scales, problem_.out,
-                        ending.out_offset + warp_row_ * problem_.out.row_stride, ending.rows - warp_row_,
+                        epilogue.out_offset + warp_row_ * problem_.out.row_stride, epilogue.rows - warp_row_,
                         problem_.head_dim_v);
     __syncwarp();
   }

@@ -93,8 +93,8 @@ class ValuePacker {
       uint8_t* first = columns + row_of_channel(ColumnOrder::kWgmma, 16 * piece + lane / 4 * 2) * kPackRows;
 #pragma unroll
       for (int key = 0; key < kPackRows; key += 64) {
-        const Fragment low = load_matrices_transposed(panel_.piece_address(key + row, piece));
-        const Fragment high = load_matrices_transposed(panel_.piece_address(key + row + 4, piece));
+        const Fragment low = load_matrices_transposed(panel_.chunk_address(key + row, piece));
+        const Fragment high = load_matrices_transposed(panel_.chunk_address(key + row + 4, piece));
 #pragma unroll
         for (int odd = 0; odd < 2; ++odd) {
           const auto word = [&](const Fragment& blocks, int i) {

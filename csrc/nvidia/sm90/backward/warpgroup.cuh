@@ -22,7 +22,7 @@ struct BackwardGroup {
   const Problem& problem;
   Storage& shared;
   const int warp, group;
-  uint32_t items = 0, steps_taken = 0;  // so far; these give the rings' cursors
+  uint32_t items = 0, steps_taken = 0;  // so far; these give the pipelines' states
   Interval unmasked = {};
   int columns_end = 0;
   QueryTerms rows[2] = {};  // with the queries resident
@@ -44,45 +44,45 @@ struct BackwardGroup {
       for_each_step<Pass>(steps, group_size, [&](int head, int first_column) {
         consumer.take_step({work, head, first_column, !later, --steps_left == 0});
         later = 1;
-        // Every ring's cursor repeats after 12 steps.
-        if (++steps_taken == 12 && Storage::kLeftStages == 3) steps_taken = 0;
+        // Every pipeline's state repeats after 12 steps.
+        if (++steps_taken == 12 && Storage::kQkStages == 3) steps_taken = 0;
       });
       consumer.end_item(shared.queue[items]);
     }
   }
 
-  FA_DEVICE auto resident_left_at() const { return Cursor<Storage::kResidentLeftStages>::after(items); }
-  FA_DEVICE auto resident_right_at() const { return Cursor<Storage::kResidentRightStages>::after(items); }
-  FA_DEVICE auto left_at() const { return Cursor<Storage::kLeftStages>::after(steps_taken); }
-  FA_DEVICE auto right_at() const { return Cursor<Storage::kRightStages>::after(steps_taken); }
-  FA_DEVICE auto weights_at() const { return Cursor<Storage::kWeightStages>::after(steps_taken); }
+  FA_DEVICE auto resident_qk_state() const { return PipelineState<Storage::kResidentQkStages>::after(items); }
+  FA_DEVICE auto resident_dov_state() const { return PipelineState<Storage::kResidentDovStages>::after(items); }
+  FA_DEVICE auto qk_state() const { return PipelineState<Storage::kQkStages>::after(steps_taken); }
+  FA_DEVICE auto dov_state() const { return PipelineState<Storage::kDovStages>::after(steps_taken); }
+  FA_DEVICE auto p_state() const { return PipelineState<Storage::kPStages>::after(steps_taken); }
 
   FA_DEVICE int warp_row() const { return (Pass::kSharesRows ? warp % kGroupWarps : warp) * kWarpRows; }
-  FA_DEVICE auto& resident_left() const { return shared.resident_left[resident_left_at().stage]; }
-  FA_DEVICE auto& resident_right() const { return shared.resident_right[resident_right_at().stage]; }
-  FA_DEVICE auto& left() const { return shared.left[left_at().stage]; }
-  FA_DEVICE auto& right() const { return shared.right[right_at().stage]; }
+  FA_DEVICE auto& resident_qk() const { return shared.resident_qk[resident_qk_state().stage]; }
+  FA_DEVICE auto& resident_dov() const { return shared.resident_dov[resident_dov_state().stage]; }
+  FA_DEVICE auto& streamed_qk() const { return shared.streamed_qk[qk_state().stage]; }
+  FA_DEVICE auto& streamed_dov() const { return shared.streamed_dov[dov_state().stage]; }
 
-  FA_DEVICE void wait_for_resident_left() { shared.resident_left_ring.wait_until_filled(resident_left_at()); }
-  FA_DEVICE void wait_for_resident_right() { shared.resident_right_ring.wait_until_filled(resident_right_at()); }
-  FA_DEVICE void wait_for_left() { shared.left_ring.wait_until_filled(left_at()); }
-  FA_DEVICE void wait_for_right() { shared.right_ring.wait_until_filled(right_at()); }
+  FA_DEVICE void wait_for_resident_qk() { shared.resident_qk_pipeline.consumer_wait(resident_qk_state()); }
+  FA_DEVICE void wait_for_resident_dov() { shared.resident_dov_pipeline.consumer_wait(resident_dov_state()); }
+  FA_DEVICE void wait_for_qk() { shared.qk_pipeline.consumer_wait(qk_state()); }
+  FA_DEVICE void wait_for_dov() { shared.dov_pipeline.consumer_wait(dov_state()); }
 
-  FA_DEVICE void release_resident_left() { shared.resident_left_ring.release(resident_left_at()); }
-  FA_DEVICE void release_resident_right() { shared.resident_right_ring.release(resident_right_at()); }
-  FA_DEVICE void release_left() { shared.left_ring.release(left_at()); }
-  FA_DEVICE void release_right() { shared.right_ring.release(right_at()); }
+  FA_DEVICE void release_resident_qk() { shared.resident_qk_pipeline.consumer_release(resident_qk_state()); }
+  FA_DEVICE void release_resident_dov() { shared.resident_dov_pipeline.consumer_release(resident_dov_state()); }
+  FA_DEVICE void release_qk() { shared.qk_pipeline.consumer_release(qk_state()); }
+  FA_DEVICE void release_dov() { shared.dov_pipeline.consumer_release(dov_state()); }
 
   // Zeroes the streamed rows past the sequence's end.
   FA_DEVICE void clear_dead_columns(const BackwardStep& step) {
     const int live_columns = columns_end - step.first_column;
     if (live_columns >= kColumns) return;
-    wait_for_right();
-    left().clear_rows(live_columns, kColumns, group);
-    right().clear_rows(live_columns, kColumns, group);
+    wait_for_dov();
+    streamed_qk().clear_rows(live_columns, kColumns, group);
+    streamed_dov().clear_rows(live_columns, kColumns, group);
   }
 
-  // For a pass that seeds its products.
+  // For a pass that seeds its GEMMs.
   template <bool kOfDp>
   FA_DEVICE void seed(ScoreTile& tile) const {
     for_each_term<kOfDp>([&](int block, int index, float term) { tile[block].value[index] = term; });
@@ -91,10 +91,10 @@ struct BackwardGroup {
   // Starts S or dP.
   template <class Resident, class Streamed>
   FA_DEVICE void start_scores(ScoreTile& tile, const Resident& resident, const Streamed& streamed) const {
-    if constexpr (Pass::kSeedsProducts) pin(tile);
-    begin_products();
-    start_shared_product<Config::kDType, Resident::kChannels, Pass::kSeedsProducts>(
-        tile, resident.summing_channels(Pass::kSharesRows ? 0 : group * kGroupRows), streamed.summing_channels());
+    if constexpr (Pass::kSeedsGemms) pin(tile);
+    begin_gemms();
+    start_gemm_ss<Config::kDType, Resident::kChannels, Pass::kSeedsGemms>(
+        tile, resident.k_major(Pass::kSharesRows ? 0 : group * kGroupRows), streamed.k_major());
   }
 
   FA_DEVICE ValueBits<kBlocks> draw_survivors(const BackwardStep& step) const {
@@ -108,7 +108,7 @@ struct BackwardGroup {
   }
 
   // From S to P. `gradient` takes the soft cap's derivative.
-  FA_DEVICE void weigh(const BackwardStep& step, ScoreTile& p, ScoreTile& gradient) const {
+  FA_DEVICE void exponentiate(const BackwardStep& step, ScoreTile& p, ScoreTile& gradient) const {
     if constexpr (Config::kGeneral) {
       const ScoreTransform transform(problem, step.work.sequence.index, step.head);
       cap_products<true>(p, gradient, transform);
@@ -119,7 +119,7 @@ struct BackwardGroup {
       }
     }
     const float scale = Config::kGeneral ? 1.f : problem.scale * kLog2e;
-    if constexpr (Pass::kSeedsProducts) {
+    if constexpr (Pass::kSeedsGemms) {
       for_each_value<kBlocks>(
           [&](int block, int index) { p[block].value[index] = probability(p[block].value[index] * scale); });
     } else {
@@ -137,7 +137,7 @@ struct BackwardGroup {
 
   // From dP, already dropped, to dP - delta.
   FA_DEVICE void subtract_delta(ScoreTile& dp) const {
-    if constexpr (!Pass::kSeedsProducts) {
+    if constexpr (!Pass::kSeedsGemms) {
       const float factor = Config::kGeneral ? problem.dropout.keep_scale : 1.f;
       for_each_term<true>([&](int block, int index, float term) {
         dp[block].value[index] = fmaf(dp[block].value[index], factor, term);
@@ -191,7 +191,7 @@ struct BackwardGroup {
   template <bool kOfDp, class Visit>
   FA_DEVICE void for_each_term(Visit visit) const {
     if constexpr (kKeysResident) {
-      shared.columns[left_at().stage].template for_each_term<kOfDp>(visit);
+      shared.columns[qk_state().stage].template for_each_term<kOfDp>(visit);
     } else {
       for_each_value<kBlocks>(
           [&](int block, int index) { visit(block, index, kOfDp ? rows[index / 2].dp : rows[index / 2].score); });

@@ -1,7 +1,8 @@
-// Streams one segment's keys and values through a ring of shared-memory stages, whatever the cache's layout.
+// The multistage loader, for blocks whose warps both load and multiply. It takes one segment's K and V through a few
+// stages of shared memory, whatever the cache's layout.
 //
-// A tile takes three turns of the main loop before it is in flight: one thread for each key reads its page number, then
-// turns that into row addresses in shared memory, and then the whole block copies from those addresses. So no thread
+// A tile takes three iterations of the main loop before it is in flight: one thread for each key reads its page number,
+// then makes row addresses of it in shared memory, and then the whole block copies from those addresses. So no thread
 // waits for the block table, and pages of any size cost the same as a contiguous cache.
 #pragma once
 
@@ -10,7 +11,7 @@
 namespace fa::nvidia {
 
 template <class Config, int kThreads>
-class KeyStream {
+class KeyLoader {
   static constexpr int kBlockK = Config::kBlockK, kStages = Config::kStages;
   static constexpr int kElementBytes = element_bytes(Config::kKvDType);
   static_assert(Config::kHeadDim == Config::kHeadDimV && kBlockK <= kThreads && kStages >= 2);
@@ -29,7 +30,7 @@ class KeyStream {
   };
 
   // Starts the first tile. Its barrier comes before any write to the stages.
-  FA_DEVICE KeyStream(const Problem& problem, const Segment& segment, Interval keys, Memory& memory)
+  FA_DEVICE KeyLoader(const Problem& problem, const Segment& segment, Interval keys, Memory& memory)
       : problem_(problem), segment_(segment), keys_(keys), memory_(memory), base_(shared_address(memory.stages)) {
     constexpr int kFirstKeys = (kStages - 1) * kBlockK, kKeysEach = ceil_div(kFirstKeys, kThreads);
     const int first = segment.tiles.begin * kBlockK + threadIdx.x;
@@ -44,7 +45,7 @@ class KeyStream {
     start_copy(0, segment.tiles.begin);
   }
 
-  // Starts the other tiles that the ring has room for. Comes before advance().
+  // Starts the other tiles that the stages have room for. Comes before advance().
   FA_DEVICE void fill() {
     const int first = segment_.tiles.begin * kBlockK + threadIdx.x;
     KeyPlace last{};

@@ -1,20 +1,20 @@
-// A ring of key and value tiles between four warps that copy and the four that multiply.
+// The warp-specialised loader: a pipeline of K and V tiles between four producer warps and the four consumers.
 //
-// The copying warps walk the block's share by themselves, so they run on into the next segment while the others end
-// one. Each copies 16 keys of a tile. In a run of 8 lanes, each lane finds one row of K or V, and all of them copy it.
+// The producers walk the block's range by themselves, so they run on into the next segment while the consumers end one.
+// Each copies 16 keys of a tile. In a run of 8 lanes, each lane finds one row of K or V, and all of them copy it.
 #pragma once
 
+#include "nvidia/decode/config.cuh"
 #include "nvidia/decode/load.cuh"
-#include "nvidia/decode/mainloop.cuh"
 
 namespace fa::nvidia {
 
 // Takes 2 * kStages named barriers from kFirstBarrier on.
 template <class Config, int kFirstBarrier>
-class KeyRing {
+class KeyPipeline {
   static constexpr int kBlockK = Config::kBlockK, kStages = Config::kStages, kThreads = 2 * kDecodeThreads;
   static constexpr int kElementBytes = element_bytes(Config::kKvDType);
-  static constexpr int kFull = kFirstBarrier, kFree = kFull + kStages;
+  static constexpr int kFull = kFirstBarrier, kEmpty = kFull + kStages;
   // Tiles. With more requests waiting, the memory serves them more slowly.
   static constexpr int kInFlight = 2;
 
@@ -22,21 +22,21 @@ class KeyRing {
   using Tile = SharedTile<kBlockK, Config::kHeadDim * kElementBytes>;
   static constexpr int kBytes = kStages * 2 * Tile::kBytes;
   static_assert(kBlockK == kDecodeWarps * kStepKeys && Tile::kRun == 8 && kStages >= kInFlight &&
-                kFree + kStages <= 16);
+                kEmpty + kStages <= 16);
 
-  FA_DEVICE explicit KeyRing(uint32_t base) : base_(base) {}
+  FA_DEVICE explicit KeyPipeline(uint32_t base) : base_(base) {}
 
   FA_DEVICE Tile keys() const { return {base_ + stage_ * 2 * Tile::kBytes}; }
   FA_DEVICE Tile values() const { return {keys().base + Tile::kBytes}; }
 
-  // For the multiplying warps, around each tile.
-  FA_DEVICE void acquire() const { wait_at_barrier<kThreads>(kFull + stage_); }
-  FA_DEVICE void release() {
-    arrive_at_barrier<kThreads>(kFree + stage_);
+  // For the consumers, around each tile.
+  FA_DEVICE void consumer_wait() const { wait_at_barrier<kThreads>(kFull + stage_); }
+  FA_DEVICE void consumer_release() {
+    arrive_at_barrier<kThreads>(kEmpty + stage_);
     stage_ = after(stage_);
   }
 
-  // All that the copying warps do. `started` runs once the first tiles are in flight.
+  // All that the producers do. `started` runs once the first tiles are in flight.
   template <class Started>
   FA_DEVICE void fill(const Problem& problem, const Split& split, StreamKRange range, Started started) {
     const Strided& cache = threadIdx.x & 4 ? problem.v : problem.k;
@@ -49,7 +49,7 @@ class KeyRing {
       const auto look_up = [&](int tile) {
         return stated_place(problem.geometry, segment.sequence, keys, tile * kBlockK + tile_row(threadIdx.x % 4));
       };
-      // Loads return in order, so a page number comes only after the copies before it: it needs two turns.
+      // Loads return in order, so a page number comes only after the copies before it: it is asked for two tiles ahead.
       KeyPlace next = look_up(segment.tiles.begin), after_next = look_up(segment.tiles.begin + 1);
 #pragma unroll 1
       for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
@@ -61,7 +61,7 @@ class KeyRing {
           rows[i] = reinterpret_cast<const char*>(__shfl_sync(kAllLanes, reinterpret_cast<uint64_t>(own), i, 8));
         }
         if (requested >= kInFlight) deliver();
-        if (requested >= kStages) wait_at_barrier<kThreads>(kFree + stage_);
+        if (requested >= kStages) wait_at_barrier<kThreads>(kEmpty + stage_);
         next = after_next;
         after_next = look_up(tile + 2);
         start_copy(problem, rows);
@@ -105,7 +105,7 @@ class KeyRing {
       commit_copies();
     }
 #pragma unroll 1
-    for (int stage = 0; stage < stages_used; ++stage) wait_at_barrier<kThreads>(kFree + stage);
+    for (int stage = 0; stage < stages_used; ++stage) wait_at_barrier<kThreads>(kEmpty + stage);
   }
 
   const uint32_t base_;

@@ -9,7 +9,7 @@ namespace fa::sm90 {
 template <DType kDType, int kBlocks, class Staging>
 FA_DEVICE void stage_rows(const Accumulator (&tile)[kBlocks], float scale, Staging& staging, int first_row) {
   const int lane = fresh_lane_index();
-  const uint32_t first = staging.piece_address(first_row + lane % 16, lane / 16);
+  const uint32_t first = staging.chunk_address(first_row + lane % 16, lane / 16);
 #pragma unroll
   for (int block = 0; block < kBlocks; block += 2) {
     const auto word = [&](int index) {
@@ -40,7 +40,7 @@ FA_DEVICE void copy_rows(const Staging& staging, int panel, int begin, int end, 
 #pragma unroll 1
   for (int row = begin + lane / 8; row < end && channel < channels; row += kWarpSize / 8) {
     *reinterpret_cast<uint4*>(first + row * tensor.row_stride) =
-        load_shared_16(staging.piece_address(row, 8 * panel + lane % 8));
+        load_shared_16(staging.chunk_address(row, 8 * panel + lane % 8));
   }
 }
 

@@ -1,7 +1,7 @@
 // One tile of keys and one of values in shared memory, for kernels that keep their queries and stream the keys.
 //
-// The two are refilled in turn, each while the other is in use. Tiles come last to first, so that only the first copy,
-// which is outside the main loop, can be short.
+// The two are refilled alternately, each while the other is in use. Tiles come last to first, so that only the first
+// copy, which is outside the main loop, can be short.
 #pragma once
 
 #include "nvidia/sm80/gemm.cuh"
@@ -9,13 +9,13 @@
 namespace fa::sm80 {
 
 template <class Config, int kThreads>
-class KeyTiles {
+class KeyLoader {
   static constexpr int kBlockK = Config::kBlockK;
   using KeyTile = HalfTile<kBlockK, Config::kHeadDim>;
   using ValueTile = HalfTile<kBlockK, Config::kHeadDimV>;
-  // A run of lanes copies a row in each turn.
-  static constexpr int kRun = KeyTile::kRun, kRowsAtOnce = kThreads / kRun, kTurns = kBlockK / kRowsAtOnce;
-  static_assert(ValueTile::kRun == kRun && kBlockK % kRowsAtOnce == 0 && (kTurns <= kRun || !Config::kPaged));
+  // A run of lanes copies a row in each round.
+  static constexpr int kRun = KeyTile::kRun, kRowsAtOnce = kThreads / kRun, kRounds = kBlockK / kRowsAtOnce;
+  static_assert(ValueTile::kRun == kRun && kBlockK % kRowsAtOnce == 0 && (kRounds <= kRun || !Config::kPaged));
 
  public:
   static constexpr int kBytes = KeyTile::kBytes + ValueTile::kBytes;
@@ -24,18 +24,18 @@ class KeyTiles {
   const ValueTile values;
 
   // `seen` holds the keys that some query of the block sees. The whole block calls this.
-  FA_DEVICE KeyTiles(uint32_t address, const Problem& problem, const Sequence& sequence, int head, Interval seen)
+  FA_DEVICE KeyLoader(uint32_t address, const Problem& problem, const Sequence& sequence, int head, Interval seen)
       : keys{address},
         values{address + KeyTile::kBytes},
         problem_(problem),
         source_(set_aside(Source{origin(problem, problem.k, sequence, head), origin(problem, problem.v, sequence, head),
                                  seen, sequence.index, sequence.begin_k})) {}
 
-  // Reads the page numbers for the next two copies without waiting for them: each lane of a run those of one turn.
+  // Reads the page numbers for the next two copies without waiting for them: each lane of a run those of one round.
   // Keys that no query sees will be zeros, since the pages before a window may have gone to other requests.
   FA_DEVICE void look_up(int tile) {
     if constexpr (Config::kPaged) {
-      const int key = tile * kBlockK + own_row() + own_chunk() % kTurns * kRowsAtOnce;
+      const int key = tile * kBlockK + own_row() + own_chunk() % kRounds * kRowsAtOnce;
       place_ = source_.seen.contains(key) ? stated_page_place(problem_.geometry, source_.sequence, source_.begin + key)
                                           : KeyPlace{0, -1};
     }
@@ -67,14 +67,14 @@ class KeyTiles {
   template <class Tile>
   FA_DEVICE void start(Tile target, const uint16_t* source, const Strided& tensor, int channels, int tile,
                        bool first) const {
-    // Left to itself, the compiler would hold this lane's offset as 64 bits for the whole loop.
+    // A to itself, the compiler would hold this lane's offset as 64 bits for the whole loop.
     asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; add.cc.u32 low, low, %1; addc.u32 high, high, 0; "
         "mov.b64 %0, {low, high};}"
         : "+l"(source)
         : "r"(own_chunk() * kChunkBytes));
-    const auto copy_row = [&](int turn, const uint16_t* row, bool live) {
+    const auto copy_row = [&](int round, const uint16_t* row, bool live) {
       unrolled<Tile::kChunks / kRun>([&](int run) {
-        copy_async(rows_from(target, turn * kRowsAtOnce).at(own_row(), own_chunk()) + run * kRun * kChunkBytes,
+        copy_async(rows_from(target, round * kRowsAtOnce).at(own_row(), own_chunk()) + run * kRun * kChunkBytes,
                    row + run * kRun * kChunkChannels,
                    live && own_chunk() * kChunkChannels < channels - run * kRun * kChunkChannels);
       });
@@ -82,16 +82,16 @@ class KeyTiles {
     if constexpr (Config::kPaged) {
       const KeyPlace place = bounded_place(problem_.geometry, place_);
       const int64_t own_offset = place.row < 0 ? -1 : tensor.offset(place.batch, place.row, 0);
-      unrolled<kTurns>([&](int turn) {
-        const int64_t offset = __shfl_sync(kAllLanes, own_offset, turn, kRun);
-        copy_row(turn, source + offset, offset >= 0);
+      unrolled<kRounds>([&](int round) {
+        const int64_t offset = __shfl_sync(kAllLanes, own_offset, round, kRun);
+        copy_row(round, source + offset, offset >= 0);
       });
     } else {
       const int key = tile * kBlockK + own_row();
       source += static_cast<uint32_t>(key) * tensor.row_stride;
-      unrolled<kTurns>([&](int turn) {
-        copy_row(turn, source + turn * kRowsAtOnce * tensor.row_stride,
-                 !first || key + turn * kRowsAtOnce < source_.seen.end);
+      unrolled<kRounds>([&](int round) {
+        copy_row(round, source + round * kRowsAtOnce * tensor.row_stride,
+                 !first || key + round * kRowsAtOnce < source_.seen.end);
       });
     }
     commit_copies();

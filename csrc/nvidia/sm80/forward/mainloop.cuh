@@ -1,0 +1,128 @@
+// A block of the forward pass. It takes one tile of queries, each warp one or two strips of it, and P never leaves
+// registers.
+#pragma once
+
+#include "core/schedule/work_order.h"
+#include "nvidia/common/store_rows.cuh"
+#include "nvidia/sm80/forward/softmax.cuh"
+#include "nvidia/sm80/key_loader.cuh"
+
+namespace fa::sm80 {
+
+template <class Config>
+class Forward {
+  static constexpr DType kDType = Config::kDType;
+  static constexpr int kBlockQ = Config::kBlockQ, kBlockK = Config::kBlockK;
+  static constexpr int kWarpRows = kBlockQ / Config::kWarps, kStrips = kWarpRows / kStripRows;
+  static constexpr int kBlocks = kBlockK / 8;
+
+ public:
+  static constexpr int kThreads = Config::kWarps * kWarpSize;
+  using Loader = KeyLoader<Config, kThreads>;
+  using Queries = ResidentRows<kThreads, kBlockQ, Config::kHeadDim, kStrips, Config::kQueriesInRegisters>;
+  static constexpr int kSharedBytes = Loader::kBytes + Queries::kBytes;
+
+  FA_DEVICE Forward(const Problem& problem, const WorkItem& item)
+      : problem_(problem), item_(set_aside(item)), transform_(problem, item.sequence.index, item.head) {}
+
+  FA_DEVICE void run(uint32_t shared, const WorkItem& item) {
+    const Interval seen = Mask(problem_.window, item.sequence).keys_of_any(item.tile * kBlockQ, kBlockQ);
+    if (!seen.empty()) attend(shared, item, seen);
+    unrolled<kStrips>([&](int strip) { store(strip); });
+  }
+
+ private:
+  struct KeyRanges {
+    int first_tile;
+    Interval unmasked;
+  };
+
+  FA_DEVICE Mask mask() const { return {problem_.window, item_.sequence}; }
+  FA_DEVICE static int warp_row() { return threadIdx.x / kWarpSize * kWarpRows; }
+  FA_DEVICE int strip_query(int strip) const { return item_.tile * kBlockQ + warp_row() + strip * kStripRows; }
+  // A general kernel scales its scores before the softmax sees them.
+  FA_DEVICE float softmax_scale() const { return Config::kGeneral ? 1.f : transform_.product_scale; }
+
+  FA_DEVICE void attend(uint32_t shared, const WorkItem& item, Interval seen) {
+    const Sequence& sequence = item.sequence;
+    const int first_query = item.tile * kBlockQ;
+    const Interval tiles = seen.tiles(kBlockK);
+    const KeyRanges& ranges =
+        set_aside(KeyRanges{tiles.begin, Mask(problem_.window, sequence).keys_of_all(first_query, kBlockQ)});
+    Loader loader(shared, problem_, sequence, item.head, seen);
+    Queries queries(shared + Loader::kBytes, warp_row());
+    int tile = tiles.end - 1;
+    loader.look_up(tile);
+    queries.start(problem_.q, sequence.batch_q, sequence.begin_q + first_query, item.head, sequence.len_q - first_query,
+                  problem_.head_dim);
+    loader.start_keys(tile, true);
+    loader.start_values(tile, true);
+    wait_for_tile<1>();
+
+#pragma unroll 1
+    for (;;) {
+      // S = Q K^T.
+      loader.look_up(tile - 1);
+      Accumulator scores[kStrips][kBlocks] = {};
+      gemm_k_major<kDType>(scores, queries, loader.keys);
+      // Wait for V, and load the next K.
+      wait_for_tile();
+      const bool more = tile > ranges.first_tile;
+      if (more) loader.start_keys(tile - 1);
+
+      // O += P V.
+      exponentiate(scores, tile * kBlockK, !ranges.unmasked.covers(tile * kBlockK, kBlockK));
+      gemm_mn_major<kDType>(out_, rounded<kDType>(scores), loader.values);
+      if (!more) break;
+      // Wait for the next K, and load its V.
+      wait_for_tile();
+      loader.start_values(--tile);
+    }
+  }
+
+  // From S to P. The output so far is rescaled to match.
+  FA_DEVICE void exponentiate(Accumulator (&scores)[kStrips][kBlocks], int first_key, bool masked) {
+    if constexpr (Config::kGeneral) {
+      unrolled<kStrips>([&](int strip) {
+        transform_products(scores[strip], transform_, first_key - strip_query(strip) - mask().diagonal());
+      });
+    }
+    if (masked) {
+      unrolled<kStrips>([&](int strip) {
+        visible_bits<kBlocks>(mask(), strip_query(strip), first_key).keep_or_fill(scores[strip], -kInfinity);
+      });
+    }
+    softmax_.update(scores, softmax_scale(), out_);
+    if (Config::kGeneral && problem_.dropout.rng_state) {
+      const DropoutStream draws(problem_.dropout, item_.sequence.index, item_.head);
+      unrolled<kStrips>([&](int strip) {
+        for_each_draw<kBlocks>(draws, strip_query(strip), first_key, [&](int block, int index, bool keep) {
+          if (!keep) scores[strip][block].value[index] = 0.f;
+        });
+      });
+    }
+  }
+
+  FA_DEVICE void store(int strip) const {
+    const int row = item_.sequence.begin_q + strip_query(strip), rows = item_.sequence.len_q - strip_query(strip);
+    const RowFinisher finisher(problem_, item_.sequence.index, item_.head);
+    RowResult results[2];
+    unrolled<2>([&](int half) {
+      results[half] = softmax_.finish(2 * strip + half, softmax_scale(), finisher);
+      if (lane_column() == 0 && lane_row(half) < rows) {
+        *problem_.lse.at(item_.sequence.batch_q, row + lane_row(half), item_.head) = results[half].lse;
+      }
+    });
+    store_rows<kDType>(out_[strip], {results[0].out_scale, results[1].out_scale},
+                       problem_.out.at<uint16_t>(item_.sequence.batch_q, row, item_.head), problem_.out.row_stride,
+                       rows, problem_.head_dim_v);
+  }
+
+  const Problem& problem_;
+  const WorkItem& item_;
+  const ScoreTransform transform_;
+  StripSoftmax<kStrips> softmax_;
+  Accumulator out_[kStrips][Config::kHeadDimV / 8] = {};
+};
+
+}  // namespace fa::sm80
