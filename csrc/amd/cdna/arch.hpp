@@ -40,12 +40,12 @@ using LdsBytes = Lds<char>*;
 
 // Without __restrict__, the compiler would make each read wait for every load to LDS that is in flight.
 template <class T>
-FA_DEVICE T lds_read(const Lds<char>* __restrict__ place) {
-  return *reinterpret_cast<const Lds<T>*>(place);
+FA_DEVICE T lds_read(const Lds<char>* __restrict__ address) {
+  return *reinterpret_cast<const Lds<T>*>(address);
 }
 template <class T>
-FA_DEVICE void lds_write(LdsBytes place, T value) {
-  *reinterpret_cast<Lds<T>*>(place) = value;
+FA_DEVICE void lds_write(LdsBytes address, T value) {
+  *reinterpret_cast<Lds<T>*>(address) = value;
 }
 
 template <int kValue>

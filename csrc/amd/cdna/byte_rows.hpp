@@ -7,7 +7,7 @@
 namespace fa::cdna {
 
 // Up to 256 rows. Rows past the count and bytes past the width read as zeros.
-struct ByteWindow {
+struct GlobalByteTile {
   Buffer buffer;
   uint32_t stride, width;
 
@@ -27,14 +27,14 @@ struct ByteRows {
   }
 
   // Rows [first, first + size), for any first >= 0.
-  FA_DEVICE ByteWindow window(int first, int size) const {
+  FA_DEVICE GlobalByteTile tile(int first, int size) const {
     const int live = min_of(count - first, size);
     const uint32_t bytes = ((live - 1) * stride + width) & -live >> 31;  // 0 without rows, and no branch
     return {Buffer(data + uint64_t{stride} * static_cast<uint32_t>(first), bytes), stride, width};
   }
 };
 
-// The same in a pack by columns, whose windows have a row for each channel.
+// The same in a pack by columns, whose tiles have a row for each channel.
 template <int kWidth>
 struct ByteColumns {
   const uint8_t* data;
@@ -44,8 +44,8 @@ struct ByteColumns {
     return {pack.at(head, first_row), count};
   }
 
-  // `size` divides kPackRows and `first`. A window that begins at or past the count reads as zeros.
-  FA_DEVICE ByteWindow window(int first, int size) const {
+  // `size` divides kPackRows and `first`. A tile that begins at or past the count reads as zeros.
+  FA_DEVICE GlobalByteTile tile(int first, int size) const {
     const uint32_t within = static_cast<uint32_t>(first) % kPackRows;
     const uint32_t bytes = ((kWidth - 1) * kPackRows + size) & (first - count) >> 31;
     return {Buffer(data + (uint64_t{first - within} * kWidth + within), bytes), kPackRows, kPackRows};

@@ -14,17 +14,17 @@ constexpr DType kNativeFp8 = DType::kFp32;  // neither
 #endif
 
 template <int kChannels>
-using Fp8Piece = std::conditional_t<kChannels == 2, uint16_t, Words<max_of(kChannels / 4, 1)>>;
+using Fp8Packet = std::conditional_t<kChannels == 2, uint16_t, Words<max_of(kChannels / 4, 1)>>;
 
 template <DType kDType, DType kEncoding>
 struct Fp8Widener {
   template <int kChannels>
-  FA_DEVICE Words<kChannels / 2> widen(Fp8Piece<kChannels> piece) const {
+  FA_DEVICE Words<kChannels / 2> widen(Fp8Packet<kChannels> packet) const {
     Words<kChannels / 2> wide;
     if constexpr (kChannels == 2) {
-      wide[0] = pair<false>(piece);
+      wide[0] = pair<false>(packet);
     } else {
-      unrolled<kChannels / 2>([&](auto word) FA_LAMBDA { wide[word()] = pair<word() % 2>(piece[word() / 2]); });
+      unrolled<kChannels / 2>([&](auto word) FA_LAMBDA { wide[word()] = pair<word() % 2>(packet[word() / 2]); });
     }
     return wide;
   }
@@ -70,8 +70,8 @@ struct Fp8Widener {
 
 struct VerbatimWidener {
   template <int kChannels>
-  FA_DEVICE Words<kChannels / 2> widen(Words<kChannels / 2> piece) const {
-    return piece;
+  FA_DEVICE Words<kChannels / 2> widen(Words<kChannels / 2> packet) const {
+    return packet;
   }
 };
 

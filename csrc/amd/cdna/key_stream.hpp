@@ -24,8 +24,8 @@ inline ck_tile::mdiv page_divisor(const Geometry& geometry) {
 template <int kRows>
 class DenseStream {
  public:
-  struct Window : RowWindow {
-    FA_DEVICE Window for_row(uint32_t) const { return *this; }
+  struct Source : GlobalTile {
+    FA_DEVICE Source for_row(uint32_t) const { return *this; }
   };
 
   FA_DEVICE DenseStream(const Sequence& sequence, const KeyWalk& walk, const Strided& tensor, int head, int width)
@@ -33,9 +33,9 @@ class DenseStream {
         key_(walk.first),
         stride_(walk.stride) {}
 
-  FA_DEVICE Window next() {
+  FA_DEVICE Source next() {
     key_ += stride_;
-    return {rows_.window(key_ - stride_, kRows)};
+    return {rows_.tile(key_ - stride_, kRows)};
   }
 
  private:
@@ -46,28 +46,28 @@ class DenseStream {
 // One row for each lane, anywhere in memory. Channels past the width repeat the first ones, where K meets zeros of Q,
 // and V gives results that nobody stores.
 template <bool kFp8>
-struct GatherWindow {
+struct GatheredTile {
   static constexpr bool kCopiesVerbatim = false;
   template <int kChannels>
-  using Piece = std::conditional_t<kFp8, Fp8Piece<kChannels>, Words<kChannels / 2>>;
+  using Packet = std::conditional_t<kFp8, Fp8Packet<kChannels>, Words<kChannels / 2>>;
 
   Words<2> address;
   uint32_t width;
 
-  // A stream's window has row i in lane i. This brings each lane the row that it is to load.
-  FA_DEVICE GatherWindow for_row(uint32_t row) const {
+  // A stream's source has row i in lane i. This brings each lane the row that it is to load.
+  FA_DEVICE GatheredTile for_row(uint32_t row) const {
     return {{from_lane(address.x, row), from_lane(address.y, row)}, width};
   }
   template <int kChannels>
-  FA_DEVICE Piece<kChannels> load(uint32_t /*row*/, uint32_t channel) const {
-    using Global = const __attribute__((address_space(1))) Piece<kChannels>;
+  FA_DEVICE Packet<kChannels> load(uint32_t /*row*/, uint32_t channel) const {
+    using Global = const __attribute__((address_space(1))) Packet<kChannels>;
     const uint32_t offset = channel < width ? channel * (kFp8 ? 1 : 2) : 0;
     return *reinterpret_cast<Global*>(__builtin_bit_cast(uint64_t, address) + offset);
   }
 };
 
 // Finds the keys of each tile, one for each lane, in pages of any size or in none. A lane outside the keys repeats the
-// nearest one inside, and the mask gives it no weight. This is locate_key() in two halves, so that page numbers are
+// nearest one inside, and the mask hides it. This is locate_key() in two halves, so that page numbers are
 // loaded a tile ahead.
 class KeyCursor {
  public:
@@ -104,9 +104,9 @@ class KeyCursor {
  private:
   FA_DEVICE void look_up() {
     const uint32_t position = clamp_to<int>(position_ + lane_index(), lowest_, highest_);
-    uint32_t slot;
-    page_size_.divmod(position, slot, row_);
-    page_ = table_[slot];
+    uint32_t column;
+    page_size_.divmod(position, column, row_);
+    page_ = table_[column];
     pin_order();
   }
 
@@ -122,7 +122,7 @@ class KeyCursor {
 template <bool kFp8, class Cursor = KeyCursor>
 class GatherStream {
  public:
-  using Window = GatherWindow<kFp8>;
+  using Source = GatheredTile<kFp8>;
 
   FA_DEVICE GatherStream(const Cursor& cursor, const Strided& tensor, int head, int width)
       : cursor_(cursor),
@@ -131,7 +131,7 @@ class GatherStream {
         row_bytes_(tensor.row_stride * kElementBytes),
         width_(width) {}
 
-  FA_DEVICE Window next() {
+  FA_DEVICE Source next() {
     const KeyPlace place = cursor_.next();
     const uint32_t page = place.batch, row = place.row;
     return {__builtin_bit_cast(Words<2>, base_ + page * page_bytes_ + uint64_t{row} * row_bytes_), width_};

@@ -6,15 +6,15 @@
 namespace fa::cdna {
 
 #if defined(__gfx950__)
-FA_DEVICE Words<2> lds_read_transposed(const Lds<char>* __restrict__ place) {
-  return __builtin_bit_cast(Words<2>, __builtin_amdgcn_ds_read_tr16_b64_v4i16((Lds<Vector<short, 4>>*)place));
+FA_DEVICE Words<2> lds_read_transposed(const Lds<char>* __restrict__ address) {
+  return __builtin_bit_cast(Words<2>, __builtin_amdgcn_ds_read_tr16_b64_v4i16((Lds<Vector<short, 4>>*)address));
 }
 #endif
 
-// For products that sum over channels. Panels of 64 channels follow each other; within one, a row has eight 16-byte
-// chunks, whose order is scrambled by the row.
+// For a GEMM that sums over the channels, as Q K' does. Panels of 64 channels follow each other; within one, a row has
+// eight 16-byte chunks, whose order is swizzled by the row.
 template <int kRowCount, int kWidth>
-struct RowTile {
+struct KMajorTile {
   static_assert(kRowCount % 16 == 0 && kWidth % 64 == 0);
   static constexpr int kRows = kRowCount, kChannels = kWidth;
   static constexpr int kPanelBytes = kRows * 128, kBytes = kRows * kChannels * 2;
@@ -22,26 +22,26 @@ struct RowTile {
 
   // With 32 banks, the 8 rows that a read serves at once must differ in their chunk. With 64 banks, that goes for the
   // 8 rows of each parity, and a transposing read also needs rows r and r + 2 in different halves of the 128 bytes.
-  FA_DEVICE static uint32_t scramble(uint32_t row) { return kCdna4 ? (row & 2) << 1 | (row >> 2 & 3) : row & 7; }
+  FA_DEVICE static uint32_t swizzle(uint32_t row) { return kCdna4 ? (row & 2) << 1 | (row >> 2 & 3) : row & 7; }
   FA_DEVICE static uint32_t in_panel(uint32_t row, uint32_t channel) {
-    return (row * 128 + channel * 2) ^ scramble(row) * 16;
+    return (row * 128 + channel * 2) ^ swizzle(row) * 16;
   }
 
   // Rows 32 * row_tile + lane_column(); channels 16 * step + 8 * lane_half() and the next seven.
   FA_DEVICE static Fragment fragment(const Lds<char>* tile, int row_tile, int step) {
-    const Lds<char>* lane_place = tile + in_panel(lane_column(), step % 4 * 16 + 8 * lane_half());
-    return lds_read<Fragment>(lane_place + (step / 4 * kPanelBytes + row_tile * 32 * 128));
+    const Lds<char>* lane_address = tile + in_panel(lane_column(), step % 4 * 16 + 8 * lane_half());
+    return lds_read<Fragment>(lane_address + (step / 4 * kPanelBytes + row_tile * 32 * 128));
   }
 };
 
-// For products that sum over rows: an A operand against as_operand() of an accumulator whose rows are this tile's.
-// The 32 channels of a fragment are dealt so that each lane of the product gets 16 adjacent ones: see channel_slot().
+// For a GEMM that sums over the rows, as P V does: the A operand against a rounded accumulator whose rows are this
+// tile's. A fragment's 32 channels are dealt so that each lane of the result gets 16 adjacent ones.
 //
-// On gfx950 the bytes are a RowTile's, which the reads transpose, so one copy can serve as both.
+// On gfx950 the bytes are a KMajorTile's, which the reads transpose, so one copy can serve as both.
 // Elsewhere the tile is transposed as it is written, into [step][half][channel tile][channel % 4][channel / 4][8 rows].
 template <int kRowCount, int kWidth>
-struct ColumnTile : RowTile<kRowCount, kWidth> {
-  using Base = RowTile<kRowCount, kWidth>;
+struct MnMajorTile : KMajorTile<kRowCount, kWidth> {
+  using Base = KMajorTile<kRowCount, kWidth>;
   static constexpr bool kTransposedOnWrite = !kCdna4;
 
   // Where a channel's four rows from `row` on lie, when transposed on write.
@@ -59,28 +59,29 @@ struct ColumnTile : RowTile<kRowCount, kWidth> {
     Words<2> halves[2];
     unrolled<2>([&](int upper) FA_LAMBDA {
       const uint32_t row = 8 * upper + 4 * lane_half() + lane / 4 % 4;
-      const Lds<char>* lane_place = tile + Base::in_panel(row, channel_tile % 2 * 32 + quad * 4);
-      const Lds<char>* place = lane_place + (channel_tile / 2 * Base::kPanelBytes + step * 16 * 128);
-      halves[upper] = lds_read_transposed(place);
+      const Lds<char>* lane_address = tile + Base::in_panel(row, channel_tile % 2 * 32 + quad * 4);
+      const Lds<char>* address = lane_address + (channel_tile / 2 * Base::kPanelBytes + step * 16 * 128);
+      halves[upper] = lds_read_transposed(address);
     });
     return {halves[0].x, halves[0].y, halves[1].x, halves[1].y};
 #else
-    const Lds<char>* lane_place = tile + (lane_half() * kWidth + lane_column()) * 16;
-    return lds_read<Fragment>(lane_place + (step * 2 * kWidth + channel_tile * 32) * 16);
+    const Lds<char>* lane_address = tile + (lane_half() * kWidth + lane_column()) * 16;
+    return lds_read<Fragment>(lane_address + (step * 2 * kWidth + channel_tile * 32) * 16);
 #endif
   }
 };
 
-// In a product whose A operand came from a ColumnTile, the slot that holds channel 16 * lane_half() + index of the 32.
-FA_DEVICE constexpr int channel_slot(int index) { return kCdna4 ? index : index % 4 * 4 + index / 4; }
+// Where A came from an MnMajorTile, the element of the result that holds channel 16 * lane_half() + index of the 32.
+FA_DEVICE constexpr int element_of_channel(int index) { return kCdna4 ? index : index % 4 * 4 + index / 4; }
 
-// Of such a product, channels 16 * lane_half() + 8 * octet and the next seven, scaled and rounded.
+// Of such a result, channels 16 * lane_half() + 8 * octet and the next seven, scaled and rounded.
 template <DType kDType>
-FA_DEVICE Words<4> pack_channels(const Accumulator& product, int octet, float scale) {
+FA_DEVICE Words<4> pack_channels(const Accumulator& result, int octet, float scale) {
   Words<4> packed;
   unrolled<4>([&](int word) FA_LAMBDA {
     const int index = 8 * octet + 2 * word;
-    packed[word] = pack<kDType>(product[channel_slot(index)] * scale, product[channel_slot(index + 1)] * scale);
+    packed[word] =
+        pack<kDType>(result[element_of_channel(index)] * scale, result[element_of_channel(index + 1)] * scale);
   });
   return packed;
 }

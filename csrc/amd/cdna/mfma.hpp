@@ -1,11 +1,11 @@
-// Matrix instructions on 16-bit operands, their lane layouts, and the rounding that feeds one product into the next.
+// MFMAs on 16-bit operands, their lane layouts, and the rounding that feeds one GEMM into the next.
 //
 // mfma() adds A (32 x 16) times B (16 x 32) to a 32 x 32 accumulator. With m = lane % 32 and half = lane / 32:
 //   A            a lane holds row m,    8 of the 16 terms of the sum;
 //   B            a lane holds column m, the same 8 terms;
-//   accumulator  a lane holds column m, and in slot s the row accumulator_row(s) + 4 * half.
-// Which terms a half holds is free, if A and B agree. So slots 8t to 8t + 7 of an accumulator, once rounded, are the
-// operand for rows 16t to 16t + 15 with no exchange between lanes; ColumnTile deals the other operand to match.
+//   accumulator  a lane holds column m, and in its element e the row accumulator_row(e) + 4 * half.
+// Which terms a half holds is free, if A and B agree. So elements 8t to 8t + 7 of an accumulator, once rounded, are the
+// operand for rows 16t to 16t + 15 with no exchange between lanes; MnMajorTile deals the other operand to match.
 #pragma once
 
 #include <ck_tile/ops/gemm/warp/warp_gemm_attribute_mfma_impl.hpp>
@@ -17,13 +17,13 @@ namespace fa::cdna {
 using Fragment = Words<4>;
 using Accumulator = Vector<float, 16>;
 
-constexpr int kMfmaRows = 32, kMfmaDepth = 16, kSlots = 16;
+constexpr int kMfmaRows = 32, kMfmaDepth = 16, kAccumulatorSize = 16;
 // The machine instructions in one mfma().
 constexpr int kMfmaParts = kCdna4 ? 1 : 2;
 
 FA_DEVICE uint32_t lane_column() { return lane_index() % 32; }
 FA_DEVICE uint32_t lane_half() { return lane_index() / 32; }
-FA_INLINE constexpr int accumulator_row(int slot) { return slot / 4 * 8 + slot % 4; }
+FA_INLINE constexpr int accumulator_row(int element) { return element / 4 * 8 + element % 4; }
 
 namespace detail {
 
@@ -56,8 +56,8 @@ FA_DEVICE void mfma(Accumulator& sum, Fragment a, Fragment b) {
   unrolled<kMfmaParts>([&](int part) FA_LAMBDA { mfma_part<kDType>(sum, a, b, part); });
 }
 
-// A (16 x 32) times B (32 x 16). A lane holds row or column lane % 16, and in slot s of the sum row 4 * (lane / 16) +
-// s.
+// A (16 x 32) times B (32 x 16). A lane holds row or column lane % 16, and in element e of the sum the row
+// 4 * (lane / 16) + e.
 template <DType kDType>
 FA_DEVICE void mfma_16x16(Vector<float, 4>& sum, Fragment a, Fragment b) {
   using namespace ck_tile;
@@ -99,16 +99,6 @@ FA_DEVICE uint32_t pack_operand(float low, float high) {
   } else {
     return pack<kDType>(low, high);
   }
-}
-
-// Rows 16 * step to 16 * step + 15 of an accumulator, as an operand.
-template <DType kDType>
-FA_DEVICE Fragment as_operand(const Accumulator& values, int step) {
-  Fragment operand;
-  unrolled<4>([&](int word) FA_LAMBDA {
-    operand[word] = pack_operand<kDType>(values[8 * step + 2 * word], values[8 * step + 2 * word + 1]);
-  });
-  return operand;
 }
 
 }  // namespace fa::cdna

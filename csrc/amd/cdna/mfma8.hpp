@@ -4,8 +4,8 @@
 // half = lane / 32, a lane holds row m of A, column m of B, and of both these terms of the sum:
 //   E4M3, INT8   16 * half + (0..15) in .lo, and 32 + 16 * half + (0..15) in .hi;
 //   E2M1         32 * half + (0..31), the even term in a byte's low bits. Its own exponent scales just those.
-// Which terms a half holds is free, if A and B agree. So the 16 slots of an accumulator, once rounded, are .lo or .hi
-// with no exchange between lanes; place_in_column() deals the other operand to match.
+// Which terms a half holds is free, if A and B agree. So the 16 elements of an accumulator, once rounded, are .lo or
+// .hi with no exchange between lanes; place_in_column() deals the other operand to match.
 //
 // E4M3 is kNativeFp8: FNUZ, up to 240, on gfx942; OCP, up to 448, on gfx950.
 #pragma once
@@ -25,8 +25,6 @@ constexpr int kMfma8Depth = 64;
 // The machine instructions in one mfma8(). Part p takes the p-th equal share of a lane's bytes.
 template <Factor kFactor>
 constexpr int kMfma8Parts = !kCdna4 ? 4 : (kFactor == Factor::kInt8 ? 2 : 1);
-
-constexpr float kLargestE4m3 = kCdna4 ? 448.f : 240.f;
 
 FA_DEVICE ByteFragment join(Fragment low, Fragment high) {
   return __builtin_shufflevector(low, high, 0, 1, 2, 3, 4, 5, 6, 7);
@@ -94,7 +92,7 @@ FA_DEVICE void mfma8_scaled(Accumulator& sum, ByteFragment a, uint32_t a_exponen
 }
 
 // Four results in a word, rounded to nearest with ties to even, subnormals included. It does not saturate: on both
-// cards NaN, infinity and whatever rounds to more than kLargestE4m3 become NaN.
+// cards NaN, infinity and whatever rounds past the largest E4M3 become NaN.
 FA_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fourth) {
 #if defined(__gfx942__) || defined(__gfx950__)
   // Each conversion keeps the other half of its register. Starting from an undefined one saves a move.

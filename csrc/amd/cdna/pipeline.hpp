@@ -1,4 +1,4 @@
-// A ring of stages in LDS that a block's waves fill together and read together.
+// A pipeline: a ring of stages in LDS that a block's waves fill together and read together.
 //
 // While the waves read tile t, they write tile t + 1 to the other stage and load tile t + 2 into registers. With direct
 // loads (gfx950) they load tile t + 2 straight into the stage that held tile t - 2, so that the barrier need not wait
@@ -13,11 +13,11 @@ namespace fa::cdna {
 
 // Each wave issues kLoads loads for a tile.
 template <int kStageBytes, bool kDirect, int kLoads>
-class StageRing {
+class Pipeline {
  public:
   static constexpr int kBytes = (kDirect ? 4 : 2) * kStageBytes;
 
-  FA_DEVICE explicit StageRing(LdsBytes lds) : lds_(lds) {}
+  FA_DEVICE explicit Pipeline(LdsBytes lds) : lds_(lds) {}
 
   FA_DEVICE const Lds<char>* reading() const { return lds_ + reading_; }
   FA_DEVICE LdsBytes filling() const { return lds_ + after(reading_, kDirect ? 2 : 1); }

@@ -16,13 +16,12 @@ class ResultRows {
     const uint8_t* data = static_cast<const uint8_t*>(tensor.data) + tensor.offset(batch, first_row, head) * size;
     // A tensor of one row may have a stride of 0, with which the range check would not stop the other rows' lanes.
     const uint32_t stride = max_of<uint32_t>(tensor.row_stride, width) * size;
-    window_ = ByteRows{data, stride, width * size, count}.window(0, kMfmaRows);
+    tile_ = ByteRows{data, stride, width * size, count}.tile(0, kMfmaRows);
     // After a divergent branch the compiler may lose sight of this, and would put a loop round each store.
-    unrolled<3>([&](int word)
-                    FA_LAMBDA { window_.buffer.descriptor[word] = uniform(window_.buffer.descriptor[word]); });
+    unrolled<3>([&](int word) FA_LAMBDA { tile_.buffer.descriptor[word] = uniform(tile_.buffer.descriptor[word]); });
   }
 
-  // Slot s of tiles[t] is channel first_channel + 32 * t + 16 * lane_half() + s, as a PackColumnTile's product has it.
+  // Element e of tiles[t] is channel first_channel + 32 * t + 16 * lane_half() + e, as a PackColumnTile's GEMM has it.
   template <int kTiles>
   FA_DEVICE void store(const Accumulator (&tiles)[kTiles], int first_channel = 0) const {
     if (dtype_ == DType::kFp32) {
@@ -38,23 +37,23 @@ class ResultRows {
   template <DType kDType, int kTiles>
   FA_DEVICE void store_as(const Accumulator (&tiles)[kTiles], int first_channel) const {
     constexpr int kSize = element_bytes(kDType), kAtOnce = 16 / kSize;
-    unrolled<kTiles * kSlots / kAtOnce>([&](int index) FA_LAMBDA {
-      const int tile = index * kAtOnce / kSlots, slot = index * kAtOnce % kSlots;
+    unrolled<kTiles * kAccumulatorSize / kAtOnce>([&](int index) FA_LAMBDA {
+      const int tile = index * kAtOnce / kAccumulatorSize, element = index * kAtOnce % kAccumulatorSize;
       Words<4> words;
       unrolled<4>([&](int word) FA_LAMBDA {
         if constexpr (kDType == DType::kFp32) {
-          words[word] = bit_cast<uint32_t, float>(tiles[tile][slot + word]);
+          words[word] = bit_cast<uint32_t, float>(tiles[tile][element + word]);
         } else {
-          words[word] = pack<kDType>(tiles[tile][slot + 2 * word], tiles[tile][slot + 2 * word + 1]);
+          words[word] = pack<kDType>(tiles[tile][element + 2 * word], tiles[tile][element + 2 * word + 1]);
         }
       });
-      const uint32_t channel = first_channel + 32 * tile + 16 * lane_half() + slot;
-      window_.buffer.store(window_.offset(lane_column(), channel * kSize), words);
+      const uint32_t channel = first_channel + 32 * tile + 16 * lane_half() + element;
+      tile_.buffer.store(tile_.offset(lane_column(), channel * kSize), words);
     });
   }
 
   DType dtype_;
-  ByteWindow window_;
+  GlobalByteTile tile_;
 };
 
 }  // namespace fa::cdna

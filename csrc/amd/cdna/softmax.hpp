@@ -13,13 +13,13 @@ constexpr int kStepKeys = kMfmaRows;
 
 FA_DEVICE float largest(const Accumulator& scores) {
   float top = scores[0];
-  unrolled<kSlots - 1>([&](int slot) FA_LAMBDA { top = __builtin_fmaxf(top, scores[slot + 1]); });
+  unrolled<kAccumulatorSize - 1>([&](int element) FA_LAMBDA { top = __builtin_fmaxf(top, scores[element + 1]); });
   return top;
 }
 
-// What happens to the products of a step of kKeys keys before the softmax. Most steps of most calls need none of it.
+// What happens to the scores of a step of kKeys keys before the softmax. Most steps of most calls need none of it.
 template <bool kGeneral, int kKeys = kStepKeys>
-struct ScoreRules {
+struct ScoreModifier {
   ScoreTransform transform;
   bool biased, transformed;
   // A step needs no mask if it begins at one of `unmasked_starts` keys from `unmasked_begin` on.
@@ -29,7 +29,8 @@ struct ScoreRules {
   int begin, size, diagonal;
 
   // `unmasked` are the keys that every row of the wave sees.
-  FA_DEVICE ScoreRules(const Problem& problem, const Mask& mask, int sequence, int head, int query, Interval unmasked)
+  FA_DEVICE ScoreModifier(const Problem& problem, const Mask& mask, int sequence, int head, int query,
+                          Interval unmasked)
       : transform(problem, sequence, head),
         biased(kGeneral && problem.alibi_slopes.data),
         transformed(kGeneral && (biased || problem.softcap > 0.f || !(problem.scale > 0.f))),
@@ -41,46 +42,49 @@ struct ScoreRules {
 
   // The positive factor that is still to be applied to the scores that apply() leaves.
   FA_DEVICE float pending_scale() const { return uniform(transformed ? 1.f : transform.product_scale); }
-  FA_DEVICE bool concern(int first_key) const {
+  FA_DEVICE bool needed(int first_key) const {
     return static_cast<uint32_t>(first_key - unmasked_begin) >= (transformed ? 0 : unmasked_starts);
   }
 
   FA_DEVICE void apply(Accumulator& scores, int first_key) const {
     if (kGeneral && transformed) {
       if (transform.capped()) {
-        unrolled<kSlots>([&](int slot) FA_LAMBDA { scores[slot] = transform.cap(transform.squash(scores[slot])); });
+        unrolled<kAccumulatorSize>(
+            [&](int element) FA_LAMBDA { scores[element] = transform.cap(transform.squash(scores[element])); });
       } else {
-        unrolled<kSlots>([&](int slot) FA_LAMBDA { scores[slot] = transform.scale(scores[slot]); });
+        unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA { scores[element] = transform.scale(scores[element]); });
       }
       if (biased) {
         const float distance = static_cast<float>(first_key - diagonal);
-        unrolled<kSlots>([&](int slot) FA_LAMBDA { scores[slot] += transform.bias(distance + accumulator_row(slot)); });
+        unrolled<kAccumulatorSize>(
+            [&](int element) FA_LAMBDA { scores[element] += transform.bias(distance + accumulator_row(element)); });
       }
       if (static_cast<uint32_t>(first_key - unmasked_begin) < unmasked_starts) return;
     }
     const uint32_t past_begin = first_key - begin;
-    unrolled<kSlots>([&](int slot) FA_LAMBDA {
-      scores[slot] = past_begin + accumulator_row(slot) < static_cast<uint32_t>(size) ? scores[slot] : -kInfinity;
+    unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA {
+      scores[element] =
+          past_begin + accumulator_row(element) < static_cast<uint32_t>(size) ? scores[element] : -kInfinity;
     });
   }
 };
 
-// A row keeps its maximum until a score outgrows it by kStaleMaximumLimit, so that a usual step costs one comparison
-// and no exchange between lanes. Each row decides for itself: its bits do not depend on its neighbours.
+// Rescaling is lazy: a row keeps its maximum until a score passes it by kStaleMaximumLimit, so that a usual step costs
+// one comparison and no exchange between lanes. Each row decides for itself: its bits do not depend on its neighbours.
 template <DType kDType>
 class OnlineSoftmax {
-  // Weights are raised by this power of two, as far as fp16 allows: gfx90a's MFMA reads subnormal inputs as zero, and a
-  // long row can hold much of its sum in small weights.
+  // P is raised by this power of two, as far as fp16 allows: gfx90a's MFMA reads subnormal inputs as zero,
+  // and a long row can hold much of its sum in small probabilities.
   static constexpr float kLift = kDType == DType::kFp16 ? 15.f - kStaleMaximumLimit : 0.f;
 
  public:
-  float sum = 0.f;  // of this lane's weights
+  float sum = 0.f;  // of this lane's P
 
   FA_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {}
 
   // Makes room for a step's scores, of which `top` is the largest in this lane. `out` must be up to date.
   template <int kTiles>
-  FA_DEVICE void admit(Accumulator& scores, float top, Accumulator (&out)[kTiles]) {
+  FA_DEVICE void update_maximum(Accumulator& scores, float top, Accumulator (&out)[kTiles]) {
     if (__builtin_expect(!any_lane(top > trigger_), true)) return;
     top = __builtin_fmaxf(top, from_other_half(top));
     const bool first = maximum_ == -kInfinity;
@@ -93,13 +97,13 @@ class OnlineSoftmax {
     const float limit = maximum_ + kStaleMaximumLimit * fast_reciprocal(scale_);
     addend_ = huge ? kLift : __builtin_fmaf(maximum_, -scale_, kLift);
     trigger_ = huge ? -kInfinity : limit;
-    const float shrink = fast_exp2(first ? 0.f : (old_base - base()) * scale_ + (addend_ - old_addend));
-    sum *= shrink;
-    unrolled<kTiles>([&](int tile) FA_LAMBDA { out[tile] *= shrink; });
+    const float rescale = fast_exp2(first ? 0.f : (old_base - base()) * scale_ + (addend_ - old_addend));
+    sum *= rescale;
+    unrolled<kTiles>([&](int tile) FA_LAMBDA { out[tile] *= rescale; });
     scores -= base();
   }
 
-  // A weight is exp2 of this.
+  // P is exp2 of this.
   FA_DEVICE float exponent(float score) const { return __builtin_fmaf(score, scale_, addend_); }
 
   // The row's state as core/softmax.h takes it.
@@ -114,34 +118,34 @@ class OnlineSoftmax {
   float addend_ = 0.f;
 };
 
-// Turns a step's scores into the two operands of the product with V. The work comes in jobs that a schedule can place
-// between matrix instructions; a score passes through three of them, so that no instruction waits for the one before.
+// Turns a step's scores into P, as the two operands of the GEMM with V. The work comes in fillers, and a score passes
+// through three of them, so that no instruction waits for the one before.
 template <DType kDType>
-struct Weights {
-  static constexpr int kJobs = kSlots + 2;
-  // The jobs leave this many weights for add_late() to sum, which evens out the vector work of a step.
+struct Probabilities {
+  static constexpr int kFillers = kAccumulatorSize + 2;
+  // The fillers leave this many of P for add_to_sum() to sum, which evens out the vector work of a step.
   static constexpr int kLateSums = 8;
 
-  float values[kSlots];
-  Fragment operands[2];  // operand i is whole after 8 * i + 10 jobs
+  float values[kAccumulatorSize];
+  Fragment operands[2];  // operand i is whole after 8 * i + 10 fillers
 
-  template <int kJob>
-  FA_DEVICE void work(const Accumulator& scores, OnlineSoftmax<kDType>& softmax) {
-    if constexpr (kJob < kSlots) values[kJob] = softmax.exponent(scores[kJob]);
-    if constexpr (kJob >= 1 && kJob <= kSlots) values[kJob - 1] = fast_exp2(values[kJob - 1]);
-    if constexpr (constexpr int kSlot = kJob - 2; kSlot >= 0) {
-      if constexpr (kSlot < kSlots - kLateSums) softmax.sum += values[kSlot];
-      if constexpr (kSlot % 2) {
-        const uint32_t packed = pack_operand<kDType>(values[kSlot - 1], values[kSlot]);
-        operands[kSlot / 8][kSlot % 8 / 2] = packed;
+  template <int kFiller>
+  FA_DEVICE void exponentiate(Constant<kFiller>, const Accumulator& scores, OnlineSoftmax<kDType>& softmax) {
+    if constexpr (kFiller < kAccumulatorSize) values[kFiller] = softmax.exponent(scores[kFiller]);
+    if constexpr (kFiller >= 1 && kFiller <= kAccumulatorSize) values[kFiller - 1] = fast_exp2(values[kFiller - 1]);
+    if constexpr (constexpr int kElement = kFiller - 2; kElement >= 0) {
+      if constexpr (kElement < kAccumulatorSize - kLateSums) softmax.sum += values[kElement];
+      if constexpr (kElement % 2) {
+        const uint32_t packed = pack_operand<kDType>(values[kElement - 1], values[kElement]);
+        operands[kElement / 8][kElement % 8 / 2] = packed;
         pin_value(packed);
         pin_value(softmax.sum);
       }
     }
   }
 
-  FA_DEVICE void add_late(int index, OnlineSoftmax<kDType>& softmax) const {
-    softmax.sum += values[kSlots - kLateSums + index];
+  FA_DEVICE void add_to_sum(int index, OnlineSoftmax<kDType>& softmax) const {
+    softmax.sum += values[kAccumulatorSize - kLateSums + index];
     pin_value(softmax.sum);
   }
 };
@@ -163,9 +167,9 @@ struct DropoutDraws {
     trade<kRotateByEight>(words[1], words[3], upper);
   }
 
-  // Whether the weight in this slot of the lane's accumulator stays.
-  FA_DEVICE bool keeps(const DropoutStream& stream, int slot) const {
-    return stream.keeps(words[slot / 8 * 2 + slot / 2 % 2], slot / 4 % 2 * 2 + slot % 2);
+  // Whether the probability in this element of the lane's accumulator stays.
+  FA_DEVICE bool keeps(const DropoutStream& stream, int element) const {
+    return stream.keeps(words[element / 8 * 2 + element / 2 % 2], element / 4 % 2 * 2 + element % 2);
   }
 
   FA_DEVICE void drop(const DropoutStream& stream, Fragment& operand, int index) const {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "amd/cdna/arch.hpp"
-#include "core/problem.h"
+#include "core/sequence.h"
 
 namespace fa::cdna {
 
@@ -45,22 +45,22 @@ struct Buffer {
     ck_tile::llvm_amdgcn_raw_buffer_atomic_add_fp32(value, descriptor, offset, 0, 0);
   }
 
-  // gfx950 only. Lane i's 4 or 16 bytes land at wave_place + kBytes * i.
+  // gfx950 only. Lane i's 4 or 16 bytes land at wave_address + kBytes * i.
   template <int kBytes = 16>
-  FA_DEVICE void load_to_lds([[maybe_unused]] uint32_t offset, [[maybe_unused]] LdsBytes wave_place) const {
+  FA_DEVICE void load_to_lds([[maybe_unused]] uint32_t offset, [[maybe_unused]] LdsBytes wave_address) const {
 #if defined(__gfx950__)
-    ck_tile::llvm_amdgcn_raw_buffer_load_lds(descriptor, reinterpret_cast<Lds<uint32_t>*>(wave_place), kBytes, offset,
+    ck_tile::llvm_amdgcn_raw_buffer_load_lds(descriptor, reinterpret_cast<Lds<uint32_t>*>(wave_address), kBytes, offset,
                                              0, 0, 0);
 #endif
   }
 };
 
 // Up to 256 rows of 16-bit elements. Rows past the count and channels past the width read as zeros.
-// This is a source for TileCopy: it yields a Piece of adjacent channels, and widens that to 16-bit elements.
-struct RowWindow {
+// This is a source for TileCopy: it yields a Packet of adjacent channels, and widens that to 16-bit elements.
+struct GlobalTile {
   static constexpr bool kCopiesVerbatim = true;
   template <int kChannels>
-  using Piece = Words<kChannels / 2>;
+  using Packet = Words<kChannels / 2>;
 
   Buffer buffer;
   uint32_t row_bytes;
@@ -70,15 +70,15 @@ struct RowWindow {
     return channel < width ? row * row_bytes + channel * 2 : kOutOfRange;
   }
   template <int kChannels>
-  FA_DEVICE Piece<kChannels> load(uint32_t row, uint32_t channel) const {
-    return buffer.load<Piece<kChannels>>(offset(row, channel));
+  FA_DEVICE Packet<kChannels> load(uint32_t row, uint32_t channel) const {
+    return buffer.load<Packet<kChannels>>(offset(row, channel));
   }
-  FA_DEVICE void load_to_lds(uint32_t row, uint32_t channel, LdsBytes wave_place) const {
-    buffer.load_to_lds(offset(row, channel), wave_place);
+  FA_DEVICE void load_to_lds(uint32_t row, uint32_t channel, LdsBytes wave_address) const {
+    buffer.load_to_lds(offset(row, channel), wave_address);
   }
   template <int kChannels>
-  FA_DEVICE Words<kChannels / 2> widen(Piece<kChannels> piece) const {
-    return piece;
+  FA_DEVICE Words<kChannels / 2> widen(Packet<kChannels> packet) const {
+    return packet;
   }
   FA_DEVICE void store(uint32_t row, uint32_t channel, Words<4> eight_channels) const {
     buffer.store(offset(row, channel), eight_channels);
@@ -98,12 +98,20 @@ struct Rows {
         width(width) {}
 
   // Rows [first, first + size), for any first >= 0.
-  FA_DEVICE RowWindow window(int first, int size) const {
+  FA_DEVICE GlobalTile tile(int first, int size) const {
     const int live = min_of(count - first, size);
     const uint32_t bytes = ((live - 1) * row_bytes + width * 2) & -live >> 31;  // 0 without rows, and no branch
     return {Buffer(data + uint64_t{row_bytes} * static_cast<uint32_t>(first), bytes), row_bytes,
             static_cast<uint32_t>(width)};
   }
 };
+
+FA_DEVICE Rows query_rows(const Strided& tensor, const Sequence& sequence, int head, int width) {
+  return {tensor, sequence.batch_q, sequence.begin_q, head, sequence.len_q, width};
+}
+
+FA_DEVICE Rows key_rows(const Strided& tensor, const Sequence& sequence, int head_k, int width, int count) {
+  return {tensor, sequence.batch_k, sequence.begin_k, head_k, count, width};
+}
 
 }  // namespace fa::cdna

@@ -1,6 +1,6 @@
 // A block's share of dQ for one step: dS (32 queries x the block's keys) times K, added to the fp32 accumulator.
 //
-// This product sums over the keys, which lie along the lanes, so dS goes through LDS. Each wave takes all the keys and
+// This GEMM sums over the keys, which lie along the lanes, so dS goes through LDS. Each wave takes all the keys and
 // an equal share of the channels, whose K it keeps in registers, in tiles of 16 queries x 16 channels. 16 adjacent
 // lanes add to 64 adjacent bytes.
 //
@@ -16,21 +16,28 @@
 
 namespace fa::cdna {
 
-template <class Plan>
-class DqSum {
-  static constexpr int kKeys = Plan::kOwnRows, kKeySteps = kKeys / 32, kWidth = Plan::kHeadDim;
-  static constexpr int kTiles = Plan::kDqChannels / 16 / Plan::kWaves;  // of channels, for each wave
+// For a sweep that adds nothing to the accumulator.
+struct NoDqShare {
+  static constexpr int kBytes = 0, kSetUpBytes = 0, kWriteFillers = 0, kAddFillers = 0;
+  FA_DEVICE static uint32_t row_bytes(int) { return 0; }
+  FA_DEVICE static void multiply(Fragment, int, int) {}
+};
+
+template <class Traits>
+class DqShare {
+  static constexpr int kKeys = Traits::kOwnRows, kKeySteps = kKeys / 32, kWidth = Traits::kHeadDim;
+  static constexpr int kTiles = Traits::kDqChannels / 16 / Traits::kWaves;  // of channels, for each wave
   static constexpr int kBufferBytes = kStepRows * kKeys * 2;
-  using Keys = ColumnTile<kKeys, kWidth>;
+  using Keys = MnMajorTile<kKeys, kWidth>;
 
  public:
   static constexpr int kBytes = (kCdna4 ? 2 : 1) * kBufferBytes, kSetUpBytes = Keys::kBytes;
-  static constexpr int kWriteJobs = kCdna4 ? 1 : 8;  // for each half of dS
-  static constexpr int kAddJobs = 4 * kTiles;        // for each half of the queries
+  static constexpr int kWriteFillers = kCdna4 ? 1 : 8;  // for each half of dS
+  static constexpr int kAddFillers = 4 * kTiles;        // for each half of the queries
 
   // Passes K through `spare`, which is free again afterwards.
-  FA_DEVICE void load_keys(const RowWindow& keys, LdsBytes spare) {
-    TileCopy<Keys, Plan::kThreads> copy;
+  FA_DEVICE void load_keys(const GlobalTile& keys, LdsBytes spare) {
+    TileCopy<Keys, Traits::kThreads> copy;
     request(copy, keys, spare);
     commit(copy, keys, spare);
     wait_for_loads();
@@ -44,15 +51,15 @@ class DqSum {
   }
 
   // Part of half of this wave's dS, as the operand that it already is.
-  FA_DEVICE void write(LdsBytes lds, Fragment ds, int half, int job) const {
+  FA_DEVICE void write(LdsBytes lds, Fragment ds, int half, int filler) const {
     const uint32_t key = thread_index() / kWaveSize * kMfmaRows + lane_column();
     if constexpr (kCdna4) {
       lds_write(lds + (reading_ ^ kBufferBytes) + key * 32 + (lane_half() ^ (key / 4 % 2)) * 16 + half * kKeys * 32,
                 ds);
     } else {
-      const uint32_t query = 4 * lane_half() + (job % 4 ^ key / 8 % 4);
-      const LdsBytes lane_place = lds + key / 8 * 512 + query * 16 + key % 8 * 2;
-      lds_write(lane_place + (2 * half + job / 4) * 128, static_cast<uint16_t>(ds[job / 2] >> job % 2 * 16));
+      const uint32_t query = 4 * lane_half() + (filler % 4 ^ key / 8 % 4);
+      const LdsBytes lane_address = lds + key / 8 * 512 + query * 16 + key % 8 * 2;
+      lds_write(lane_address + (2 * half + filler / 4) * 128, static_cast<uint16_t>(ds[filler / 2] >> filler % 2 * 16));
     }
   }
 
@@ -65,9 +72,9 @@ class DqSum {
     const int half = index / kKeySteps, step = index % kKeySteps;
     const uint32_t lane = lane_index(), group = lane / 16;
 #if defined(__gfx950__)
-    const Lds<char>* lane_place = lds + reading_ + lane / 4 * 32 + (lane ^ group) % 2 * 16 + lane / 2 % 2 * 8;
-    const Lds<char>* place = lane_place + (half * kKeys + step * 32) * 32;
-    const Words<2> low = lds_read_transposed(place), high = lds_read_transposed(place + 16 * 32);
+    const Lds<char>* lane_address = lds + reading_ + lane / 4 * 32 + (lane ^ group) % 2 * 16 + lane / 2 % 2 * 8;
+    const Lds<char>* address = lane_address + (half * kKeys + step * 32) * 32;
+    const Words<2> low = lds_read_transposed(address), high = lds_read_transposed(address + 16 * 32);
     return {low.x, low.y, high.x, high.y};
 #else
     return lds_read<Fragment>(lds + group * 512 + (lane % 16 ^ group) * 16 + (step * 2048 + half * 256));
@@ -77,21 +84,21 @@ class DqSum {
   FA_DEVICE void multiply(Fragment ds, int index, int tile) {
     Vector<float, 4>& sum = sums_[index / kKeySteps][tile];
     if (index % kKeySteps == 0) sum = {};
-    mfma_16x16<Plan::kDType>(sum, ds, keys_[tile][index % kKeySteps]);
+    mfma_16x16<Traits::kDType>(sum, ds, keys_[tile][index % kKeySteps]);
   }
 
   // Of a row of the accumulator, or 0 if this wave's channels are all padding and need no adding.
   FA_DEVICE static uint32_t row_bytes(int head_dim) { return uniform(first_channel(0) < head_dim ? kWidth * 4 : 0); }
 
-  FA_DEVICE void add(const Buffer& target, int half, int job) {
-    if (job == 0) refresh(offsets_[half]);
-    target.add(offsets_[half] + (job / kTiles * kWidth + job % kTiles * 16) * 4,
-               sums_[half][job % kTiles][job / kTiles]);
+  FA_DEVICE void add(const Buffer& target, int half, int filler) {
+    if (filler == 0) refresh(offsets_[half]);
+    target.add(offsets_[half] + (filler / kTiles * kWidth + filler % kTiles * 16) * 4,
+               sums_[half][filler % kTiles][filler / kTiles]);
   }
 
  private:
   FA_DEVICE static int first_channel(int tile) {
-    return Plan::kFirstDqChannel + (thread_index() / kWaveSize * kTiles + tile) * 16;
+    return Traits::kFirstDqChannel + (thread_index() / kWaveSize * kTiles + tile) * 16;
   }
 
   FA_DEVICE static uint32_t offset_of(int half) {
@@ -103,11 +110,11 @@ class DqSum {
     const uint32_t lane = lane_index();
 #if defined(__gfx950__)
     const uint32_t channel = first_channel(tile) + lane % 4 * 4;
-    const Lds<char>* lane_place = keys + channel / 64 * Keys::kPanelBytes + Keys::in_panel(lane / 4, channel % 64);
-    return lds_read_transposed(lane_place + (2 * step + upper) * 16 * 128);
+    const Lds<char>* lane_address = keys + channel / 64 * Keys::kPanelBytes + Keys::in_panel(lane / 4, channel % 64);
+    return lds_read_transposed(lane_address + (2 * step + upper) * 16 * 128);
 #else
-    const Lds<char>* lane_place = keys + Keys::transposed(lane / 16 * 8, first_channel(tile) + lane % 16);
-    return lds_read<Words<2>>(lane_place + Keys::transposed(32 * step + 4 * upper, 0));
+    const Lds<char>* lane_address = keys + Keys::transposed(lane / 16 * 8, first_channel(tile) + lane % 16);
+    return lds_read<Words<2>>(lane_address + Keys::transposed(32 * step + 4 * upper, 0));
 #endif
   }
 

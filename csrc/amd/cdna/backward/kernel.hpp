@@ -1,57 +1,59 @@
 // The backward pass over tiles of keys. A block sums dK and dV over every query head of its group, and adds its share
-// of dQ to the fp32 accumulator unless backward_dq.hpp is to compute that.
+// of dQ to the fp32 accumulator unless the kernel in backward_dq/ is to compute that.
 #pragma once
 
+#include "amd/cdna/backward/epilogue.hpp"
 #include "amd/cdna/backward/mainloop.hpp"
 #include "amd/common/grid.hpp"
 
 namespace fa::cdna {
 
-template <class Plan>
+template <class Traits>
 FA_DEVICE void sweep_queries(const BackwardCall& call, const WorkItem& item, LdsBytes lds) {
   const Problem& problem = call.problem;
   const Gradients& gradients = call.gradients;
   const Sequence& sequence = item.sequence;
   const Mask mask(problem.window, sequence);
-  const int first_key = item.tile * Plan::kBlockK;
-  OwnRows<Plan> own;
+  const int first_key = item.tile * Traits::kBlockK;
+  OwnRows<Traits> own;
   own.first = first_key + wave_index() * kMfmaRows;
 
-  if (const Interval queries = mask.queries_of_any(first_key, Plan::kBlockK); !queries.empty()) {
+  if (const Interval queries = mask.queries_of_any(first_key, Traits::kBlockK); !queries.empty()) {
     const Rows k = key_rows(problem.k, sequence, item.head, problem.head_dim, sequence.len_k);
     const Rows v = key_rows(problem.v, sequence, item.head, problem.head_dim_v, sequence.len_k);
-    load_fragments(own.scoring, k.window(own.first, kMfmaRows));
-    if constexpr (Plan::kMakesDs) load_fragments(own.value, v.window(own.first, kMfmaRows));
-    if constexpr (Plan::kAddsDq) own.dq.load_keys(k.window(first_key, Plan::kBlockK), lds);
+    load_fragments(own.k_or_q, k.tile(own.first, kMfmaRows));
+    if constexpr (Traits::kMakesDs) load_fragments(own.v_or_do, v.tile(own.first, kMfmaRows));
+    if constexpr (Traits::kAddsDq) own.dq.load_keys(k.tile(first_key, Traits::kBlockK), lds);
     const int group = problem.group_size();
     int head = item.head * group;
     do {
-      HeadSteps<Plan>(call, sequence, head, query_rows(problem.q, sequence, head, problem.head_dim),
-                      query_rows(gradients.dout, sequence, head, problem.head_dim_v), in_steps(queries), own, lds)
+      BackwardMainloop<Traits>(call, sequence, head, query_rows(problem.q, sequence, head, problem.head_dim),
+                               query_rows(gradients.dout, sequence, head, problem.head_dim_v), in_steps(queries), own,
+                               lds)
           .run();
     } while (++head < (item.head + 1) * group);
   }
 
   const bool idle = mask.queries_of(own.first + lane_column()).empty();
-  if constexpr (Plan::kSumsScoring) {
+  if constexpr (Traits::kSumsDkOrDq) {
     const Rows dk = key_rows(gradients.dk, sequence, item.head, problem.head_dim, sequence.owned_k);
-    store_sums<Plan::kDType>(own.scoring_sums, problem.scale, idle, dk, own.first);
+    store_gradient<Traits::kDType>(own.dk_or_dq, problem.scale, idle, dk, own.first);
   }
-  if constexpr (Plan::kSumsValue) {
+  if constexpr (Traits::kSumsDv) {
     const Rows dv = key_rows(gradients.dv, sequence, item.head, problem.head_dim_v, sequence.owned_k);
-    store_sums<Plan::kDType>(own.value_sums, BackwardRules<Plan>::dv_factor(problem), idle, dv, own.first);
+    store_gradient<Traits::kDType>(own.dv, BackwardModifier<Traits>::dv_factor(problem), idle, dv, own.first);
   }
 }
 
 // One sweep for each of kResults.
 template <class Config, int... kResults>
 FA_DEVICE void key_block() {
-  constexpr int kBytes = std::max({HeadSteps<SweepPlan<Config, kResults>>::kLdsUsed...});
+  constexpr int kBytes = std::max({BackwardMainloop<BackwardTraits<Config, kResults>>::kLdsUsed...});
   static_assert(kBytes <= kLdsBytes);
   __shared__ __attribute__((aligned(256))) char lds[kBytes];
   const BackwardCall& call = first_parameter<BackwardCall>();
   const WorkItem item = call.order.locate(call.problem, __builtin_amdgcn_workgroup_id_x());
-  if (item.live) (sweep_queries<SweepPlan<Config, kResults>>(call, item, (LdsBytes)lds), ...);
+  if (item.live) (sweep_queries<BackwardTraits<Config, kResults>>(call, item, (LdsBytes)lds), ...);
 }
 
 template <class Config, int... kResults>

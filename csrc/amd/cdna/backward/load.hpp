@@ -1,178 +1,78 @@
-// Brings the streamed rows, and their offsets and deltas, into LDS. Every load is issued a step before it is awaited.
+// Loads the own rows into registers and the streamed rows into LDS. Each load is issued a step before it is awaited.
 #pragma once
 
 #include "amd/cdna/backward/config.hpp"
 #include "amd/cdna/tile_copy.hpp"
-#include "core/softmax.h"
 
 namespace fa::cdna {
 
-// A query's terms are what it adds to its products: lse_factor * backward_offset(lse) to S, and -delta to dP.
-// With kFromPacks, `lse` holds backward_offset(lse) already.
-template <bool kFromPacks>
-FA_DEVICE float offset_from(float lse) {
-  return kFromPacks ? lse : backward_offset(lse);
+// A wave's 32 own rows, as B operands.
+template <int kCount>
+FA_DEVICE void load_fragments(Fragment (&fragments)[kCount], const GlobalTile& rows) {
+  unrolled<kCount>([&](int index) FA_LAMBDA {
+    fragments[index] = rows.load<8>(lane_column(), index * kMfmaDepth + 8 * lane_half());
+  });
 }
 
-// The terms of four adjacent slots.
-using TermQuad = Vector<float, 4>;
-
-// When a block owns queries, a lane's terms never change.
-template <bool kFromPacks = false>
-class OwnTerms {
- public:
-  static constexpr int kBytes = 0;
-
-  FA_DEVICE OwnTerms(LdsBytes, const float* lse, const float* delta, int count, int first, float lse_factor)
-      : score_(offset_from<kFromPacks>(Buffer(lse, count * 4u).load<float>((first + lane_column()) * 4)) * lse_factor),
-        dp_(-Buffer(delta, count * 4u).load<float>((first + lane_column()) * 4)) {}
-
-  FA_DEVICE void prime() const {}
-  FA_DEVICE void refill() {}
-  FA_DEVICE void advance() {}
-  FA_DEVICE Accumulator score_terms(int = 0) const { return score_; }
-  // Copied in each step, which saves 16 registers.
-  FA_DEVICE Accumulator dp_terms(int = 0) {
-    refresh(dp_);
-    return dp_;
-  }
-  FA_DEVICE TermQuad score_quad(int, int) const { return score_; }
-  FA_DEVICE TermQuad dp_quad(int, int) const { return dp_; }
-  FA_DEVICE float some_score_term() const { return score_; }
-
- private:
-  float score_, dp_;
-};
-
-// The terms of a step's kRows queries, in two buffers that alternate. Each wave loads an equal share of them.
-template <class Plan, int kRows = kStepRows, bool kFromPacks = false>
-class TermFeed {
-  static constexpr int kShare = 2 * kRows / Plan::kWaves, kBufferBytes = 2 * kRows * 4;
-
- public:
-  static constexpr int kBytes = 2 * kBufferBytes;
-
-  FA_DEVICE TermFeed(LdsBytes lds, const float* lse, const float* delta, int count, int first, float lse_factor)
-      : lds_(lds),
-        loads_lse_(wave_index() < Plan::kWaves / 2),
-        source_(loads_lse_ ? lse : delta, count * 4u),
-        offset_((first + index() % kRows) * 4u),
-        factor_(loads_lse_ ? lse_factor : -1.f),
-        first_(request()),
-        loaded_(request()) {}
-
-  FA_DEVICE void prime() const { commit(first_); }
-  // Fills the next step's buffer, and requests the terms of the step after.
-  FA_DEVICE void refill() {
-    commit(loaded_);
-    loaded_ = request();
-  }
-  FA_DEVICE void advance() { reading_ ^= kBufferBytes; }
-
-  // Of the step's 32 rows from `first` on, in the slots of an accumulator.
-  FA_DEVICE Accumulator score_terms(int first = 0) const { return read(first); }
-  FA_DEVICE Accumulator dp_terms(int first = 0) const { return read(kRows + first); }
-  FA_DEVICE TermQuad score_quad(int first, int quad) const { return read_quad(lane_place(), first, quad); }
-  FA_DEVICE TermQuad dp_quad(int first, int quad) const { return read_quad(lane_place(), kRows + first, quad); }
-  // Every row's is in some lane.
-  FA_DEVICE float some_score_term() const {
-    return lds_read<float>(lds_ + reading_ + (kRows == kWaveSize ? lane_index() : lane_column()) * 4);
-  }
-
- private:
-  FA_DEVICE static uint32_t index() { return thread_index() / kWaveSize * kShare + lane_index() % kShare; }
-
-  FA_DEVICE float request() {
-    const float value = source_.load<float>(offset_);
-    offset_ += kRows * 4;
-    return value;
-  }
-  FA_DEVICE void commit(float value) const {
-    lds_write(lds_ + (reading_ ^ kBufferBytes) + index() * 4,
-              (loads_lse_ ? offset_from<kFromPacks>(value) : value) * factor_);
-  }
-
-  FA_DEVICE LdsBytes lane_place() const { return lds_ + reading_ + lane_half() * 16; }
-  FA_DEVICE static TermQuad read_quad(LdsBytes place, int first, int quad) {
-    return lds_read<TermQuad>(place + (first + accumulator_row(4 * quad)) * 4);
-  }
-  FA_DEVICE Accumulator read(int first) const {
-    const LdsBytes place = lane_place();
-    Accumulator terms;
-    unrolled<4>([&](int group) FA_LAMBDA {
-      const TermQuad four = read_quad(place, first, group);
-      unrolled<4>([&](int row) FA_LAMBDA { terms[4 * group + row] = four[row]; });
-    });
-    return terms;
-  }
-
-  LdsBytes lds_;
-  bool loads_lse_;
-  Buffer source_;
-  uint32_t offset_;
-  float factor_, first_, loaded_;
-  int reading_ = kBufferBytes;
-};
-
-// One streamed tensor, in the forms that a sweep needs: by rows for S or dP, and by columns for a gradient.
+// One streamed tensor, in the layouts that a sweep needs: K-major for S or dP, and MN-major for a gradient.
 //
-// Before gfx950 each form has one buffer and loads of its own. The column form is filled while the row form is read,
-// and the other way round. On gfx950 one copy serves both, and goes straight into a ring of three stages.
-template <int kThreads, int kWidth, bool kByRows, bool kByColumns>
-class TensorFeed {
-  using ByRows = RowTile<kStepRows, kWidth>;
-  using ByColumns = ColumnTile<kStepRows, kWidth>;
-  using RowCopy = TileCopy<ByRows, kThreads>;
-  using ColumnCopy = TileCopy<ByColumns, kThreads>;
-  static_assert(RowCopy::kDirect == kCdna4);
-  static constexpr int kColumnsAt = kByRows && !kCdna4 ? ByRows::kBytes : 0;
-  static constexpr int kRowJobs = kByRows || kCdna4 ? RowCopy::kUnits : 0;
+// Before gfx950 each layout has one buffer and loads of its own. The MN-major tile is filled while the K-major one is
+// read, and the other way round. On gfx950 one copy serves both, and goes straight into a ring of three stages.
+template <int kThreads, int kWidth, bool kKMajor, bool kMnMajor>
+class TensorLoader {
+  using KMajor = KMajorTile<kStepRows, kWidth>;
+  using MnMajor = MnMajorTile<kStepRows, kWidth>;
+  using KMajorCopy = TileCopy<KMajor, kThreads>;
+  using MnMajorCopy = TileCopy<MnMajor, kThreads>;
+  static_assert(KMajorCopy::kDirect == kCdna4);
+  static constexpr int kMnMajorAt = kKMajor && !kCdna4 ? KMajor::kBytes : 0;
+  static constexpr int kKMajorFillers = kKMajor || kCdna4 ? KMajorCopy::kUnits : 0;
 
  public:
-  static constexpr int kStageBytes = (kCdna4 ? 1 : kByRows + kByColumns) * ByRows::kBytes;
-  static constexpr int kEarlyJobs = kCdna4 ? kRowJobs : kByColumns ? ColumnCopy::kUnits : 0;
-  static constexpr int kLateJobs = kCdna4 ? 0 : kRowJobs;
+  static constexpr int kStageBytes = (kCdna4 ? 1 : kKMajor + kMnMajor) * KMajor::kBytes;
+  static constexpr int kEarlyFillers = kCdna4 ? kKMajorFillers : kMnMajor ? MnMajorCopy::kUnits : 0;
+  static constexpr int kLateFillers = kCdna4 ? 0 : kKMajorFillers;
 
-  // Requests the first step, and the row form of the second.
-  FA_DEVICE TensorFeed(const Rows& rows, int first, LdsBytes stage, LdsBytes next_stage)
-      : rows_(rows), next_(first + kStepRows), later_(rows.window(first, kStepRows)), sooner_(later_) {
+  // Requests the first step, and the K-major tile of the second.
+  FA_DEVICE TensorLoader(const Rows& rows, int first, LdsBytes stage, LdsBytes next_stage)
+      : rows_(rows), next_(first + kStepRows), later_(rows.tile(first, kStepRows)), sooner_(later_) {
     look_ahead();
-    if constexpr (kRowJobs) request(first_rows_, sooner_, stage);
-    if constexpr (kByColumns && !kCdna4) request(column_copy_, sooner_, stage);
-    if constexpr (kRowJobs) request(row_copy_, later_, next_stage);
+    if constexpr (kKMajorFillers) request(first_k_major_, sooner_, stage);
+    if constexpr (kMnMajor && !kCdna4) request(mn_major_, sooner_, stage);
+    if constexpr (kKMajorFillers) request(k_major_, later_, next_stage);
   }
 
   FA_DEVICE void prime(LdsBytes stage) const {
-    if constexpr (kRowJobs) commit(first_rows_, sooner_, stage);
+    if constexpr (kKMajorFillers) commit(first_k_major_, sooner_, stage);
   }
 
-  // Before a step's jobs.
+  // Before a step's fillers.
   FA_DEVICE void look_ahead() {
     sooner_ = later_;
-    later_ = rows_.window(next_, kStepRows);
+    later_ = rows_.tile(next_, kStepRows);
     next_ += kStepRows;
   }
 
-  FA_DEVICE void early_job(int job, LdsBytes stage) {
+  FA_DEVICE void load_early(int filler, LdsBytes stage) {
     if constexpr (kCdna4) {
-      row_copy_.request(job, later_, stage);
+      k_major_.request(filler, later_, stage);
     } else {
-      refill(column_copy_, job, sooner_, stage + kColumnsAt);
+      refill(mn_major_, filler, sooner_, stage + kMnMajorAt);
     }
   }
 
-  FA_DEVICE void late_job(int job, LdsBytes stage) { refill(row_copy_, job, later_, stage); }
+  FA_DEVICE void load_late(int filler, LdsBytes stage) { refill(k_major_, filler, later_, stage); }
 
-  FA_DEVICE static Fragment by_rows(const Lds<char>* stage, int index) { return ByRows::fragment(stage, 0, index); }
+  FA_DEVICE static Fragment k_major(const Lds<char>* stage, int index) { return KMajor::fragment(stage, 0, index); }
   // The first half of the rows for each tile of channels, and then the second.
-  FA_DEVICE static Fragment by_columns(const Lds<char>* stage, int index) {
+  FA_DEVICE static Fragment mn_major(const Lds<char>* stage, int index) {
     constexpr int kTiles = kWidth / kMfmaRows;
-    return ByColumns::fragment(stage + kColumnsAt, index / kTiles, index % kTiles);
+    return MnMajor::fragment(stage + kMnMajorAt, index / kTiles, index % kTiles);
   }
 
  private:
   template <class Copy>
-  FA_DEVICE static void refill(Copy& copy, int unit, const RowWindow& next, LdsBytes tile) {
+  FA_DEVICE static void refill(Copy& copy, int unit, const GlobalTile& next, LdsBytes tile) {
     constexpr int kCommits = Copy::kCommits / Copy::kUnits, kRequests = Copy::kRequests / Copy::kUnits;
     unrolled<kCommits>([&](int part) FA_LAMBDA { copy.commit(unit * kCommits + part, next, tile); });
     unrolled<kRequests>([&](int part) FA_LAMBDA { copy.request(unit * kRequests + part, next, tile); });
@@ -180,57 +80,57 @@ class TensorFeed {
 
   Rows rows_;
   int next_;
-  RowWindow later_, sooner_;  // two steps ahead, and one
-  RowCopy first_rows_, row_copy_;
-  ColumnCopy column_copy_;
+  GlobalTile later_, sooner_;  // two steps ahead, and one
+  KMajorCopy first_k_major_, k_major_;
+  MnMajorCopy mn_major_;
 };
 
-template <class Plan>
-class Feed {
-  using Scoring = TensorFeed<Plan::kThreads, Plan::kHeadDim, true, Plan::kSumsScoring>;
-  using Value = TensorFeed<Plan::kThreads, Plan::kHeadDimV, Plan::kMakesDs, Plan::kSumsValue>;
-  static constexpr int kValueAt = Scoring::kStageBytes, kStageBytes = kValueAt + Value::kStageBytes;
+template <class Traits>
+class BackwardLoader {
+  using QOrK = TensorLoader<Traits::kThreads, Traits::kHeadDim, true, Traits::kSumsDkOrDq>;
+  using DoOrV = TensorLoader<Traits::kThreads, Traits::kHeadDimV, Traits::kMakesDs, Traits::kSumsDv>;
+  static constexpr int kDoOrVAt = QOrK::kStageBytes, kStageBytes = kDoOrVAt + DoOrV::kStageBytes;
 
  public:
   static constexpr int kBytes = (kCdna4 ? 3 : 1) * kStageBytes;
-  static constexpr int kEarlyJobs = Scoring::kEarlyJobs + Value::kEarlyJobs;
-  static constexpr int kLateJobs = Scoring::kLateJobs + Value::kLateJobs;
+  static constexpr int kEarlyFillers = QOrK::kEarlyFillers + DoOrV::kEarlyFillers;
+  static constexpr int kLateFillers = QOrK::kLateFillers + DoOrV::kLateFillers;
 
-  // The feed starts one step before the first, so prime() and advance() must follow.
-  FA_DEVICE Feed(LdsBytes lds, const Rows& scoring, const Rows& value, int first)
+  // The loader starts one step before the first, so prime() and advance() must follow.
+  FA_DEVICE BackwardLoader(LdsBytes lds, const Rows& q_or_k, const Rows& do_or_v, int first)
       : lds_(lds),
-        scoring_(scoring, first, lds, lds + kStageBytes),
-        value_(value, first, lds + kValueAt, lds + kStageBytes + kValueAt) {}
+        q_or_k_(q_or_k, first, lds, lds + kStageBytes),
+        do_or_v_(do_or_v, first, lds + kDoOrVAt, lds + kStageBytes + kDoOrVAt) {}
 
   // A load still pending when the loop begins would make the compiler shorten that load's distance in every step.
   FA_DEVICE void prime() const {
     pin_order();
     wait_for_loads();
-    scoring_.prime(lds_);
-    value_.prime(lds_ + kValueAt);
+    q_or_k_.prime(lds_);
+    do_or_v_.prime(lds_ + kDoOrVAt);
   }
 
   FA_DEVICE void look_ahead() {
-    scoring_.look_ahead();
-    value_.look_ahead();
+    q_or_k_.look_ahead();
+    do_or_v_.look_ahead();
   }
-  FA_DEVICE void early_job(int job) {
-    if (job < Scoring::kEarlyJobs) return scoring_.early_job(job, lds_ + filling_);
-    value_.early_job(job - Scoring::kEarlyJobs, lds_ + filling_ + kValueAt);
+  FA_DEVICE void load_early(int filler) {
+    if (filler < QOrK::kEarlyFillers) return q_or_k_.load_early(filler, lds_ + filling_);
+    do_or_v_.load_early(filler - QOrK::kEarlyFillers, lds_ + filling_ + kDoOrVAt);
   }
-  FA_DEVICE void late_job(int job) {
-    if (job < Scoring::kLateJobs) return scoring_.late_job(job, lds_);
-    value_.late_job(job - Scoring::kLateJobs, lds_ + kValueAt);
+  FA_DEVICE void load_late(int filler) {
+    if (filler < QOrK::kLateFillers) return q_or_k_.load_late(filler, lds_);
+    do_or_v_.load_late(filler - QOrK::kLateFillers, lds_ + kDoOrVAt);
   }
 
-  FA_DEVICE void publish_columns() const {
+  FA_DEVICE void publish_mn_major() const {
     if constexpr (!kCdna4) lds_barrier();
   }
 
-  // Ends a step that has made kOtherAccesses to global memory beside this feed's.
+  // Ends a step that has made kOtherAccesses to global memory beside this loader's.
   template <int kOtherAccesses>
   FA_DEVICE void advance() {
-    if constexpr (kCdna4) wait_for_loads<kEarlyJobs + kOtherAccesses>();
+    if constexpr (kCdna4) wait_for_loads<kEarlyFillers + kOtherAccesses>();
     lds_barrier();
     if constexpr (kCdna4) {
       const int freed = reading_;
@@ -247,17 +147,17 @@ class Feed {
     lds_barrier();
   }
 
-  FA_DEVICE Fragment scoring_by_rows(int index) const { return Scoring::by_rows(stage(), index); }
-  FA_DEVICE Fragment scoring_by_columns(int index) const { return Scoring::by_columns(stage(), index); }
-  FA_DEVICE Fragment value_by_rows(int index) const { return Value::by_rows(stage() + kValueAt, index); }
-  FA_DEVICE Fragment value_by_columns(int index) const { return Value::by_columns(stage() + kValueAt, index); }
+  FA_DEVICE Fragment q_or_k(int index) const { return QOrK::k_major(stage(), index); }
+  FA_DEVICE Fragment q_or_k_transposed(int index) const { return QOrK::mn_major(stage(), index); }
+  FA_DEVICE Fragment do_or_v(int index) const { return DoOrV::k_major(stage() + kDoOrVAt, index); }
+  FA_DEVICE Fragment do_transposed(int index) const { return DoOrV::mn_major(stage() + kDoOrVAt, index); }
 
  private:
   FA_DEVICE const Lds<char>* stage() const { return lds_ + reading_; }
 
   LdsBytes lds_;
-  Scoring scoring_;
-  Value value_;
+  QOrK q_or_k_;
+  DoOrV do_or_v_;
   int reading_ = kCdna4 ? 2 * kStageBytes : 0, filling_ = kCdna4 ? kStageBytes : 0;
 };
 

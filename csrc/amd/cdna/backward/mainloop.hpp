@@ -1,258 +1,236 @@
-// The main loop of the backward pass, as backward_plan.hpp lays it out. The order of instructions is pinned.
+// The main loop of the backward pass, as config.hpp lays it out. Its order is pinned, so it holds under any compiler.
 #pragma once
 
 #include "amd/cdna/backward/dq.hpp"
 #include "amd/cdna/backward/load.hpp"
 #include "amd/cdna/backward/scores.hpp"
-#include "core/schedule/work_order.h"
+#include "amd/cdna/backward/statistics.hpp"
 
 namespace fa::cdna {
 
-// For a sweep that adds nothing to the accumulator.
-struct NoDqSum {
-  static constexpr int kBytes = 0, kSetUpBytes = 0, kWriteJobs = 0, kAddJobs = 0;
-  FA_DEVICE static uint32_t row_bytes(int) { return 0; }
-};
-
 // What a wave keeps for its 32 own rows from first to last.
-template <class Plan>
+template <class Traits>
 struct OwnRows {
-  using Dq = std::conditional_t<Plan::kAddsDq, DqSum<Plan>, NoDqSum>;
+  using Dq = std::conditional_t<Traits::kAddsDq, DqShare<Traits>, NoDqShare>;
 
   int first;
-  Fragment scoring[Plan::kHeadDim / kMfmaDepth], value[Plan::kHeadDimV / kMfmaDepth];
-  Accumulator scoring_sums[Plan::kHeadDim / kMfmaRows] = {}, value_sums[Plan::kHeadDimV / kMfmaRows] = {};
+  Fragment k_or_q[Traits::kHeadDim / kMfmaDepth], v_or_do[Traits::kHeadDimV / kMfmaDepth];
+  Accumulator dk_or_dq[Traits::kHeadDim / kMfmaRows] = {}, dv[Traits::kHeadDimV / kMfmaRows] = {};
   Dq dq;
 };
 
-FA_DEVICE Rows query_rows(const Strided& tensor, const Sequence& sequence, int head, int width) {
-  return {tensor, sequence.batch_q, sequence.begin_q, head, sequence.len_q, width};
-}
-
-FA_DEVICE Rows key_rows(const Strided& tensor, const Sequence& sequence, int head_k, int width, int count) {
-  return {tensor, sequence.batch_k, sequence.begin_k, head_k, count, width};
-}
-
 // The steps of one query head.
-template <class Plan>
-class HeadSteps {
-  static constexpr DType kDType = Plan::kDType;
-  static constexpr int kAhead = Plan::kAhead;
-  using Dq = typename OwnRows<Plan>::Dq;
-
-  using Terms = std::conditional_t<Plan::kOwnsKeys, TermFeed<Plan>, OwnTerms<>>;
-  static constexpr int kDsAt = Terms::kBytes, kFeedAt = kDsAt + Dq::kBytes;
+template <class Traits>
+class BackwardMainloop {
+  static constexpr DType kDType = Traits::kDType;
+  static constexpr int kAhead = Traits::kAhead;
+  using Dq = typename OwnRows<Traits>::Dq;
+  using Loader = BackwardLoader<Traits>;
+  using Statistics = std::conditional_t<Traits::kOwnsKeys, StatisticsLoader<Traits>, OwnStatistics<>>;
+  static constexpr int kDsAt = Statistics::kBytes, kLoaderAt = kDsAt + Dq::kBytes;
 
  public:
-  static constexpr int kLdsUsed = max_of(kFeedAt + Feed<Plan>::kBytes, Dq::kSetUpBytes);
+  static constexpr int kLdsUsed = max_of(kLoaderAt + Loader::kBytes, Dq::kSetUpBytes);
 
   // `streamed` is not empty, and begins at a multiple of 16.
-  FA_DEVICE HeadSteps(const BackwardCall& call, const Sequence& sequence, int head, const Rows& scoring,
-                      const Rows& value, Interval streamed, OwnRows<Plan>& own, LdsBytes lds)
+  FA_DEVICE BackwardMainloop(const BackwardCall& call, const Sequence& sequence, int head, const Rows& q_or_k,
+                             const Rows& do_or_v, Interval streamed, OwnRows<Traits>& own, LdsBytes lds)
       : own_(own),
         lds_(lds),
         first_(streamed.begin),
         end_(streamed.end),
         dq_row_bytes_(Dq::row_bytes(call.problem.head_dim)),
         dq_rows_(call.gradients.dq_accumulator.at(sequence.batch_q, sequence.begin_q, head)),
-        feed_(lds + kFeedAt, scoring, value, streamed.begin),
-        rules_(call.problem, sequence, head, own.first),
-        terms_(lds, call.problem.lse.at(sequence.batch_q, sequence.begin_q, head),
-               call.gradients.delta.at(sequence.batch_q, sequence.begin_q, head), sequence.len_q,
-               Plan::kOwnsKeys ? streamed.begin : own.first, rules_.lse_factor()) {}
+        loader_(lds + kLoaderAt, q_or_k, do_or_v, streamed.begin),
+        modifier_(call.problem, sequence, head, own.first),
+        statistics_(lds, call.problem.lse.at(sequence.batch_q, sequence.begin_q, head),
+                    call.gradients.delta.at(sequence.batch_q, sequence.begin_q, head), sequence.len_q,
+                    Traits::kOwnsKeys ? streamed.begin : own.first, modifier_.lse_factor()) {}
 
   FA_DEVICE void run() {
-    feed_.prime();
-    terms_.prime();
+    loader_.prime();
+    statistics_.prime();
     advance<0>();
-    unrolled<kAhead>([&](auto index) FA_LAMBDA { read<Plan::kFragments + index()>(); });
+    unrolled<kAhead>([&](auto index) FA_LAMBDA { read<Traits::kFragments + index()>(); });
     do {
-      unrolled<kAhead>([&](int index) FA_LAMBDA { fragments_[index] = fragments_[Plan::kFragments + index]; });
-      scores_ = next_scores_;
-      unrolled<Plan::kPlaces>([&](auto place) FA_LAMBDA { take<place()>(); });
+      unrolled<kAhead>([&](int index) FA_LAMBDA { fragments_[index] = fragments_[Traits::kFragments + index]; });
+      s_ = next_s_;
+      unrolled<Traits::kSlots>([&](auto slot) FA_LAMBDA {
+        issue_fillers(slot);
+        read_ahead(slot);
+        pin_order();
+        issue_mfma(slot);
+        pin_order();
+      });
       pending_rows_ = kStepRows;
       first_ += kStepRows;
     } while (first_ < end_);
-    if constexpr (Plan::kAddsDq) add_last_dq();
-    feed_.template drain<2 * Dq::kAddJobs>();
+    if constexpr (Traits::kAddsDq) add_last_dq();
+    loader_.template drain<2 * Dq::kAddFillers>();
   }
 
  private:
-  template <int kPlace>
-  FA_DEVICE void take() {
-    if constexpr (kPlace == 0) feed_.look_ahead();
-    spread<&HeadSteps::fill_early, Feed<Plan>::kEarlyJobs, Plan::kEarly, kPlace>();
-    spread<&HeadSteps::fill_late, Feed<Plan>::kLateJobs, Plan::kLate, kPlace>();
-    if constexpr (kPlace == Plan::kLate.first) terms_.refill();
-    if constexpr (kPlace == 1) start_dp();
-    if constexpr (kPlace == Plan::kRules) apply_rules();
-    work_on_half<0, kPlace>();
-    work_on_half<1, kPlace>();
-    if constexpr (Plan::kAddsDq) spread<&HeadSteps::add_dq, 2 * Dq::kAddJobs, kAdds, kPlace>();
-    if constexpr (kPlace == Plan::kFirstBarrier) feed_.publish_columns();
-    if constexpr (kPlace == Plan::kLastBarrier) advance<2 * Dq::kAddJobs + Plan::kOwnsKeys>();
-    if constexpr (Plan::read_at(kPlace) >= 0) read<Plan::read_at(kPlace)>();
-    // On gfx950 the loop is short of issue slots. Asking for the next fragment early lets one wait serve two.
-    constexpr int kInUse = Plan::read_at(kPlace) - kAhead;
-    if constexpr (kCdna4 && kAhead >= 4 && kInUse >= 0 && kInUse % 2 == 0) pin_value(fragments_[kInUse + 1]);
-    pin_order();
-    multiply<kPlace>();
-    pin_order();
+  FA_DEVICE void issue_mfma(auto slot) {
+    // S = Q K'. In a plain instance it starts from -LSE.
+    gemm<Traits::kGemmS>(slot, [&](auto index, int part) FA_LAMBDA {
+      mfma_part<kDType>(s_, fragment<Traits::kGemmS>(index), own_.k_or_q[index], part);
+    });
+    // dP = dO V'. In a plain instance it starts from -delta.
+    gemm<Traits::kGemmDp>(slot, [&](auto index, int part) FA_LAMBDA {
+      mfma_part<kDType>(dp_, fragment<Traits::kGemmDp>(index), own_.v_or_do[index], part);
+    });
+    // This block's share of dQ = dS K, for the step before.
+    gemm<Traits::kGemmDq>(
+        slot, [&](auto index, int tile) FA_LAMBDA { own_.dq.multiply(fragment<Traits::kGemmDq>(index), index, tile); });
+    // dV' += dO' P.
+    gemm<Traits::kGemmDv>(slot, [&](auto index, int part) FA_LAMBDA {
+      constexpr int kTiles = Traits::kHeadDimV / kMfmaRows;
+      mfma_part<kDType>(own_.dv[index % kTiles], fragment<Traits::kGemmDv>(index), p_operands_[index / kTiles], part);
+    });
+    // dK' += Q' dS, or dQ' += K' dS'.
+    gemm<Traits::kGemmDkOrDq>(slot, [&](auto index, int part) FA_LAMBDA {
+      constexpr int kTiles = Traits::kHeadDim / kMfmaRows;
+      mfma_part<kDType>(own_.dk_or_dq[index % kTiles], fragment<Traits::kGemmDkOrDq>(index),
+                        ds_operands_[index / kTiles], part);
+    });
   }
 
-  template <int kHalf, int kPlace>
-  FA_DEVICE void work_on_half() {
-    spread<&HeadSteps::weigh<kHalf>, 10, Plan::kWeights[kHalf], kPlace>();
-    if constexpr (Plan::kMakesDs) spread<&HeadSteps::differentiate<kHalf>, 4, Plan::kDs[kHalf], kPlace>();
-    if constexpr (Plan::kAddsDq) spread<&HeadSteps::write_ds<kHalf>, Dq::kWriteJobs, Plan::kDsWrites[kHalf], kPlace>();
+  template <int kSlot>
+  FA_DEVICE void issue_fillers(Constant<kSlot> slot) {
+    // The streamed rows of later steps move towards LDS.
+    if constexpr (kSlot == 0) loader_.look_ahead();
+    fill<Loader::kEarlyFillers, Traits::kEarlyLoads>(slot, [&](auto filler) FA_LAMBDA { loader_.load_early(filler); });
+    fill<Loader::kLateFillers, Traits::kLateLoads>(slot, [&](auto filler) FA_LAMBDA { loader_.load_late(filler); });
+    if constexpr (kSlot == Traits::kLateLoads.begin) statistics_.refill();
+
+    if constexpr (kSlot == 1) start_dp();
+    if constexpr (kSlot == Traits::kModify) modify_scores();
+    make_p_and_ds<0>(slot);
+    make_p_and_ds<1>(slot);
+    // The step before's dQ goes to the accumulator.
+    if constexpr (Traits::kAddsDq) {
+      fill<2 * Dq::kAddFillers, Traits::kAddDq>(slot, [&](auto filler) FA_LAMBDA { add_dq(filler); });
+    }
+
+    if constexpr (kSlot == Traits::kFirstBarrier) loader_.publish_mn_major();
+    if constexpr (kSlot == Traits::kLastBarrier) advance<2 * Dq::kAddFillers + Traits::kOwnsKeys>();
   }
 
-  template <void (HeadSteps::*kJob)(int), int kJobs, Span kSpan, int kPlace>
-  FA_DEVICE void spread() {
-    constexpr int kFirst = kSpan.done_before(kPlace, kJobs), kCount = kSpan.done_before(kPlace + 1, kJobs) - kFirst;
-    if constexpr (kCount > 0) run_jobs<kJob>(kFirst, std::make_integer_sequence<int, kCount>{});
-  }
-  template <void (HeadSteps::*kJob)(int), int... kIndices>
-  FA_DEVICE void run_jobs(int first, std::integer_sequence<int, kIndices...>) {
-    ((this->*kJob)(first + kIndices), ...);
-  }
-
-  template <int kAccesses>
-  FA_DEVICE void advance() {
-    feed_.template advance<kAccesses>();
-    terms_.advance();
-    if constexpr (Plan::kAddsDq) own_.dq.advance();
-  }
-
-  template <int kFragment>
-  FA_DEVICE void read() {
-    constexpr int kInStep = kFragment % Plan::kFragments, kIndex = kInStep - Plan::phase_of(kInStep).first_fragment;
-    if constexpr (kInStep == 0) next_scores_ = Plan::kGeneral ? Accumulator{} : terms_.score_terms();
-    Fragment& fragment = fragments_[kFragment];
-    if constexpr (Plan::kScores.holds_fragment(kInStep)) {
-      fragment = feed_.scoring_by_rows(kIndex);
-    } else if constexpr (Plan::kDp.holds_fragment(kInStep)) {
-      fragment = feed_.value_by_rows(kIndex);
-    } else if constexpr (Plan::kDqSum.holds_fragment(kInStep)) {
-      fragment = own_.dq.fragment(lds_ + kDsAt, kIndex);
-    } else if constexpr (Plan::kValueSum.holds_fragment(kInStep)) {
-      fragment = feed_.value_by_columns(kIndex);
-    } else {
-      fragment = feed_.scoring_by_columns(kIndex);
+  template <int kHalf>
+  FA_DEVICE void make_p_and_ds(auto slot) {
+    // P = exp2(scale * S - LSE).
+    fill<10, Traits::kMakeP[kHalf]>(slot, [&](auto filler) FA_LAMBDA { exponentiate(kHalf, filler); });
+    // dS = P (dP - delta).
+    if constexpr (Traits::kMakesDs) {
+      fill<4, Traits::kMakeDs[kHalf]>(slot, [&](auto word) FA_LAMBDA { make_ds(kHalf, word); });
+    }
+    // dS goes to LDS, for dQ.
+    if constexpr (Traits::kAddsDq) {
+      fill<Dq::kWriteFillers, Traits::kWriteDs[kHalf]>(
+          slot, [&](auto filler) FA_LAMBDA { own_.dq.write(lds_ + kDsAt, ds_operands_[kHalf], kHalf, filler); });
     }
   }
-
-  template <int kPlace>
-  FA_DEVICE void multiply() {
-    constexpr Phase kPhase = Plan::phase_at(kPlace);
-    constexpr int kIndex = (kPlace - kPhase.begin) / kPhase.places_each;
-    constexpr int kPart = (kPlace - kPhase.begin) % kPhase.places_each;
-    constexpr int kHalf = kIndex / (kPhase.fragments / 2), kTile = kIndex % (kPhase.fragments / 2);
-    const Fragment fragment = fragments_[kPhase.first_fragment + kIndex];
-    if constexpr (Plan::kScores.holds_place(kPlace)) {
-      mfma_part<kDType>(scores_, fragment, own_.scoring[kIndex], kPart);
-    } else if constexpr (Plan::kDp.holds_place(kPlace)) {
-      mfma_part<kDType>(dp_, fragment, own_.value[kIndex], kPart);
-    } else if constexpr (Plan::kDqSum.holds_place(kPlace)) {
-      own_.dq.multiply(fragment, kIndex, kPart);
-    } else if constexpr (Plan::kValueSum.holds_place(kPlace)) {
-      mfma_part<kDType>(own_.value_sums[kTile], fragment, p_operands_[kHalf], kPart);
-    } else {
-      mfma_part<kDType>(own_.scoring_sums[kTile], fragment, ds_operands_[kHalf], kPart);
-    }
-  }
-
-  FA_DEVICE void fill_early(int job) { feed_.early_job(job); }
-  FA_DEVICE void fill_late(int job) { feed_.late_job(job); }
 
   FA_DEVICE void start_dp() {
-    dp_ = Plan::kGeneral ? Accumulator{} : terms_.dp_terms();
-    some_score_term_ = terms_.some_score_term();
+    dp_ = Traits::kGeneral ? Accumulator{} : statistics_.dp_terms();
+    some_score_term_ = statistics_.some_score_term();
   }
 
-  FA_DEVICE void apply_rules() {
-    if constexpr (Plan::kGeneral) {
-      rules_.transform(
-          scores_, dp_, first_, [&]() FA_LAMBDA { return terms_.score_terms(); },
-          [&]() FA_LAMBDA { return terms_.dp_terms(); });
+  FA_DEVICE void modify_scores() {
+    if constexpr (Traits::kGeneral) {
+      modifier_.transform(
+          s_, dp_, first_, [&]() FA_LAMBDA { return statistics_.score_terms(); },
+          [&]() FA_LAMBDA { return statistics_.dp_terms(); });
     }
-    if (__builtin_expect(rules_.concern(first_, some_score_term_), false)) {
-      rules_.bound_and_mask(scores_, first_);
-    }
+    if (__builtin_expect(modifier_.needed(first_, some_score_term_), false)) modifier_.bound_and_mask(s_, first_);
   }
 
-  // A score passes through three jobs, so that no instruction waits for the one before.
-  template <int kHalf>
-  FA_DEVICE void weigh(int job) {
-    const int slot = 8 * kHalf + job;
-    if (job < 8) p_[slot] = scores_[slot] * rules_.exponent_scale();
-    if (job >= 1 && job <= 8) p_[slot - 1] = fast_exp2(p_[slot - 1]);
-    if (!Plan::kSumsValue || job < 3 || job % 2 == 0) return;
-    p_operands_[kHalf][job / 2 - 1] =
-        pack_operand<kDType>(rules_.value_weight(p_[slot - 3], slot - 3), rules_.value_weight(p_[slot - 2], slot - 2));
+  // A score passes through three fillers, so that no instruction waits for the one before.
+  FA_DEVICE void exponentiate(int half, int filler) {
+    const int element = 8 * half + filler;
+    if (filler < 8) p_[element] = s_[element] * modifier_.exponent_scale();
+    if (filler >= 1 && filler <= 8) p_[element - 1] = fast_exp2(p_[element - 1]);
+    if (!Traits::kSumsDv || filler < 3 || filler % 2 == 0) return;
+    p_operands_[half][filler / 2 - 1] = pack_operand<kDType>(modifier_.p_for_dv(p_[element - 3], element - 3),
+                                                             modifier_.p_for_dv(p_[element - 2], element - 2));
   }
 
-  template <int kHalf>
-  FA_DEVICE void differentiate(int word) {
-    const int slot = 8 * kHalf + 2 * word;
-    ds_operands_[kHalf][word] = pack_operand<kDType>(p_[slot] * dp_[slot], p_[slot + 1] * dp_[slot + 1]);
-  }
-
-  template <int kHalf>
-  FA_DEVICE void write_ds(int job) {
-    own_.dq.write(lds_ + kDsAt, ds_operands_[kHalf], kHalf, job);
+  FA_DEVICE void make_ds(int half, int word) {
+    const int element = 8 * half + 2 * word;
+    ds_operands_[half][word] = pack_operand<kDType>(p_[element] * dp_[element], p_[element + 1] * dp_[element + 1]);
   }
 
   // dQ runs a step late. In the first step it multiplies whatever LDS holds, and adds to no row.
-  static constexpr Span kAdds{Plan::kDqSum.end() + 1, max_of(Plan::kLastBarrier, Plan::kDqSum.end() + 1)};
-  FA_DEVICE void add_dq(int job) {
-    const Buffer target(dq_rows_ + int64_t{first_ - kStepRows} * Plan::kHeadDim, pending_rows_ * dq_row_bytes_);
-    own_.dq.add(target, job / Dq::kAddJobs, job % Dq::kAddJobs);
+  FA_DEVICE void add_dq(int filler) {
+    const Buffer target(dq_rows_ + int64_t{first_ - kStepRows} * Traits::kHeadDim, pending_rows_ * dq_row_bytes_);
+    own_.dq.add(target, filler / Dq::kAddFillers, filler % Dq::kAddFillers);
   }
 
   FA_DEVICE void add_last_dq() {
     pin_order();
     pending_rows_ = end_ - (first_ - kStepRows);
-    unrolled<Plan::kDqSum.fragments>([&](int index) FA_LAMBDA {
-      const Fragment fragment = own_.dq.fragment(lds_ + kDsAt, index);
-      unrolled<Plan::kDqSum.places_each>([&](int tile) FA_LAMBDA { own_.dq.multiply(fragment, index, tile); });
+    unrolled<Traits::kGemmDq.fragments>([&](int index) FA_LAMBDA {
+      const Fragment ds = own_.dq.fragment(lds_ + kDsAt, index);
+      unrolled<Traits::kGemmDq.slots_each>([&](int tile) FA_LAMBDA { own_.dq.multiply(ds, index, tile); });
     });
-    unrolled<2 * Dq::kAddJobs>([&](int job) FA_LAMBDA { add_dq(job); });
+    unrolled<2 * Dq::kAddFillers>([&](int filler) FA_LAMBDA { add_dq(filler); });
   }
 
-  OwnRows<Plan>& own_;
+  // The barrier at which a step's tiles give way to the next's. The step has made kAccesses beside the loader's.
+  template <int kAccesses>
+  FA_DEVICE void advance() {
+    loader_.template advance<kAccesses>();
+    statistics_.advance();
+    if constexpr (Traits::kAddsDq) own_.dq.advance();
+  }
+
+  template <Gemm kGemm>
+  FA_DEVICE Fragment fragment(int index) const {
+    return fragments_[kGemm.first_fragment + index];
+  }
+
+  template <int kSlot>
+  FA_DEVICE void read_ahead(Constant<kSlot>) {
+    if constexpr (constexpr int kFragment = Traits::read_in(kSlot); kFragment >= 0) {
+      read<kFragment>();
+      // On gfx950 the loop is short of issue slots. Asking for the next fragment early lets one wait serve two.
+      constexpr int kInUse = kFragment - kAhead;
+      if constexpr (kCdna4 && kAhead >= 4 && kInUse % 2 == 0) pin_value(fragments_[kInUse + 1]);
+    }
+  }
+
+  template <int kFragment>
+  FA_DEVICE void read() {
+    constexpr int kInStep = kFragment % Traits::kFragments, kIndex = kInStep - Traits::gemm_of(kInStep).first_fragment;
+    if constexpr (kInStep == 0) next_s_ = Traits::kGeneral ? Accumulator{} : statistics_.score_terms();
+    Fragment& fragment = fragments_[kFragment];
+    if constexpr (Traits::kGemmS.holds_fragment(kInStep)) {
+      fragment = loader_.q_or_k(kIndex);
+    } else if constexpr (Traits::kGemmDp.holds_fragment(kInStep)) {
+      fragment = loader_.do_or_v(kIndex);
+    } else if constexpr (Traits::kGemmDq.holds_fragment(kInStep)) {
+      fragment = own_.dq.fragment(lds_ + kDsAt, kIndex);
+    } else if constexpr (Traits::kGemmDv.holds_fragment(kInStep)) {
+      fragment = loader_.do_transposed(kIndex);
+    } else {
+      fragment = loader_.q_or_k_transposed(kIndex);
+    }
+  }
+
+  OwnRows<Traits>& own_;
   LdsBytes lds_;
   int first_, end_;  // of this step's streamed rows, and of all
   uint32_t dq_row_bytes_;
   float* dq_rows_;
   int pending_rows_ = 0;
-  Feed<Plan> feed_;
-  BackwardRules<Plan> rules_;
-  Terms terms_;
-  Fragment fragments_[Plan::kFragments + kAhead];
-  Accumulator scores_, next_scores_, dp_;
-  float some_score_term_, p_[kSlots];
+  Loader loader_;
+  BackwardModifier<Traits> modifier_;
+  Statistics statistics_;
+  Fragment fragments_[Traits::kFragments + kAhead];
+  Accumulator s_, next_s_, dp_;
+  float some_score_term_, p_[kAccumulatorSize];
   Fragment p_operands_[2], ds_operands_[2];
 };
-
-template <int kCount>
-FA_DEVICE void load_fragments(Fragment (&fragments)[kCount], const RowWindow& rows) {
-  unrolled<kCount>([&](int index) FA_LAMBDA {
-    fragments[index] = rows.load<8>(lane_column(), index * kMfmaDepth + 8 * lane_half());
-  });
-}
-
-// A row that meets no streamed row is zero, even if its neighbours saw a NaN.
-template <DType kDType, int kTiles>
-FA_DEVICE void store_sums(const Accumulator (&sums)[kTiles], float factor, bool idle, const Rows& rows, int first) {
-  // The range check would not stop these lanes in a tensor of one row, whose stride may be 0.
-  if (first + static_cast<int>(lane_column()) >= rows.count) return;
-  const RowWindow window = rows.window(first, kMfmaRows);
-  unrolled<2 * kTiles>([&](int index) FA_LAMBDA {
-    const Words<4> packed = pack_channels<kDType>(sums[index / 2], index % 2, factor);
-    window.store(lane_column(), index / 2 * 32 + 16 * lane_half() + index % 2 * 8, idle ? Words<4>{} : packed);
-  });
-}
 
 // Steps start at a multiple of 16, as dropout's patches do.
 FA_DEVICE Interval in_steps(Interval rows) { return {rows.begin & ~15, rows.end}; }

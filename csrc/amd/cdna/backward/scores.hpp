@@ -21,7 +21,7 @@ class KeptScores {
     const uint32_t own = first_own + lane % 32, own_slot = slot_of(lane);
     const uint32_t streamed = patch_of(first) + own_slot / 2 * 4 + lane / 32 * 2 + own_slot % 2;
     const PhiloxWords drawn = kOwnsKeys ? stream.draw(streamed, patch_of(own)) : stream.draw(patch_of(own), streamed);
-    uint32_t patch_bits = 0;  // four for each own slot
+    uint32_t patch_bits = 0;  // four for each own row
     unrolled<16>([&](int done) FA_LAMBDA {
       const int bit = 15 - done;
       const int query_slot = kOwnsKeys ? bit % 4 : bit / 4, key_slot = kOwnsKeys ? bit / 4 : bit % 4;
@@ -33,9 +33,9 @@ class KeptScores {
     });
   }
 
-  // The value, or 0 if this slot's score is dropped. Before any draw, all are kept.
-  FA_DEVICE float kept(float value, int slot) const {
-    const int row = accumulator_row(slot), bit = 4 * (slot / 8 * 2 + patch_of(row) % 2) + slot_of(row);
+  // The value, or 0 if this element's score is dropped. Before any draw, all are kept.
+  FA_DEVICE float kept(float value, int element) const {
+    const int row = accumulator_row(element), bit = 4 * (element / 8 * 2 + patch_of(row) % 2) + slot_of(row);
     return bit_cast<float>(bit_cast<uint32_t>(value) & __builtin_amdgcn_sbfe(bits_, bit, 1));
   }
 
@@ -43,21 +43,21 @@ class KeptScores {
   uint32_t bits_ = ~0u;
 };
 
-// For one (sequence, query head). A plain kernel's products start from the rows' terms, so a usual step has nothing to
+// For one (sequence, query head). A plain kernel's GEMMs start from the rows' terms, so a usual step has nothing to
 // do here: P = exp2(exponent_scale() * S). A general kernel's start from zero, and go through transform().
-template <class Plan>
-class BackwardRules {
-  static constexpr bool kOwnsKeys = Plan::kOwnsKeys;
+template <class Traits>
+class BackwardModifier {
+  static constexpr bool kOwnsKeys = Traits::kOwnsKeys;
   // Read as zeros, subnormal fp16 probabilities would take all of dV with them from about 16,000 keys on.
-  static constexpr float kLift = kMfmaFlushesSubnormals && Plan::kDType == DType::kFp16 ? 0x1p14f : 1.f;
+  static constexpr float kLift = kMfmaFlushesSubnormals && Traits::kDType == DType::kFp16 ? 0x1p14f : 1.f;
 
  public:
-  FA_DEVICE BackwardRules(const Problem& problem, const Sequence& sequence, int head, int first_own)
+  FA_DEVICE BackwardModifier(const Problem& problem, const Sequence& sequence, int head, int first_own)
       : transform_(problem, sequence.index, head),
-        exponent_scale_(Plan::kGeneral ? 1.f : uniform(transform_.product_scale)),
+        exponent_scale_(Traits::kGeneral ? 1.f : uniform(transform_.product_scale)),
         term_limit_(uniform(kFusedOffsetLimit * fast_reciprocal(exponent_scale_))),
         first_own_(first_own),
-        drops_(Plan::kGeneral && problem.dropout.rng_state),
+        drops_(Traits::kGeneral && problem.dropout.rng_state),
         keep_scale_(problem.dropout.keep_scale) {
     const Mask mask(problem.window, sequence);
     const int own = first_own + lane_column();
@@ -70,7 +70,7 @@ class BackwardRules {
     size_ = visible.size();
     diagonal_ = (kOwnsKeys ? own - mask.diagonal() : own + mask.diagonal()) - 4 * lane_half();
     // Loaded values move to scalar registers now, or the main loop would wait for them, and so for every load.
-    if (Plan::kGeneral) transform_.slope_log2 = uniform(transform_.slope_log2);
+    if (Traits::kGeneral) transform_.slope_log2 = uniform(transform_.slope_log2);
     if (drops_) {
       dropout_ = DropoutStream(problem.dropout, sequence.index, head);
       dropout_.key_a = uniform(static_cast<int>(dropout_.key_a));
@@ -83,7 +83,7 @@ class BackwardRules {
 
   // Whether a step needs bound_and_mask(): it meets the mask's edge, or has a score term whose rounding could push a
   // probability far past 1.
-  FA_DEVICE bool concern(int first, float score_term) const {
+  FA_DEVICE bool needed(int first, float score_term) const {
     const bool inside = unmasked(first);
     return any_lane(!(magnitude(score_term) <= (inside ? term_limit_ : -1.f)));
   }
@@ -95,45 +95,48 @@ class BackwardRules {
   FA_DEVICE void apply_mask(Accumulator& exponents, int first) const {
     uint32_t past_begin = first - begin_;
     refresh(past_begin);
-    unrolled<kSlots>([&](int slot) FA_LAMBDA {
-      const float bounded = kBound && exponents[slot] > 0.f ? 0.f : exponents[slot];
-      exponents[slot] = past_begin + accumulator_row(slot) < size_ ? bounded : -kInfinity;
+    unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA {
+      const float bounded = kBound && exponents[element] > 0.f ? 0.f : exponents[element];
+      exponents[element] = past_begin + accumulator_row(element) < size_ ? bounded : -kInfinity;
     });
   }
 
-  // Makes exponents of the products, and of dP what P must be multiplied by to give dS. The terms come from functions,
-  // so that they take registers only when they are needed. Products of quantized operands come with their units.
+  // Makes exponents of S, and of dP what P must be multiplied by to give dS. The terms come from functions,
+  // so that they take registers only when they are needed. GEMMs of quantized operands come with their units.
   FA_DEVICE void transform(Accumulator& scores, Accumulator& dp, int first, auto score_terms, auto dp_terms,
                            float score_unit = 1.f, float dp_unit = 1.f) {
     if (drops_) {
       kept_.draw(dropout_, first_own_, first);
-      unrolled<kSlots>([&](int slot) FA_LAMBDA { dp[slot] = kept_.kept(dp[slot] * keep_scale_, slot); });
+      unrolled<kAccumulatorSize>([&](int element)
+                                     FA_LAMBDA { dp[element] = kept_.kept(dp[element] * keep_scale_, element); });
     }
     multiply_add(dp, dp_unit, dp_terms());
     if (transform_.capped()) {
-      unrolled<kSlots>([&](int slot) FA_LAMBDA {
-        scores[slot] = transform_.squash(scores[slot] * score_unit);
-        dp[slot] *= ScoreTransform::cap_derivative(scores[slot]);
+      unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA {
+        scores[element] = transform_.squash(scores[element] * score_unit);
+        dp[element] *= ScoreTransform::cap_derivative(scores[element]);
       });
     }
     multiply_add(scores, transform_.capped() ? transform_.cap_log2 : transform_.scale(score_unit), score_terms());
     if (transform_.biased()) {
       const float distance = static_cast<float>(first - diagonal_);
-      unrolled<kSlots>([&](int slot) FA_LAMBDA { scores[slot] += transform_.bias(distance + accumulator_row(slot)); });
+      unrolled<kAccumulatorSize>(
+          [&](int element) FA_LAMBDA { scores[element] += transform_.bias(distance + accumulator_row(element)); });
     }
   }
 
   FA_DEVICE bool drops() const { return drops_; }
   // What a probability adds to dV, less dv_factor().
-  FA_DEVICE float value_weight(float probability, int slot) const {
-    return (Plan::kGeneral ? kept_.kept(probability, slot) : probability) * kLift;
+  FA_DEVICE float p_for_dv(float probability, int element) const {
+    return (Traits::kGeneral ? kept_.kept(probability, element) : probability) * kLift;
   }
   FA_DEVICE static float dv_factor(const Problem& problem) { return problem.dropout.keep_scale / kLift; }
 
  private:
-  // Slot by slot: a packed instruction would name a neighbouring register, and wait for any load into it.
+  // Element by element: a packed instruction would name a neighbouring register, and wait for any load into it.
   FA_DEVICE static void multiply_add(Accumulator& values, float factor, const Accumulator& terms) {
-    unrolled<kSlots>([&](int slot) FA_LAMBDA { values[slot] = values[slot] * factor + terms[slot]; });
+    unrolled<kAccumulatorSize>([&](int element)
+                                   FA_LAMBDA { values[element] = values[element] * factor + terms[element]; });
   }
 
   ScoreTransform transform_;

@@ -19,7 +19,7 @@ FA_DEVICE uint32_t shared_exponent(float scale) {
 
 // A step's P or dS, from their making in one step to their rounding in the next.
 struct PendingWeights {
-  float values[2 * kSlots] = {};
+  float values[2 * kAccumulatorSize] = {};
   float peak = 0.f, column_scale = 1.f;
 
   FA_DEVICE void begin_step(float scale) {
@@ -34,15 +34,16 @@ struct PendingWeights {
   }
 };
 
-// For gfx942. A row's sums are in the unit of its running scale, and shrink when some row of the wave outgrows its own.
+// For gfx942. A row's sums are in the unit of its running scale, and rescale when some row of the wave outgrows its
+// own.
 class RunningScaling {
  public:
   template <int kTiles>
   FA_DEVICE void admit(const PendingWeights& weights, Accumulator (&sums)[kTiles]) {
     if (__builtin_expect(any_lane(scale_.outgrown(weights.peak, weights.column_scale)), false)) {
       const float peak = __builtin_fmaxf(weights.peak, from_other_half(weights.peak));
-      const float shrink = scale_.grow(peak, weights.column_scale);
-      unrolled<kTiles>([&](int tile) FA_LAMBDA { sums[tile] *= shrink; });
+      const float rescale = scale_.grow(peak, weights.column_scale);
+      unrolled<kTiles>([&](int tile) FA_LAMBDA { sums[tile] *= rescale; });
     }
     multiplier_ = scale_.multiplier(weights.column_scale);
   }
@@ -94,10 +95,10 @@ class StepScaling {
   uint32_t exponent_, column_exponent_;
 };
 
-template <class Plan>
+template <class Traits>
 class ScaledSum {
  public:
-  static constexpr int kWords = 2 * kSlots / 4;
+  static constexpr int kWords = 2 * kAccumulatorSize / 4;
 
   // Chooses the scale of a step's weights. All earlier steps must have been multiplied.
   FA_DEVICE void admit(const PendingWeights& weights) { scaling_.admit(weights, tiles_); }
@@ -114,14 +115,14 @@ class ScaledSum {
 
   // A row that meets no streamed row is `idle`, and is zero even if its neighbours saw a NaN.
   FA_DEVICE void store(const ResultRows& rows, int first_channel, float factor, bool idle) const {
-    unrolled<Plan::kSumTiles>([&](int tile) FA_LAMBDA {
+    unrolled<Traits::kSumTiles>([&](int tile) FA_LAMBDA {
       const Accumulator gradient[] = {idle ? Accumulator{} : tiles_[tile] * (scaling_.unit() * factor)};
       rows.store(gradient, first_channel + tile * kMfmaRows);
     });
   }
 
  private:
-  Accumulator tiles_[Plan::kSumTiles] = {};
+  Accumulator tiles_[Traits::kSumTiles] = {};
   std::conditional_t<kCdna4, StepScaling, RunningScaling> scaling_;
   ByteFragment operand_;
 };

@@ -1,6 +1,6 @@
 // What one pass of the FP8 backward computes, and the order in which it does so.
 //
-// As in backward_plan.hpp, a block owns rows of one side and streams the other side's "scoring" and "value" tensors
+// As in backward/config.hpp, a block owns rows of one side and streams the other side's "scoring" and "value" tensors
 // past them. A step takes the 64 rows that share a scale, in two halves. P and dS can be rounded only once the whole
 // step's peaks are known, so the gradients run a step late:
 //
@@ -25,7 +25,7 @@ struct QuantizedBackwardCall {
 
 // A pass that owns keys sums dK and dV; one that owns queries sums dQ.
 template <class Config, bool kKeys>
-struct PassPlan : Config {
+struct QuantizedBackwardTraits : Config {
   static_assert(Config::kBlockQ == kScaleRows && Config::kBlockK == kPackRows && kScaleRows == kMfma8Depth);
   static constexpr bool kOwnsKeys = kKeys;
   static constexpr int kWidth = Config::kHeadDim, kOwnRows = kPackRows;
@@ -35,33 +35,33 @@ struct PassPlan : Config {
   static constexpr int kSweeps = kKeys ? Config::kKeySweeps : 1, kSumWidth = kWidth / kSweeps;
   static constexpr int kDepths = kWidth / kMfma8Depth, kSumTiles = kSumWidth / kMfmaRows;
 
-  // An mfma8() takes two fragments from LDS and kParts places. A step's come in this order: kDepths for each of the
+  // An mfma8() takes two fragments from LDS and kParts slots. A step's come in this order: kDepths for each of the
   // four products of rows, then kSumTiles for each gradient.
   static constexpr int kParts = kMfma8Parts<Factor::kE4m3>;
   static constexpr int kRowMfmas = 4 * kDepths, kValueMfmas = kKeys ? kSumTiles : 0;
   static constexpr int kMfmas = kRowMfmas + kValueMfmas + kSumTiles;
-  static constexpr int kPlaces = kMfmas * kParts, kFragments = 2 * kMfmas, kProductPlaces = kDepths * kParts;
+  static constexpr int kSlots = kMfmas * kParts, kFragments = 2 * kMfmas, kGemmSlots = kDepths * kParts;
 
-  FA_INLINE static constexpr int first_fragment(int place) { return 2 * place / kParts; }
-  FA_INLINE static constexpr int last_fragment(int place) { return (2 * place + 1) / kParts; }
+  FA_INLINE static constexpr int first_fragment(int slot) { return 2 * slot / kParts; }
+  FA_INLINE static constexpr int last_fragment(int slot) { return (2 * slot + 1) / kParts; }
 
   // Fragments are read kAhead before their turn. Those from kFragments on are the next step's.
   static constexpr int kAhead = kWavesPerSimd == 1 ? Config::kReadAhead : 2;
-  FA_INLINE static constexpr int read_before(int place) { return kAhead + (place ? last_fragment(place - 1) + 1 : 0); }
-  FA_INLINE static constexpr int place_of_read(int fragment) { return (fragment - kAhead) * kParts / 2; }
+  FA_INLINE static constexpr int read_before(int slot) { return kAhead + (slot ? last_fragment(slot - 1) + 1 : 0); }
+  FA_INLINE static constexpr int slot_of_read(int fragment) { return (fragment - kAhead) * kParts / 2; }
 
-  // A barrier follows its place's jobs and precedes its reads.
-  static constexpr int kFirstBarrier = place_of_read(2 * kRowMfmas), kLastBarrier = place_of_read(kFragments);
-  static constexpr Span kEarly{0, max_of(kFirstBarrier - 2, 0)};
-  static constexpr Span kLate{kFirstBarrier + 1, max_of(kLastBarrier - 2, kFirstBarrier + 1)};
+  // A barrier follows its slot's fillers and precedes its reads.
+  static constexpr int kFirstBarrier = slot_of_read(2 * kRowMfmas), kLastBarrier = slot_of_read(kFragments);
+  static constexpr Slots kEarly{0, max_of(kFirstBarrier - 1, 1)};
+  static constexpr Slots kLate{kFirstBarrier + 1, max_of(kLastBarrier - 1, kFirstBarrier + 2)};
 
-  // A half's span begins with its masks and score transforms.
-  static constexpr int kFirstHalf = 2 * kProductPlaces + (kCdna4 ? 0 : 1);
-  static constexpr int kSecondHalf = max_of(kFirstHalf + 2 * kProductPlaces, (kFirstHalf + kPlaces) / 2);
-  static constexpr Span kRounding{0, kFirstHalf - 1};
+  // A half's slots begin with its masks and score transforms.
+  static constexpr int kFirstHalf = 2 * kGemmSlots + (kCdna4 ? 0 : 1);
+  static constexpr int kSecondHalf = max_of(kFirstHalf + 2 * kGemmSlots, (kFirstHalf + kSlots) / 2);
+  static constexpr Slots kRounding{0, kFirstHalf};
   // A step takes its scales just before their first use, which on gfx950 is the product for dP.
-  static constexpr int kScales = kCdna4 ? kProductPlaces : kRounding.last;
-  static constexpr Span kHalves[2] = {{kFirstHalf, kSecondHalf - 1}, {kSecondHalf, kPlaces - 1}};
+  static constexpr int kScales = kCdna4 ? kGemmSlots : kRounding.end - 1;
+  static constexpr Slots kHalves[2] = {{kFirstHalf, kSecondHalf}, {kSecondHalf, kSlots}};
 
   static_assert(kAhead % 2 == 0 && kAhead <= 2 * (kMfmas - kRowMfmas) && kFirstBarrier < kLastBarrier);
 };

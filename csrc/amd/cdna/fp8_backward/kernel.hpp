@@ -16,28 +16,28 @@ FA_DEVICE const QuantizedBackwardCall& reread_call() {
   return *(const QuantizedBackwardCall*)address;
 }
 
-template <class Plan>
+template <class Traits>
 FA_DEVICE void add_query_head(const Sequence& sequence, int head, int first_row, Interval queries,
-                              OwnPackedRows<Plan>& own, LdsBytes lds) {
+                              OwnPackedRows<Traits>& own, LdsBytes lds) {
   const QuantizedBackwardCall& call = reread_call();
   const BackwardPacks& packs = call.packs;
   const StreamedPacks streamed{packs.q, packs.dout, packs.q_columns, packs.dout_columns, head, first_row, queries};
-  PackedHeadSteps<Plan>(call, sequence, head, first_row, streamed, own, lds).run();
+  PackedHeadSteps<Traits>(call, sequence, head, first_row, streamed, own, lds).run();
 }
 
-template <class Plan>
+template <class Traits>
 FA_DEVICE void sum_key_gradients(const WorkItem& item, int sweep, LdsBytes lds) {
   const QuantizedBackwardCall& call = reread_call();
   const Problem& problem = call.problem;
   const BackwardPacks& packs = call.packs;
   const Sequence& sequence = item.sequence;
   const Mask mask(problem.window, sequence);
-  const int first_key = item.tile * Plan::kOwnRows;
-  OwnPackedRows<Plan> own;
+  const int first_key = item.tile * Traits::kOwnRows;
+  OwnPackedRows<Traits> own;
   own.first = first_key + wave_index() * kMfmaRows;
-  own.first_channel = sweep * Plan::kSumWidth;
+  own.first_channel = sweep * Traits::kSumWidth;
 
-  if (const Interval queries = mask.queries_of_any(first_key, Plan::kOwnRows); !queries.empty()) {
+  if (const Interval queries = mask.queries_of_any(first_key, Traits::kOwnRows); !queries.empty()) {
     const PackedSequence packed = locate_packed(problem.geometry, nullptr, sequence.index);
     own.scoring.load(packs.k, item.head, packed.first_row_k + own.first);
     own.value.load(packs.v, item.head, packed.first_row_k + own.first);
@@ -53,30 +53,30 @@ FA_DEVICE void sum_key_gradients(const WorkItem& item, int sweep, LdsBytes lds) 
     return ResultRows(tensor, problem.dtype, sequence.batch_k, sequence.begin_k + own.first, item.head,
                       sequence.owned_k - own.first, width);
   };
-  const float dv_factor = own.met_nan ? __builtin_nanf("") : BackwardRules<Plan>::dv_factor(problem);
+  const float dv_factor = own.met_nan ? __builtin_nanf("") : BackwardModifier<Traits>::dv_factor(problem);
   own.scoring_sum.store(rows(call.gradients.dk, problem.head_dim), own.first_channel, problem.scale, idle);
   own.value_sum.store(rows(call.gradients.dv, problem.head_dim_v), own.first_channel, dv_factor, idle);
 }
 
-template <class Plan>
+template <class Traits>
 FA_DEVICE void sum_query_gradient(const QuantizedBackwardCall& call, const WorkItem& item, LdsBytes lds) {
   const Problem& problem = call.problem;
   const BackwardPacks& packs = call.packs;
   const Sequence& sequence = item.sequence;
   const Mask mask(problem.window, sequence);
-  const int first_query = item.tile * Plan::kOwnRows;
-  OwnPackedRows<Plan> own;
+  const int first_query = item.tile * Traits::kOwnRows;
+  OwnPackedRows<Traits> own;
   own.first = first_query + wave_index() * kMfmaRows;
   own.first_channel = 0;
 
-  if (const Interval keys = mask.keys_of_any(first_query, Plan::kOwnRows); !keys.empty()) {
+  if (const Interval keys = mask.keys_of_any(first_query, Traits::kOwnRows); !keys.empty()) {
     const PackedSequence packed = locate_packed(problem.geometry, nullptr, sequence.index);
     own.scoring.load(packs.q, item.head, packed.first_row_q + own.first);
     own.value.load(packs.dout, item.head, packed.first_row_q + own.first);
     const int head_k = item.head / problem.group_size(), first_row = packed.first_row_k;
     const Interval steps = in_scale_blocks(keys);
     const StreamedPacks streamed{packs.k, packs.v, packs.k_columns, packs.k_columns, head_k, first_row, steps};
-    PackedHeadSteps<Plan>(call, sequence, item.head, packed.first_row_q, streamed, own, lds).run();
+    PackedHeadSteps<Traits>(call, sequence, item.head, packed.first_row_q, streamed, own, lds).run();
   }
 
   const ResultRows dq(call.gradients.dq, problem.dtype, sequence.batch_q, sequence.begin_q + own.first, item.head,
@@ -84,40 +84,40 @@ FA_DEVICE void sum_query_gradient(const QuantizedBackwardCall& call, const WorkI
   own.scoring_sum.store(dq, 0, problem.scale, mask.keys_of(own.first + lane_column()).empty());
 }
 
-template <class Plan>
+template <class Traits>
 FA_DEVICE void quantized_backward_block() {
-  static_assert(PackedHeadSteps<Plan>::kLdsUsed * Plan::kWavesPerSimd <= kLdsBytes);
-  __shared__ __attribute__((aligned(256))) char lds[PackedHeadSteps<Plan>::kLdsUsed];
+  static_assert(PackedHeadSteps<Traits>::kLdsUsed * Traits::kWavesPerSimd <= kLdsBytes);
+  __shared__ __attribute__((aligned(256))) char lds[PackedHeadSteps<Traits>::kLdsUsed];
   const QuantizedBackwardCall& call = first_parameter<QuantizedBackwardCall>();
-  const uint32_t index = Plan::kOwnsKeys ? __builtin_amdgcn_workgroup_id_x()
-                                         : item_of_block(call.order.count(), call.problem.group_size());
+  const uint32_t index = Traits::kOwnsKeys ? __builtin_amdgcn_workgroup_id_x()
+                                           : item_of_block(call.order.count(), call.problem.group_size());
   const WorkItem item = call.order.locate(call.problem, index);
   if (!item.live) return;
-  if constexpr (Plan::kOwnsKeys) {
+  if constexpr (Traits::kOwnsKeys) {
 #pragma nounroll
-    for (int sweep = 0; sweep < Plan::kSweeps; ++sweep) sum_key_gradients<Plan>(item, sweep, (LdsBytes)lds);
+    for (int sweep = 0; sweep < Traits::kSweeps; ++sweep) sum_key_gradients<Traits>(item, sweep, (LdsBytes)lds);
   } else {
-    sum_query_gradient<Plan>(call, item, (LdsBytes)lds);
+    sum_query_gradient<Traits>(call, item, (LdsBytes)lds);
   }
 }
 
-template <class Plan>
-__global__ __launch_bounds__(Plan::kThreads,
-                             Plan::kWavesPerSimd) void quantized_backward_kernel(const QuantizedBackwardCall) {
-  if constexpr (kDevicePass) quantized_backward_block<Plan>();
+template <class Traits>
+__global__ __launch_bounds__(Traits::kThreads,
+                             Traits::kWavesPerSimd) void quantized_backward_kernel(const QuantizedBackwardCall) {
+  if constexpr (kDevicePass) quantized_backward_block<Traits>();
 }
 
 template <class Config>
 void launch_quantized_backward(const Problem& problem, const Gradients& gradients, const BackwardPacks& packs,
                                const Launch& launch) {
-  const auto run = [&]<class Plan>(Plan, const WorkOrder& order, const char* what) {
-    launch_blocks(quantized_backward_kernel<Plan>, what, order.count(), Plan::kThreads, launch,
+  const auto run = [&]<class Traits>(Traits, const WorkOrder& order, const char* what) {
+    launch_blocks(quantized_backward_kernel<Traits>, what, order.count(), Traits::kThreads, launch,
                   QuantizedBackwardCall{problem, gradients, packs, order});
   };
-  run(PassPlan<Config, true>{}, whole_rounds(key_tile_order(problem, kPackRows, kCacheBytes), 1),
+  run(QuantizedBackwardTraits<Config, true>{}, whole_rounds(key_tile_order(problem, kPackRows, kCacheBytes), 1),
       "the FP8 kernel for dk and dv");
-  run(PassPlan<Config, false>{}, whole_rounds(query_tile_order(problem, kPackRows, kCacheBytes), problem.group_size()),
-      "the FP8 kernel for dq");
+  run(QuantizedBackwardTraits<Config, false>{},
+      whole_rounds(query_tile_order(problem, kPackRows, kCacheBytes), problem.group_size()), "the FP8 kernel for dq");
 }
 
 }  // namespace fa::cdna

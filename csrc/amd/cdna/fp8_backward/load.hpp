@@ -20,11 +20,11 @@ struct StepScales {
 };
 
 // Three lanes of a vector load fetch a step's scales: after a scalar load, every wait for LDS would have to be for all.
-class ScaleFeed {
+class ScaleLoader {
   using Global = const __attribute__((address_space(1))) float*;
 
  public:
-  FA_DEVICE explicit ScaleFeed(const StreamedPacks& packs) {
+  FA_DEVICE explicit ScaleLoader(const StreamedPacks& packs) {
     const auto first_scale = [&](const Pack& pack) FA_LAMBDA {
       return (Global)pack.scale_at(packs.head, packs.first_row + packs.rows.begin);
     };
@@ -52,30 +52,30 @@ class ScaleFeed {
   float loaded_;
 };
 
-// One form of kTensors tensors, scoring first, whose tiles lie side by side. A job is one load of each thread.
+// One form of kTensors tensors, scoring first, whose tiles lie side by side. A filler is one load of each thread.
 template <class Tile, class Source, int kTensors, int kThreads>
-class FormFeed {
+class FormLoader {
   using Copy = PackCopy<Tile, kThreads>;
 
  public:
-  static constexpr int kBytes = kTensors * Tile::kBytes, kJobs = kTensors * Copy::kParts;
+  static constexpr int kBytes = kTensors * Tile::kBytes, kFillers = kTensors * Copy::kParts;
 
-  FA_DEVICE FormFeed(const Source& scoring, const Source& value) : sources_{scoring, value} {}
+  FA_DEVICE FormLoader(const Source& scoring, const Source& value) : sources_{scoring, value} {}
 
-  FA_DEVICE void request(int job, int first, LdsBytes tiles) {
-    const int tensor = job / Copy::kParts;
-    copies_[tensor].request(job % Copy::kParts, sources_[tensor].window(first, kScaleRows),
+  FA_DEVICE void request(int filler, int first, LdsBytes tiles) {
+    const int tensor = filler / Copy::kParts;
+    copies_[tensor].request(filler % Copy::kParts, sources_[tensor].tile(first, kScaleRows),
                             tiles + tensor * Tile::kBytes);
   }
-  FA_DEVICE void commit(int job, LdsBytes tiles) const {
-    copies_[job / Copy::kParts].commit(job % Copy::kParts, tiles + job / Copy::kParts * Tile::kBytes);
+  FA_DEVICE void commit(int filler, LdsBytes tiles) const {
+    copies_[filler / Copy::kParts].commit(filler % Copy::kParts, tiles + filler / Copy::kParts * Tile::kBytes);
   }
 
   FA_DEVICE void request_all(int first, LdsBytes tiles) {
-    unrolled<kJobs>([&](int job) FA_LAMBDA { request(job, first, tiles); });
+    unrolled<kFillers>([&](int filler) FA_LAMBDA { request(filler, first, tiles); });
   }
   FA_DEVICE void commit_all(LdsBytes tiles) const {
-    unrolled<kJobs>([&](int job) FA_LAMBDA { commit(job, tiles); });
+    unrolled<kFillers>([&](int filler) FA_LAMBDA { commit(filler, tiles); });
   }
 
   FA_DEVICE static Fragment fragment(const Lds<char>* tiles, int tensor, int tile, int step) {
@@ -89,21 +89,21 @@ class FormFeed {
 
 // Each form is filled while the other is read. On gfx942 it has one buffer, and the next step's rows wait in registers.
 // On gfx950 they go straight into a second stage: step t's rows and columns both lie in stage t % 2.
-template <class Plan>
-class PackFeed {
-  using Columns = ByteColumns<Plan::kWidth>;
-  using RowFeed = FormFeed<PackRowTile<kScaleRows, Plan::kWidth>, ByteRows, 2, Plan::kThreads>;
-  using ColumnFeed =
-      FormFeed<PackColumnTile<kScaleRows, Plan::kSumWidth>, Columns, 1 + Plan::kOwnsKeys, Plan::kThreads>;
-  static constexpr int kColumnsAt = RowFeed::kBytes, kStageBytes = kColumnsAt + ColumnFeed::kBytes;
+template <class Traits>
+class PackLoader {
+  using Columns = ByteColumns<Traits::kWidth>;
+  using RowLoader = FormLoader<PackRowTile<kScaleRows, Traits::kWidth>, ByteRows, 2, Traits::kThreads>;
+  using ColumnLoader =
+      FormLoader<PackColumnTile<kScaleRows, Traits::kSumWidth>, Columns, 1 + Traits::kOwnsKeys, Traits::kThreads>;
+  static constexpr int kColumnsAt = RowLoader::kBytes, kStageBytes = kColumnsAt + ColumnLoader::kBytes;
   static constexpr int kSecondStage = kCdna4 ? kStageBytes : 0;
 
  public:
   static constexpr int kBytes = kSecondStage + kStageBytes;
-  static constexpr int kEarlyJobs = ColumnFeed::kJobs, kLateJobs = RowFeed::kJobs;
+  static constexpr int kEarlyFillers = ColumnLoader::kFillers, kLateFillers = RowLoader::kFillers;
 
   // The columns of the step before the first are zeros.
-  FA_DEVICE PackFeed(LdsBytes lds, const StreamedPacks& packs, int first_channel)
+  FA_DEVICE PackLoader(LdsBytes lds, const StreamedPacks& packs, int first_channel)
       : lds_(lds),
         rows_(by_rows(packs, packs.scoring), by_rows(packs, packs.value)),
         first_rows_(rows_),
@@ -122,19 +122,19 @@ class PackFeed {
   }
 
   // `first` is this step's first row.
-  FA_DEVICE void early_job(int job, int first) {
-    columns_.commit(job, reading() + kColumnsAt);
-    columns_.request(job, first, reading() + kColumnsAt);
+  FA_DEVICE void early_filler(int filler, int first) {
+    columns_.commit(filler, reading() + kColumnsAt);
+    columns_.request(filler, first, reading() + kColumnsAt);
   }
-  FA_DEVICE void late_job(int job, int first) {
-    rows_.commit(job, resting());
-    rows_.request(job, first + 2 * kScaleRows, resting());
+  FA_DEVICE void late_filler(int filler, int first) {
+    rows_.commit(filler, resting());
+    rows_.request(filler, first + 2 * kScaleRows, resting());
   }
 
-  // Either barrier waits for the loads of a step ago. A step makes kOtherLoads beside this feed's.
+  // Either barrier waits for the loads of a step ago. A step makes kOtherLoads beside this loader's.
   template <int kOtherLoads>
   FA_DEVICE void publish_rows() const {
-    if constexpr (kCdna4) wait_for_loads<kEarlyJobs + kLateJobs + kOtherLoads>();
+    if constexpr (kCdna4) wait_for_loads<kEarlyFillers + kLateFillers + kOtherLoads>();
     lds_barrier();
   }
   template <int kOtherLoads>
@@ -142,7 +142,7 @@ class PackFeed {
     publish_rows<kOtherLoads>();
     stage_ ^= kSecondStage;
   }
-  // In place of a step after the last.
+  // In slot of a step after the last.
   FA_DEVICE void publish_last_columns() {
     pin_order();
     columns_.commit_all(reading() + kColumnsAt);
@@ -154,17 +154,18 @@ class PackFeed {
   // Fragment `index` of a step, in the plan's order.
   FA_DEVICE Fragment fragment(int index) const {
     const int mfma = index / 2;
-    if (mfma < Plan::kRowMfmas) {
-      const int product = mfma / Plan::kDepths;
-      return RowFeed::fragment(reading(), product % 2, product / 2, index % (2 * Plan::kDepths));
+    if (mfma < Traits::kRowMfmas) {
+      const int product = mfma / Traits::kDepths;
+      return RowLoader::fragment(reading(), product % 2, product / 2, index % (2 * Traits::kDepths));
     }
-    const int tile = mfma - Plan::kRowMfmas;
-    return ColumnFeed::fragment(reading() + kColumnsAt, tile < Plan::kValueMfmas, tile % Plan::kSumTiles, index % 2);
+    const int tile = mfma - Traits::kRowMfmas;
+    return ColumnLoader::fragment(reading() + kColumnsAt, tile < Traits::kValueMfmas, tile % Traits::kSumTiles,
+                                  index % 2);
   }
 
  private:
   FA_DEVICE static ByteRows by_rows(const StreamedPacks& packs, const Pack& pack) {
-    return ByteRows::packed(pack, packs.head, packs.first_row, packs.rows.end, Plan::kWidth);
+    return ByteRows::packed(pack, packs.head, packs.first_row, packs.rows.end, Traits::kWidth);
   }
   FA_DEVICE static Columns by_columns(const StreamedPacks& packs, const Pack& pack, int first_channel) {
     return {pack.at(packs.head, packs.first_row) + first_channel * kPackRows, packs.rows.end};
@@ -175,8 +176,8 @@ class PackFeed {
 
   LdsBytes lds_;
   int stage_ = 0;
-  RowFeed rows_, first_rows_;
-  ColumnFeed columns_;
+  RowLoader rows_, first_rows_;
+  ColumnLoader columns_;
 };
 
 }  // namespace fa::cdna

@@ -8,7 +8,7 @@
 namespace fa::cdna {
 
 template <class Config>
-struct QuantizedForwardPlan {
+struct QuantizedForwardTraits {
   static constexpr bool kInt8 = Config::kScheme == Scheme::kSage, kMxfp4 = Config::kScheme == Scheme::kSageMxfp4;
   static constexpr int kWidth = Config::kHeadDim, kRowBytes = rotated_row_bytes(Config::kScheme, kWidth);
   static constexpr int kExponentBytes = kWidth / kMxChannels;
@@ -29,7 +29,7 @@ struct QuantizedForwardPlan {
 // One (sequence, query head) with live keys. Rows count from the sequence's start.
 template <class Config>
 struct PackedHead {
-  using Plan = QuantizedForwardPlan<Config>;
+  using Traits = QuantizedForwardTraits<Config>;
 
   const Problem& problem;
   const ForwardPacks& packs;
@@ -40,27 +40,27 @@ struct PackedHead {
 
   FA_DEVICE ByteRows queries() const {
     if (in_place()) return unpacked(problem.q, sequence.batch_q, sequence.begin_q, head, sequence.len_q);
-    return ByteRows::packed(packs.q, head, packed.first_row_q, sequence.len_q, Plan::kRowBytes);
+    return ByteRows::packed(packs.q, head, packed.first_row_q, sequence.len_q, Traits::kRowBytes);
   }
   FA_DEVICE ByteRows keys() const {
     if (in_place()) return unpacked(problem.k, sequence.batch_k, sequence.begin_k, head_k, end_k);
-    return ByteRows::packed(packs.k, head_k, packed.first_row_k, end_k, Plan::kRowBytes);
+    return ByteRows::packed(packs.k, head_k, packed.first_row_k, end_k, Traits::kRowBytes);
   }
-  FA_DEVICE ByteColumns<Plan::kWidth> values() const {
-    return ByteColumns<Plan::kWidth>::packed(packs.v, head_k, packed.first_row_k, end_k);
+  FA_DEVICE ByteColumns<Traits::kWidth> values() const {
+    return ByteColumns<Traits::kWidth>::packed(packs.v, head_k, packed.first_row_k, end_k);
   }
   FA_DEVICE const float* value_scales() const {
-    return packs.v_scales + (int64_t{sequence.index} * problem.heads_k + head_k) * Plan::kWidth;
+    return packs.v_scales + (int64_t{sequence.index} * problem.heads_k + head_k) * Traits::kWidth;
   }
   FA_DEVICE QueryTerms terms(int query) const { return *packs.terms.at(head, packed.first_row_q + query); }
 
   // Exponents are loaded as words, which at width 64 hold two rows.
   FA_DEVICE ByteRows query_exponents() const {
     return ByteRows::packed(packs.q_exponents, head, packed.first_row_q, round_up(sequence.len_q, 2),
-                            Plan::kExponentBytes);
+                            Traits::kExponentBytes);
   }
   FA_DEVICE ByteRows key_exponents() const {
-    return ByteRows::packed(packs.k_exponents, head_k, packed.first_row_k, round_up(end_k, 2), Plan::kExponentBytes);
+    return ByteRows::packed(packs.k_exponents, head_k, packed.first_row_k, round_up(end_k, 2), Traits::kExponentBytes);
   }
   FA_DEVICE ByteRows key_biases() const {
     return {reinterpret_cast<const uint8_t*>(packs.key_bias.at(head, packed.first_row_k)), 4, 4, end_k};

@@ -19,18 +19,18 @@ FA_DEVICE void multiply_fragment(AccumulatorOf<kFactor>& sum, const Fragment* a,
 
 template <class Config>
 class KeyProducts {
-  using Plan = QuantizedForwardPlan<Config>;
-  static constexpr Factor kFactor = Plan::kInt8 ? Factor::kInt8 : Factor::kE4m3;
-  using Exponents = Words<max_of(Plan::kExponentBytes / 4, 1)>;
+  using Traits = QuantizedForwardTraits<Config>;
+  static constexpr Factor kFactor = Traits::kInt8 ? Factor::kInt8 : Factor::kE4m3;
+  using Exponents = Words<max_of(Traits::kExponentBytes / 4, 1)>;
 
  public:
   using Sum = AccumulatorOf<kFactor>;
-  using Element = std::conditional_t<Plan::kInt8, int32_t, float>;
-  static constexpr Element kLeast = Plan::kInt8 ? INT32_MIN : -kInfinity;
+  using Element = std::conditional_t<Traits::kInt8, int32_t, float>;
+  static constexpr Element kLeast = Traits::kInt8 ? INT32_MIN : -kInfinity;
 
   // An integer sum that starts from this float's bits is the float kZero + sum, exactly, since 256 * 127^2 < 2^22.
   // That saves a conversion for each score, and costs 16 registers.
-  static constexpr float kZero = Plan::kInt8 ? 0x1.8p23f : 0.f;
+  static constexpr float kZero = Traits::kInt8 ? 0x1.8p23f : 0.f;
 
   // A product plus kZero.
   FA_DEVICE static float value(Element element) { return bit_cast<float>(element); }
@@ -42,37 +42,37 @@ class KeyProducts {
   };
 
   FA_DEVICE void load_queries(const PackedHead<Config>& head, int first_query) {
-    load_row(q_, head.queries().window(first_query, kMfmaRows));
+    load_row(q_, head.queries().tile(first_query, kMfmaRows));
     if constexpr (Config::kWavesPerSimd == 1)
-      unrolled<Plan::kDepth>([&](int index) FA_LAMBDA { keep_in_agprs(q_[index]); });
-    if constexpr (Plan::kMxfp4) {
-      const Buffer exponents = head.query_exponents().window(first_query, kMfmaRows).buffer;
+      unrolled<Traits::kDepth>([&](int index) FA_LAMBDA { keep_in_agprs(q_[index]); });
+    if constexpr (Traits::kMxfp4) {
+      const Buffer exponents = head.query_exponents().tile(first_query, kMfmaRows).buffer;
       q_exponents_ = own_exponents(exponents.load<Exponents>(exponent_offset()));
     }
-    if constexpr (Plan::kInt8) refresh(zeros_);
+    if constexpr (Traits::kInt8) refresh(zeros_);
   }
 
   // A whole product, with keys that come straight from global memory.
   FA_DEVICE Sum from_memory(const PackedHead<Config>& head, int first_key) const {
-    Fragment keys[Plan::kDepth];
-    load_row(keys, head.keys().window(first_key, kMfmaRows));
+    Fragment keys[Traits::kDepth];
+    load_row(keys, head.keys().tile(first_key, kMfmaRows));
     Group group{zeros_};
-    if constexpr (Plan::kMxfp4) {
-      const Buffer biases = head.key_biases().window(first_key, kMfmaRows).buffer;
-      const Buffer exponents = head.key_exponents().window(first_key, kMfmaRows).buffer;
+    if constexpr (Traits::kMxfp4) {
+      const Buffer biases = head.key_biases().tile(first_key, kMfmaRows).buffer;
+      const Buffer exponents = head.key_exponents().tile(first_key, kMfmaRows).buffer;
       group = {own_biases([&](uint32_t offset) FA_LAMBDA { return biases.load<Vector<float, 4>>(offset); }),
                exponents.load<Exponents>(exponent_offset())};
     }
-    unrolled<Plan::kDepth * kMfmaParts>(
-        [&](auto place) FA_LAMBDA { multiply<place() / kMfmaParts>(group, keys, place() % kMfmaParts); });
+    unrolled<Traits::kDepth * kMfmaParts>(
+        [&](auto slot) FA_LAMBDA { multiply<slot() / kMfmaParts>(group, keys, slot() % kMfmaParts); });
     return group.sum;
   }
 
   // What the products of a stage's keys from 32 * row_tile on start from.
-  FA_DEVICE Group begin(const auto& feed, int row_tile) const {
-    if constexpr (Plan::kMxfp4) {
-      const Lds<char>* biases = feed.biases() + row_tile * kMfmaRows * 4;
-      const Lds<char>* exponents = feed.exponents() + row_tile * kMfmaRows * Plan::kExponentBytes;
+  FA_DEVICE Group begin(const auto& loader, int row_tile) const {
+    if constexpr (Traits::kMxfp4) {
+      const Lds<char>* biases = loader.biases() + row_tile * kMfmaRows * 4;
+      const Lds<char>* exponents = loader.exponents() + row_tile * kMfmaRows * Traits::kExponentBytes;
       return {own_biases([&](uint32_t offset) FA_LAMBDA { return lds_read<Vector<float, 4>>(biases + offset); }),
               lds_read<Exponents>(exponents + exponent_offset())};
     } else {
@@ -82,7 +82,7 @@ class KeyProducts {
 
   template <int kIndex>
   FA_DEVICE void multiply(Group& group, const Fragment* keys, int part) const {
-    if constexpr (Plan::kMxfp4) {
+    if constexpr (Traits::kMxfp4) {
       constexpr int kByte = kIndex % 2 * 2;
       mfma_mxfp4<kByte, kByte>(group.sum, keys[kIndex], own_exponents(group.exponents)[kIndex / 2], q_[kIndex],
                                q_exponents_[kIndex / 2]);
@@ -92,29 +92,29 @@ class KeyProducts {
   }
 
  private:
-  FA_DEVICE static void load_row(Fragment (&row)[Plan::kDepth], const ByteWindow& window) {
-    unrolled<Plan::kDepth>([&](int index) FA_LAMBDA {
-      row[index] = window.buffer.load<Fragment>(window.offset(lane_column(), 32 * index + 16 * lane_half()));
+  FA_DEVICE static void load_row(Fragment (&row)[Traits::kDepth], const GlobalByteTile& rows) {
+    unrolled<Traits::kDepth>([&](int index) FA_LAMBDA {
+      row[index] = rows.buffer.load<Fragment>(rows.offset(lane_column(), 32 * index + 16 * lane_half()));
     });
   }
 
   // Of the words that hold the exponents of row lane_column().
-  FA_DEVICE static uint32_t exponent_offset() { return lane_column() * Plan::kExponentBytes & ~3u; }
+  FA_DEVICE static uint32_t exponent_offset() { return lane_column() * Traits::kExponentBytes & ~3u; }
   // Brings the exponents of this lane's channels to bytes 0 and 2.
   FA_DEVICE static Exponents own_exponents(Exponents words) {
-    return words >> (lane_column() * Plan::kExponentBytes % 4 + lane_half()) * 8;
+    return words >> (lane_column() * Traits::kExponentBytes % 4 + lane_half()) * 8;
   }
 
   FA_DEVICE static Accumulator own_biases(auto read_four) {
     Accumulator biases;
-    unrolled<kSlots / 4>([&](int quad) FA_LAMBDA {
+    unrolled<kAccumulatorSize / 4>([&](int quad) FA_LAMBDA {
       const Vector<float, 4> four = read_four(16 * lane_half() + 4 * accumulator_row(4 * quad));
       unrolled<4>([&](int index) FA_LAMBDA { biases[4 * quad + index] = four[index]; });
     });
     return biases;
   }
 
-  Fragment q_[Plan::kDepth];
+  Fragment q_[Traits::kDepth];
   Exponents q_exponents_;
   Sum zeros_ = bit_cast<Element>(kZero);
 };

@@ -1,7 +1,7 @@
 // The forward pass below 16 bits, on the operands of core/quant/operands.h. A wave owns 32 queries.
 //
-// As in forward.hpp both products are transposed, so the weights are the next product's operand where they lie, and a
-// step is skewed:
+// As in forward/mainloop.hpp both products are transposed, so the weights are the next product's operand where they
+// lie, and a step is skewed:
 //
 //   matrix   | products of the next step   | O += V' P'                             |
 //   vector   | weights of this step        | their sum; maximum of the next step    |
@@ -20,11 +20,11 @@ namespace fa::cdna {
 
 template <class Config>
 class QuantizedForwardWave {
-  using Plan = QuantizedForwardPlan<Config>;
-  using Feed = QuantizedFeed<Config>;
+  using Traits = QuantizedForwardTraits<Config>;
+  using Loader = QuantizedLoader<Config>;
   using Products = KeyProducts<Config>;
   using Softmax = QuantizedSoftmax<Config>;
-  static constexpr int kGroups = Plan::kGroups, kDepth = Plan::kDepth, kOutTiles = Plan::kOutTiles;
+  static constexpr int kGroups = Traits::kGroups, kDepth = Traits::kDepth, kOutTiles = Traits::kOutTiles;
   // A step reads these fragments from LDS in order, kAhead of their use: K's for each group, then V's.
   static constexpr int kKeyFragments = kGroups * kDepth, kFragments = kKeyFragments + kOutTiles * kGroups;
   static constexpr int kAhead = Config::kReadAhead;
@@ -41,47 +41,47 @@ class QuantizedForwardWave {
         first_query_(first_query),
         drops_(head.problem.dropout.rng_state),
         mask_(head.problem.window, head.sequence),
-        rules_(head.problem, mask_, head.sequence.index, head.head, live_query(),
-               mask_.keys_of_all(first_query, kMfmaRows)) {}
+        modifier_(head.problem, mask_, head.sequence.index, head.head, live_query(),
+                  mask_.keys_of_all(first_query, kMfmaRows)) {}
 
   // `keys` is what the whole block sees, and is not empty.
   FA_DEVICE void attend(Interval keys, LdsBytes lds) {
-    constexpr int kRound = Plan::kKeysInRound, kTiles = Plan::kTilesInRound;
+    constexpr int kRound = Traits::kKeysInRound, kTiles = Traits::kTilesInRound;
     const int origin = keys.begin / kRound * kRound;
     const Interval seen = mask_.keys_of_any(first_query_, kMfmaRows);
     const Interval own_rounds = Interval{seen.begin - origin, seen.end - origin}.tiles(kRound);
     key_ = origin + own_rounds.begin * kRound;
 
-    Feed feed(lds, head_, origin);
+    Loader loader(lds, head_, origin);
     BlockScales key_scales(head_.packs.k, head_.head_k, head_.packed.first_row_k, keys.end);
     start(key_scales);
     int tile = -1;
-    for (; tile < own_rounds.begin * kTiles; ++tile) feed.pass();
+    for (; tile < own_rounds.begin * kTiles; ++tile) loader.pass();
     if (!own_rounds.empty()) {
-      unrolled<kAhead>([&](auto index) FA_LAMBDA { read<index()>(feed, 0); });
+      unrolled<kAhead>([&](auto index) FA_LAMBDA { read<index()>(loader, 0); });
       do {
-        unrolled<2>([&](auto index) FA_LAMBDA { step<index() % Plan::kSteps>(feed, key_scales); });
+        unrolled<2>([&](auto index) FA_LAMBDA { step<index() % Traits::kSteps>(loader, key_scales); });
       } while ((tile += kTiles) < own_rounds.end * kTiles);
     }
-    for (; tile < ceil_div(keys.end - origin, kRound) * kTiles; ++tile) feed.pass();
-    feed.drain();
+    for (; tile < ceil_div(keys.end - origin, kRound) * kTiles; ++tile) loader.pass();
+    loader.drain();
   }
 
   FA_DEVICE void finish(bool attended) {
     const Problem& problem = head_.problem;
     const Sequence& sequence = head_.sequence;
-    const float shift = attended ? head_.terms(live_query()).shift * rules_.transform.product_scale : 0.f;
+    const float shift = attended ? head_.terms(live_query()).shift * modifier_.transform.product_scale : 0.f;
     const RowResult row =
         RowFinisher(problem, sequence.index, head_.head)(softmax_.row_offset() + shift, softmax_.row_sum());
     if (query() >= sequence.len_q) return;
     if (lane_half() == 0) *problem.lse.at(sequence.batch_q, sequence.begin_q + query(), head_.head) = row.lse;
-    const Buffer scales(head_.value_scales(), attended ? Plan::kWidth * 4 : 0);
-    unrolled<kOutTiles * kSlots / 4>([&](int quad) FA_LAMBDA {
-      const int tile = quad / 4, slot = quad % 4 * 4;
-      const auto four = scales.load<Vector<float, 4>>((32 * tile + 16 * lane_half() + slot) * 4);
+    const Buffer scales(head_.value_scales(), attended ? Traits::kWidth * 4 : 0);
+    unrolled<kOutTiles * kAccumulatorSize / 4>([&](int quad) FA_LAMBDA {
+      const int tile = quad / 4, element = quad % 4 * 4;
+      const auto four = scales.load<Vector<float, 4>>((32 * tile + 16 * lane_half() + element) * 4);
       // A row without keys is zero even if its neighbours saw a NaN.
       unrolled<4>([&](int index) FA_LAMBDA {
-        out_[tile][slot + index] = rules_.size ? out_[tile][slot + index] * row.out_scale * four[index] : 0.f;
+        out_[tile][element + index] = modifier_.size ? out_[tile][element + index] * row.out_scale * four[index] : 0.f;
       });
       // Left to itself, the compiler would hold all the scales at once, in as many registers as O.
       if (quad % 4 == 3) refresh(out_[tile]);
@@ -100,8 +100,8 @@ class QuantizedForwardWave {
   // Loads Q, and computes the first step's products.
   FA_DEVICE void start(BlockScales& key_scales) {
     products_.load_queries(head_, first_query_);
-    query_scale_ = rules_.pending_scale();
-    if constexpr (!Plan::kMxfp4) {
+    query_scale_ = modifier_.pending_scale();
+    if constexpr (!Traits::kMxfp4) {
       query_scale_ *= head_.terms(live_query()).scale;
       key_scales.seek(key_);
     }
@@ -110,43 +110,44 @@ class QuantizedForwardWave {
     unrolled<kGroups>([&](int group)
                           FA_LAMBDA { sums[group] = products_.from_memory(head_, key_ + group * kMfmaRows); });
     auto top = Products::kLeast;
-    unrolled<kGroups * kSlots>([&](int index)
-                                   FA_LAMBDA { top = Products::larger(top, sums[index / kSlots][index % kSlots]); });
-    softmax_.admit(prepare(key_, key_scales), sums, top, rules_, out_);
+    unrolled<kGroups * kAccumulatorSize>([&](int index) FA_LAMBDA {
+      top = Products::larger(top, sums[index / kAccumulatorSize][index % kAccumulatorSize]);
+    });
+    softmax_.update_maximum(prepare(key_, key_scales), sums, top, modifier_, out_);
   }
 
   FA_DEVICE typename Softmax::Step prepare(int key, BlockScales& key_scales) const {
-    return softmax_.prepare(key, Plan::kMxfp4 ? query_scale_ : query_scale_ * key_scales.at(key), rules_);
+    return softmax_.prepare(key, Traits::kMxfp4 ? query_scale_ : query_scale_ * key_scales.at(key), modifier_);
   }
 
   template <int kFragment>
-  FA_DEVICE void read(const Feed& feed, int step) {
+  FA_DEVICE void read(const Loader& loader, int step) {
     if constexpr (constexpr int kValue = kFragment - kKeyFragments; kValue < 0) {
       const int row_tile = step * kGroups + kFragment / kDepth;
-      if constexpr (kFragment % kDepth == 0) groups_[kFragment / kDepth] = products_.begin(feed, row_tile);
-      fragments_[kFragment] = feed.keys(row_tile, kFragment % kDepth);
+      if constexpr (kFragment % kDepth == 0) groups_[kFragment / kDepth] = products_.begin(loader, row_tile);
+      fragments_[kFragment] = loader.keys(row_tile, kFragment % kDepth);
     } else {
-      fragments_[kFragment] = feed.values(tile_of(kValue), step * kGroups + group_of(kValue));
+      fragments_[kFragment] = loader.values(tile_of(kValue), step * kGroups + group_of(kValue));
     }
   }
 
   template <int kStep>
-  FA_DEVICE void step(Feed& feed, BlockScales& key_scales) {
-    // A place is 32 cycles of the matrix core, and the work that is issued meanwhile.
-    constexpr int kPlaces = kFragments * kMfmaParts, kKeysEnd = kKeyFragments * kMfmaParts;
-    constexpr int kWeightsEnd = kPlaces - kOutTiles * kJoined * kMfmaParts;
-    constexpr int kBarrier = (Plan::kSteps * kFragments - kAhead) * kMfmaParts;
+  FA_DEVICE void step(Loader& loader, BlockScales& key_scales) {
+    // A slot is 32 cycles of the matrix core, and the work that is issued meanwhile.
+    constexpr int kSlots = kFragments * kMfmaParts, kKeysEnd = kKeyFragments * kMfmaParts;
+    constexpr int kPEnd = kSlots - kOutTiles * kJoined * kMfmaParts;
+    constexpr int kBarrier = (Traits::kSteps * kFragments - kAhead) * kMfmaParts;
     // Loads straight to LDS go where the vector work is light. Others go early, so that the barrier finds them written.
-    constexpr bool kLateFeed = kCdna4 && kWeightsEnd < kBarrier;
-    constexpr int kFeedBegin = kLateFeed ? kWeightsEnd : 0, kFeedEnd = kLateFeed ? min_of(kPlaces, kBarrier) : kBarrier;
-    using Weights = QuantizedWeights<kGroups, Config::kLateSums>;
-    Weights weights;
+    constexpr bool kLateLoader = kCdna4 && kPEnd < kBarrier;
+    constexpr int kLoadsBegin = kLateLoader ? kPEnd : 0, kLoadsEnd = kLateLoader ? min_of(kSlots, kBarrier) : kBarrier;
+    using Probabilities = QuantizedProbabilities<kGroups, Config::kLateSums>;
+    Probabilities p;
     typename Products::Sum next[kGroups];
     typename Softmax::Step upcoming;
     auto top = Products::kLeast;
 
-    unrolled<kPlaces>([&](auto place) FA_LAMBDA {
-      constexpr int kPlace = place(), kFragment = kPlace / kMfmaParts, kPart = kPlace % kMfmaParts;
+    unrolled<kSlots>([&](auto slot) FA_LAMBDA {
+      constexpr int kSlot = slot(), kFragment = kSlot / kMfmaParts, kPart = kSlot % kMfmaParts;
       if constexpr (constexpr int kValue = kFragment - kKeyFragments; kValue < 0) {
         constexpr int kGroup = kFragment / kDepth;
         products_.template multiply<kFragment % kDepth>(groups_[kGroup], fragments_ + kGroup * kDepth, kPart);
@@ -154,50 +155,51 @@ class QuantizedForwardWave {
       } else {
         constexpr int kFirstGroup = group_of(kValue) - kValue % kJoined;
         // The compiler would move scaled MFMAs past the branch below, to where their results are used.
-        if constexpr (Plan::kMxfp4 && Config::kGeneral && kPlace == kKeysEnd) {
+        if constexpr (Traits::kMxfp4 && Config::kGeneral && kSlot == kKeysEnd) {
           unrolled<kGroups>([&](int group) FA_LAMBDA { pin_value(next[group]); });
         }
         if (kValue % (kOutTiles * kJoined) == 0 && kPart == 0 && __builtin_expect(drops(), false)) {
-          unrolled<kJoined>([&](int group) FA_LAMBDA { weights.drop(kFirstGroup + group, dropout_, query(), key_); });
+          unrolled<kJoined>([&](int group) FA_LAMBDA { p.drop(kFirstGroup + group, dropout_, query(), key_); });
         }
         multiply_fragment<Factor::kE4m3>(out_[tile_of(kValue)], fragments_ + (kFragment - kValue % kJoined),
-                                         weights.operands + kFirstGroup, kValue % kJoined, kPart);
+                                         p.operands + kFirstGroup, kValue % kJoined, kPart);
       }
       pin_order();
 
       if constexpr (kPart == kMfmaParts - 1) {
-        if constexpr (kStep == Plan::kSteps - 1 && kFragment + kAhead == kFragments) feed.advance();
-        read<(kFragment + kAhead) % kFragments>(feed, (kStep + (kFragment + kAhead) / kFragments) % Plan::kSteps);
+        if constexpr (kStep == Traits::kSteps - 1 && kFragment + kAhead == kFragments) loader.advance();
+        read<(kFragment + kAhead) % kFragments>(loader, (kStep + (kFragment + kAhead) / kFragments) % Traits::kSteps);
       }
-      share_of_jobs<Weights::kJobs, 0, kWeightsEnd, kPlace>([&](auto job)
-                                                                FA_LAMBDA { weights.template work<job()>(softmax_); });
-      share_of_jobs<Config::kLateSums, kWeightsEnd, kPlaces, kPlace>(
-          [&](int job) FA_LAMBDA { weights.add_late(job, softmax_); });
-      if constexpr (kPlace == kWeightsEnd) {
-        upcoming = prepare(key_ + Plan::kKeysInStep, key_scales);
+      fill<Probabilities::kFillers, Slots{0, kPEnd}>(slot,
+                                                     [&](auto filler) FA_LAMBDA { p.exponentiate(filler, softmax_); });
+      fill<Config::kLateSums, Slots{kPEnd, kSlots}>(slot,
+                                                    [&](int filler) FA_LAMBDA { p.add_to_sum(filler, softmax_); });
+      if constexpr (kSlot == kPEnd) {
+        upcoming = prepare(key_ + Traits::kKeysInStep, key_scales);
         pin_value(upcoming.scale);
         pin_value(upcoming.bar);
       }
-      share_of_jobs<kGroups * kSlots / 2, max_of(kWeightsEnd, kKeysEnd + 1), kPlaces, kPlace>([&](auto job) FA_LAMBDA {
-        const auto& sum = next[2 * job() / kSlots];
-        constexpr int kSlot = 2 * job() % kSlots;
-        top = Products::larger(Products::larger(top, sum[kSlot]), sum[kSlot + 1]);
-        pin_value(top);
-      });
-      share_of_jobs<Feed::kJobs, kFeedBegin, kFeedEnd, kStep * kPlaces + kPlace>(
-          [&](auto job) FA_LAMBDA { feed.template work<job()>(); });
+      fill<kGroups * kAccumulatorSize / 2, Slots{max_of(kPEnd, kKeysEnd + 1), kSlots}>(
+          slot, [&](auto filler) FA_LAMBDA {
+            const auto& sum = next[2 * filler() / kAccumulatorSize];
+            constexpr int kElement = 2 * filler() % kAccumulatorSize;
+            top = Products::larger(Products::larger(top, sum[kElement]), sum[kElement + 1]);
+            pin_value(top);
+          });
+      fill<Loader::kFillers, Slots{kLoadsBegin, kLoadsEnd}>(
+          Constant<kStep * kSlots + kSlot>{}, [&](auto filler) FA_LAMBDA { loader.template work<filler()>(); });
       pin_order();
     });
 
-    key_ += Plan::kKeysInStep;
-    softmax_.admit(upcoming, next, top, rules_, out_);
+    key_ += Traits::kKeysInStep;
+    softmax_.update_maximum(upcoming, next, top, modifier_, out_);
   }
 
   const PackedHead<Config>& head_;
   int first_query_;
   bool drops_;
   Mask mask_;
-  typename Softmax::Rules rules_;
+  typename Softmax::Modifier modifier_;
   Softmax softmax_;
   Products products_;
   union {
@@ -217,12 +219,12 @@ struct QuantizedForwardCall {
 };
 
 template <class Config>
-__global__ __launch_bounds__(QuantizedForwardPlan<Config>::kThreads,
+__global__ __launch_bounds__(QuantizedForwardTraits<Config>::kThreads,
                              Config::kWavesPerSimd) void quantized_forward_kernel(QuantizedForwardCall) {
 #if defined(__HIP_DEVICE_COMPILE__)  // The host pass sees gfx942's traits, which a gfx950 tile may not suit.
   const auto& [problem, packs, order] = first_parameter<QuantizedForwardCall>();
-  static_assert(Config::kDType == kNativeFp8 && QuantizedFeed<Config>::Ring::kBytes <= kLdsBytes);
-  __shared__ __attribute__((aligned(256))) char lds[QuantizedFeed<Config>::Ring::kBytes];
+  static_assert(Config::kDType == kNativeFp8 && QuantizedLoader<Config>::Stages::kBytes <= kLdsBytes);
+  __shared__ __attribute__((aligned(256))) char lds[QuantizedLoader<Config>::Stages::kBytes];
   const WorkItem item = order.locate(problem, item_of_block(order.count(), problem.group_size()));
   if (!item.live) return;
   const Sequence& sequence = item.sequence;
@@ -242,7 +244,7 @@ template <class Config>
 void launch_quantized_forward(const Problem& problem, const ForwardPacks& packs, const Launch& launch) {
   const WorkOrder order = whole_rounds(query_tile_order(problem, Config::kBlockQ, kCacheBytes), problem.group_size());
   launch_blocks(quantized_forward_kernel<Config>, "the quantized forward kernel", order.count(),
-                QuantizedForwardPlan<Config>::kThreads, launch, QuantizedForwardCall{problem, packs, order});
+                QuantizedForwardTraits<Config>::kThreads, launch, QuantizedForwardCall{problem, packs, order});
 }
 
 }  // namespace fa::cdna

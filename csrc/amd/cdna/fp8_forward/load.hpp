@@ -1,4 +1,4 @@
-// How the quantized forward's tiles pass through a StageRing. A stage holds
+// How the quantized forward's tiles pass through a Pipeline. A stage holds
 //
 //   K                        one step ahead of V
 //   V                        by columns
@@ -11,29 +11,29 @@
 namespace fa::cdna {
 
 template <class Config>
-class QuantizedFeed {
-  using Plan = QuantizedForwardPlan<Config>;
-  using KeyCopy = PackCopy<typename Plan::Keys, Plan::kThreads>;
-  using ValueCopy = PackCopy<typename Plan::Values, Plan::kThreads>;
+class QuantizedLoader {
+  using Traits = QuantizedForwardTraits<Config>;
+  using KeyCopy = PackCopy<typename Traits::Keys, Traits::kThreads>;
+  using ValueCopy = PackCopy<typename Traits::Values, Traits::kThreads>;
   static constexpr int kBlockK = Config::kBlockK, kWaveBytes = kWaveSize * 4;
-  static constexpr int kValuesAt = Plan::Keys::kBytes, kBiasesAt = kValuesAt + Plan::Values::kBytes;
+  static constexpr int kValuesAt = Traits::Keys::kBytes, kBiasesAt = kValuesAt + Traits::Values::kBytes;
   static constexpr int kBiasWaves = kBlockK * 4 / kWaveBytes, kExponentsAt = kBiasesAt + kBlockK * 4;
-  static constexpr int kStageBytes = kBiasesAt + (Plan::kMxfp4 ? Plan::kWaves * kWaveBytes : 0);
-  static_assert(!Plan::kMxfp4 || kExponentsAt + kBlockK * Plan::kExponentBytes <= kStageBytes);
+  static constexpr int kStageBytes = kBiasesAt + (Traits::kMxfp4 ? Traits::kWaves * kWaveBytes : 0);
+  static_assert(!Traits::kMxfp4 || kExponentsAt + kBlockK * Traits::kExponentBytes <= kStageBytes);
 
  public:
-  static constexpr int kJobs = KeyCopy::kParts + ValueCopy::kParts + Plan::kMxfp4;
-  using Ring = StageRing<kStageBytes, KeyCopy::kDirect, kJobs>;
+  static constexpr int kFillers = KeyCopy::kParts + ValueCopy::kParts + Traits::kMxfp4;
+  using Stages = Pipeline<kStageBytes, KeyCopy::kDirect, kFillers>;
 
   // Requests the tile whose values begin at `origin`, a multiple of the tile's size.
-  FA_DEVICE QuantizedFeed(LdsBytes lds, const PackedHead<Config>& head, int origin)
-      : ring_(lds), keys_(head.keys()), values_(head.values()), next_(origin) {
-    if constexpr (Plan::kMxfp4) {
+  FA_DEVICE QuantizedLoader(LdsBytes lds, const PackedHead<Config>& head, int origin)
+      : stages_(lds), keys_(head.keys()), values_(head.values()), next_(origin) {
+    if constexpr (Traits::kMxfp4) {
       const bool loads_biases = key_copy_.wave < kBiasWaves;
       extras_ = loads_biases ? head.key_biases() : head.key_exponents();
       extra_offset_ = thread_index() * 4 - (loads_biases ? 0 : kBiasWaves * kWaveBytes);
     }
-    unrolled<kJobs>([&](auto job) FA_LAMBDA { request<job()>(lds); });
+    unrolled<kFillers>([&](auto filler) FA_LAMBDA { request<filler()>(lds); });
     refresh(key_lane_);
     refresh(value_lane_);
     // The compiler counts its waits in the main loop for the worse of this order and the loop's own.
@@ -41,56 +41,56 @@ class QuantizedFeed {
   }
 
   FA_DEVICE Fragment keys(int row_tile, int step) const {
-    return Plan::Keys::fragment(ring_.reading(), row_tile, step, key_lane_);
+    return Traits::Keys::fragment(stages_.reading(), row_tile, step, key_lane_);
   }
   FA_DEVICE Fragment values(int channel_tile, int row_tile) const {
-    return Plan::Values::fragment(ring_.reading(), channel_tile, row_tile, value_lane_);
+    return Traits::Values::fragment(stages_.reading(), channel_tile, row_tile, value_lane_);
   }
-  FA_DEVICE const Lds<char>* biases() const { return ring_.reading() + kBiasesAt; }
-  FA_DEVICE const Lds<char>* exponents() const { return ring_.reading() + kExponentsAt; }
+  FA_DEVICE const Lds<char>* biases() const { return stages_.reading() + kBiasesAt; }
+  FA_DEVICE const Lds<char>* exponents() const { return stages_.reading() + kExponentsAt; }
 
-  // Every wave does each job once for each tile, and then calls advance() after its last read of the stage.
-  template <int kJob>
+  // Every wave does each filler once for each tile, and then calls advance() after its last read of the stage.
+  template <int kFiller>
   FA_DEVICE void work() {
-    const LdsBytes stage = ring_.filling();
-    if constexpr (kJob < KeyCopy::kParts) {
-      key_copy_.commit(kJob, stage);
-    } else if constexpr (kJob < KeyCopy::kParts + ValueCopy::kParts) {
-      value_copy_.commit(kJob - KeyCopy::kParts, stage + kValuesAt);
+    const LdsBytes stage = stages_.filling();
+    if constexpr (kFiller < KeyCopy::kParts) {
+      key_copy_.commit(kFiller, stage);
+    } else if constexpr (kFiller < KeyCopy::kParts + ValueCopy::kParts) {
+      value_copy_.commit(kFiller - KeyCopy::kParts, stage + kValuesAt);
     }
     if constexpr (!KeyCopy::kDirect) pin_order();  // or the load would take registers of its own
-    request<kJob>(stage);
+    request<kFiller>(stage);
   }
 
-  FA_DEVICE void advance() { ring_.advance(); }
-  FA_DEVICE void drain() const { ring_.drain(); }
+  FA_DEVICE void advance() { stages_.advance(); }
+  FA_DEVICE void drain() const { stages_.drain(); }
 
   // A tile that this wave does not read.
   FA_DEVICE void pass() {
-    unrolled<kJobs>([&](auto job) FA_LAMBDA { work<job()>(); });
-    ring_.skip();
+    unrolled<kFillers>([&](auto filler) FA_LAMBDA { work<filler()>(); });
+    stages_.skip();
   }
 
  private:
-  template <int kJob>
+  template <int kFiller>
   FA_DEVICE void request(LdsBytes stage) {
-    const int first_key = next_ + Plan::kKeysInStep;
-    if constexpr (kJob < KeyCopy::kParts) {
-      key_copy_.request(kJob, keys_.window(first_key, kBlockK), stage);
-    } else if constexpr (kJob < KeyCopy::kParts + ValueCopy::kParts) {
-      value_copy_.request(kJob - KeyCopy::kParts, values_.window(next_, kBlockK), stage + kValuesAt);
+    const int first_key = next_ + Traits::kKeysInStep;
+    if constexpr (kFiller < KeyCopy::kParts) {
+      key_copy_.request(kFiller, keys_.tile(first_key, kBlockK), stage);
+    } else if constexpr (kFiller < KeyCopy::kParts + ValueCopy::kParts) {
+      value_copy_.request(kFiller - KeyCopy::kParts, values_.tile(next_, kBlockK), stage + kValuesAt);
     } else {
-      const Buffer extras = extras_.window(first_key, kBlockK).buffer;
+      const Buffer extras = extras_.tile(first_key, kBlockK).buffer;
       extras.load_to_lds<4>(extra_offset_, stage + (kBiasesAt + key_copy_.wave * kWaveBytes));
     }
-    if constexpr (kJob == kJobs - 1) next_ += kBlockK;
+    if constexpr (kFiller == kFillers - 1) next_ += kBlockK;
   }
 
-  Ring ring_;
+  Stages stages_;
   ByteRows keys_, extras_;
-  ByteColumns<Plan::kWidth> values_;
+  ByteColumns<Traits::kWidth> values_;
   int next_;  // the first value of the tile to be requested
-  uint32_t key_lane_ = Plan::Keys::lane_offset(), value_lane_ = kValuesAt + Plan::Values::lane_offset();
+  uint32_t key_lane_ = Traits::Keys::lane_offset(), value_lane_ = kValuesAt + Traits::Values::lane_offset();
   uint32_t extra_offset_;
   KeyCopy key_copy_;
   ValueCopy value_copy_;

@@ -16,7 +16,7 @@ namespace fa::cdna {
 
 template <class Config>
 class QuantizedSoftmax {
-  using Plan = QuantizedForwardPlan<Config>;
+  using Traits = QuantizedForwardTraits<Config>;
   using Products = KeyProducts<Config>;
   using Sum = typename Products::Sum;
   static constexpr float kLift = weight_exponent(Config::kDType), kZero = Products::kZero;
@@ -26,29 +26,31 @@ class QuantizedSoftmax {
   static constexpr float kSpread = 16.f, kRoom = 1.75f;
 
  public:
-  using Rules = ScoreRules<Config::kGeneral, Plan::kKeysInStep>;
+  using Modifier = ScoreModifier<Config::kGeneral, Traits::kKeysInStep>;
 
   float sum = 0.f;  // of this lane's weights, before they are rounded
 
-  // What admit() needs to know of a step, apart from its products.
+  // What update_maximum() needs to know of a step, apart from its products.
   struct Step {
     int first_key;
     float scale, addend;
     float bar;  // scores up to this need no more work; NaN if all do
   };
 
-  // `scale` brings products to the units that `rules` expect.
-  FA_DEVICE Step prepare(int first_key, float scale, const Rules& rules) const {
+  // `scale` brings products to the units that `modifier` expects.
+  FA_DEVICE Step prepare(int first_key, float scale, const Modifier& modifier) const {
     const float addend = addend_for(reference_, scale);
-    const bool unusual = rules.concern(first_key) | huge(addend);
+    const bool unusual = modifier.needed(first_key) | huge(addend);
     return {first_key, scale, addend, unusual ? __builtin_nanf("") : trigger_};
   }
 
   // Takes a step's products, of which `top_product` is the largest in this lane. `out` must be up to date.
-  FA_DEVICE void admit(const Step& step, const Sum (&products)[Plan::kGroups], typename Products::Element top_product,
-                       const Rules& rules, Accumulator (&out)[Plan::kOutTiles]) {
-    unrolled<Plan::kGroups * kSlots>([&](int index) FA_LAMBDA {
-      scores_[index / kSlots][index % kSlots] = Products::value(products[index / kSlots][index % kSlots]);
+  FA_DEVICE void update_maximum(const Step& step, const Sum (&products)[Traits::kGroups],
+                                typename Products::Element top_product, const Modifier& modifier,
+                                Accumulator (&out)[Traits::kOutTiles]) {
+    unrolled<Traits::kGroups * kAccumulatorSize>([&](int index) FA_LAMBDA {
+      scores_[index / kAccumulatorSize][index % kAccumulatorSize] =
+          Products::value(products[index / kAccumulatorSize][index % kAccumulatorSize]);
     });
     const float scale = scale_ = step.scale;
     float top = scaled(Products::value(top_product), scale);
@@ -57,12 +59,13 @@ class QuantizedSoftmax {
 
     // Each branch has one condition, since the compiler would copy the scores on the way through a second.
     float zero_scale = scale;  // of the kZero that the scores hold
-    if (rules.concern(step.first_key) |
+    if (modifier.needed(step.first_key) |
         any_lane(huge(addend_for(__builtin_fmaxf(maximum_, top), scale), kAddendLimit / 2))) {
       top = -kInfinity;
-      unrolled<Plan::kGroups>([&](int group) FA_LAMBDA {
-        unrolled<kSlots>([&](int slot) FA_LAMBDA { scores_[group][slot] = scaled(scores_[group][slot], scale); });
-        rules.apply(scores_[group], step.first_key + group * kMfmaRows);
+      unrolled<Traits::kGroups>([&](int group) FA_LAMBDA {
+        unrolled<kAccumulatorSize>([&](int element)
+                                       FA_LAMBDA { scores_[group][element] = scaled(scores_[group][element], scale); });
+        modifier.apply(scores_[group], step.first_key + group * kMfmaRows);
         top = __builtin_fmaxf(top, largest(scores_[group]));
       });
       scale_ = 1.f;
@@ -72,14 +75,14 @@ class QuantizedSoftmax {
     addend_ = addend_for(reference_, zero_scale);
     // A huge reference is subtracted here, from scores that the first branch has scaled. A row without keys has one.
     if (any_lane(huge(addend_))) {
-      unrolled<Plan::kGroups>([&](int group) FA_LAMBDA { scores_[group] -= offset_for(reference_); });
+      unrolled<Traits::kGroups>([&](int group) FA_LAMBDA { scores_[group] -= offset_for(reference_); });
       addend_ = kLift;
     }
   }
 
   // A weight is exp2 of this.
   FA_DEVICE float exponent(int index) const {
-    return __builtin_fmaf(scores_[index / kSlots][index % kSlots], scale_, addend_);
+    return __builtin_fmaf(scores_[index / kAccumulatorSize][index % kAccumulatorSize], scale_, addend_);
   }
 
   // The row's state as core/softmax.h takes it.
@@ -94,48 +97,48 @@ class QuantizedSoftmax {
   }
   FA_DEVICE static bool huge(float value, float limit = kAddendLimit) { return magnitude(value) > limit; }
 
-  FA_DEVICE void raise(float top, Accumulator (&out)[Plan::kOutTiles]) {
+  FA_DEVICE void raise(float top, Accumulator (&out)[Traits::kOutTiles]) {
     const float before = reference_, total = row_sum();
     maximum_ = __builtin_fmaxf(__builtin_fmaxf(maximum_, top), from_other_half(top));
     const bool spread = (total > kSpread * fast_exp2(maximum_ - before + kLift)) & !huge(maximum_);
     reference_ = maximum_ + (spread ? 1.f : 0.f);
     trigger_ = maximum_ + (spread ? kRoom : 0.f);
-    const float shrink = fast_exp2(before - offset_for(reference_));
-    sum *= shrink;
-    unrolled<Plan::kOutTiles>([&](int tile) FA_LAMBDA { out[tile] *= shrink; });
+    const float rescale = fast_exp2(before - offset_for(reference_));
+    sum *= rescale;
+    unrolled<Traits::kOutTiles>([&](int tile) FA_LAMBDA { out[tile] *= rescale; });
   }
 
-  Accumulator scores_[Plan::kGroups];
+  Accumulator scores_[Traits::kGroups];
   float scale_, addend_;  // of this step
   // In log2 units: the row's largest score when it was last raised, the score that weighs 2^kLift, and the largest that
   // needs no raise.
   float maximum_ = -kInfinity, reference_ = -kInfinity, trigger_ = -kInfinity;
 };
 
-// Turns a step's scores into the operand of the product with V, in jobs like those of Weights.
+// Turns a step's scores into the operand of the product with V, in fillers like those of Probabilities.
 template <int kGroups, int kLateSums>
-struct QuantizedWeights {
-  static constexpr int kCount = kGroups * kSlots, kJobs = kCount + 2;
+struct QuantizedProbabilities {
+  static constexpr int kCount = kGroups * kAccumulatorSize, kFillers = kCount + 2;
 
   float values[kCount];
   Fragment operands[kGroups];
 
-  template <int kJob>
-  FA_DEVICE void work(auto& softmax) {
-    if constexpr (kJob < kCount) values[kJob] = softmax.exponent(kJob);
-    if constexpr (kJob >= 1 && kJob <= kCount) values[kJob - 1] = fast_exp2(values[kJob - 1]);
-    if constexpr (constexpr int kIndex = kJob - 2; kIndex >= 0) {
+  template <int kFiller>
+  FA_DEVICE void exponentiate(Constant<kFiller>, auto& softmax) {
+    if constexpr (kFiller < kCount) values[kFiller] = softmax.exponent(kFiller);
+    if constexpr (kFiller >= 1 && kFiller <= kCount) values[kFiller - 1] = fast_exp2(values[kFiller - 1]);
+    if constexpr (constexpr int kIndex = kFiller - 2; kIndex >= 0) {
       if constexpr (kIndex < kCount - kLateSums) softmax.sum += values[kIndex];
       if constexpr (kIndex % 4 == 3) {
         const uint32_t packed = pack_e4m3(values[kIndex - 3], values[kIndex - 2], values[kIndex - 1], values[kIndex]);
-        operands[kIndex / kSlots][kIndex % kSlots / 4] = packed;
+        operands[kIndex / kAccumulatorSize][kIndex % kAccumulatorSize / 4] = packed;
         pin_value(packed);
         pin_value(softmax.sum);
       }
     }
   }
 
-  FA_DEVICE void add_late(int index, auto& softmax) const {
+  FA_DEVICE void add_to_sum(int index, auto& softmax) const {
     softmax.sum += values[kCount - kLateSums + index];
     pin_value(softmax.sum);
   }
@@ -144,8 +147,8 @@ struct QuantizedWeights {
   FA_DEVICE void drop(int group, const DropoutStream& stream, int query, int first_key) {
     DropoutDraws draws;
     draws.draw(stream, query, first_key + group * kMfmaRows);
-    unrolled<kSlots>([&](int slot) FA_LAMBDA {
-      operands[group][slot / 4] &= draws.keeps(stream, slot) ? ~0u : ~(0xffu << slot % 4 * 8);
+    unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA {
+      operands[group][element / 4] &= draws.keeps(stream, element) ? ~0u : ~(0xffu << element % 4 * 8);
     });
     pin_value(operands[group]);
     pin_order();

@@ -1,0 +1,117 @@
+// The softmax statistics of the queries, LSE and delta, in the form in which the backward pass adds them to S and dP.
+#pragma once
+
+#include "amd/cdna/backward/config.hpp"
+#include "amd/common/buffer.hpp"
+#include "core/softmax.h"
+
+namespace fa::cdna {
+
+// A query's terms are what it adds to the GEMMs: lse_factor * backward_offset(lse) to S, and -delta to dP.
+// With kFromPacks, `lse` holds backward_offset(lse) already.
+template <bool kFromPacks>
+FA_DEVICE float offset_from(float lse) {
+  return kFromPacks ? lse : backward_offset(lse);
+}
+
+// The terms of four adjacent elements.
+using TermQuad = Vector<float, 4>;
+
+// When a block owns queries, a lane's terms never change.
+template <bool kFromPacks = false>
+class OwnStatistics {
+ public:
+  static constexpr int kBytes = 0;
+
+  FA_DEVICE OwnStatistics(LdsBytes, const float* lse, const float* delta, int count, int first, float lse_factor)
+      : score_(offset_from<kFromPacks>(Buffer(lse, count * 4u).load<float>((first + lane_column()) * 4)) * lse_factor),
+        dp_(-Buffer(delta, count * 4u).load<float>((first + lane_column()) * 4)) {}
+
+  FA_DEVICE void prime() const {}
+  FA_DEVICE void refill() {}
+  FA_DEVICE void advance() {}
+  FA_DEVICE Accumulator score_terms(int = 0) const { return score_; }
+  // Copied in each step, which saves 16 registers.
+  FA_DEVICE Accumulator dp_terms(int = 0) {
+    refresh(dp_);
+    return dp_;
+  }
+  FA_DEVICE TermQuad score_quad(int, int) const { return score_; }
+  FA_DEVICE TermQuad dp_quad(int, int) const { return dp_; }
+  FA_DEVICE float some_score_term() const { return score_; }
+
+ private:
+  float score_, dp_;
+};
+
+// The terms of a step's kRows queries, in two buffers that alternate. Each wave loads an equal share of them.
+template <class Traits, int kRows = kStepRows, bool kFromPacks = false>
+class StatisticsLoader {
+  static constexpr int kShare = 2 * kRows / Traits::kWaves, kBufferBytes = 2 * kRows * 4;
+
+ public:
+  static constexpr int kBytes = 2 * kBufferBytes;
+
+  FA_DEVICE StatisticsLoader(LdsBytes lds, const float* lse, const float* delta, int count, int first, float lse_factor)
+      : lds_(lds),
+        loads_lse_(wave_index() < Traits::kWaves / 2),
+        source_(loads_lse_ ? lse : delta, count * 4u),
+        offset_((first + index() % kRows) * 4u),
+        factor_(loads_lse_ ? lse_factor : -1.f),
+        first_(request()),
+        loaded_(request()) {}
+
+  FA_DEVICE void prime() const { commit(first_); }
+  // Fills the next step's buffer, and requests the terms of the step after.
+  FA_DEVICE void refill() {
+    commit(loaded_);
+    loaded_ = request();
+  }
+  FA_DEVICE void advance() { reading_ ^= kBufferBytes; }
+
+  // Of the step's 32 rows from `first` on, in the elements of an accumulator.
+  FA_DEVICE Accumulator score_terms(int first = 0) const { return read(first); }
+  FA_DEVICE Accumulator dp_terms(int first = 0) const { return read(kRows + first); }
+  FA_DEVICE TermQuad score_quad(int first, int quad) const { return read_quad(lane_address(), first, quad); }
+  FA_DEVICE TermQuad dp_quad(int first, int quad) const { return read_quad(lane_address(), kRows + first, quad); }
+  // Every row's is in some lane.
+  FA_DEVICE float some_score_term() const {
+    return lds_read<float>(lds_ + reading_ + (kRows == kWaveSize ? lane_index() : lane_column()) * 4);
+  }
+
+ private:
+  FA_DEVICE static uint32_t index() { return thread_index() / kWaveSize * kShare + lane_index() % kShare; }
+
+  FA_DEVICE float request() {
+    const float value = source_.load<float>(offset_);
+    offset_ += kRows * 4;
+    return value;
+  }
+  FA_DEVICE void commit(float value) const {
+    lds_write(lds_ + (reading_ ^ kBufferBytes) + index() * 4,
+              (loads_lse_ ? offset_from<kFromPacks>(value) : value) * factor_);
+  }
+
+  FA_DEVICE LdsBytes lane_address() const { return lds_ + reading_ + lane_half() * 16; }
+  FA_DEVICE static TermQuad read_quad(LdsBytes address, int first, int quad) {
+    return lds_read<TermQuad>(address + (first + accumulator_row(4 * quad)) * 4);
+  }
+  FA_DEVICE Accumulator read(int first) const {
+    const LdsBytes address = lane_address();
+    Accumulator terms;
+    unrolled<4>([&](int group) FA_LAMBDA {
+      const TermQuad four = read_quad(address, first, group);
+      unrolled<4>([&](int row) FA_LAMBDA { terms[4 * group + row] = four[row]; });
+    });
+    return terms;
+  }
+
+  LdsBytes lds_;
+  bool loads_lse_;
+  Buffer source_;
+  uint32_t offset_;
+  float factor_, first_, loaded_;
+  int reading_ = kBufferBytes;
+};
+
+}  // namespace fa::cdna

@@ -1,0 +1,87 @@
+// The main loop of the decode kernel. Memory sets its pace, so its GEMMs and its softmax simply take turns.
+#pragma once
+
+#include "amd/cdna/decode/load.hpp"
+
+namespace fa::cdna {
+
+// Calls use(i, read(i)) for each i below kCount, with the reads a few ahead.
+template <int kCount, class Read, class Use>
+FA_DEVICE void read_ahead(Read&& read, Use&& use) {
+  constexpr int kAhead = 4;
+  Fragment fragments[kCount];
+  unrolled<kCount + kAhead>([&](auto index) FA_LAMBDA {
+    if constexpr (index() >= kAhead) use(index() - kAhead, fragments[index() - kAhead]);
+    if constexpr (index() < kCount) fragments[index()] = read(index());
+    pin_order();
+  });
+}
+
+// One wave's share of a segment's keys.
+template <class Traits>
+class DecodeWave {
+  using P = Probabilities<Traits::kDType>;
+  static constexpr DType kDType = Traits::kDType;
+  static constexpr int kOutTiles = Traits::kOutTiles;
+
+ public:
+  FA_DEVICE DecodeWave(const Problem& problem, const Segment& segment)
+      : problem_(problem),
+        segment_(segment),
+        row_(min_of<int>(lane_column(), segment.rows - 1)),
+        mask_(problem.window, segment.sequence),
+        modifier_(problem, mask_, segment.sequence.index, segment.head(row_), segment.query(row_),
+                  mask_.keys_of_all(segment.query(0), segment.queries())),
+        softmax_(modifier_.pending_scale()) {}
+
+  FA_DEVICE void mainloop(auto widener, const ck_tile::mdiv& page_size, LdsBytes lds) {
+    Interval keys = mask_.keys_of_any(segment_.query(0), segment_.queries());
+    keys.end = min_of(keys.end, segment_.tiles.end * Traits::kBlockK);
+    const KeyWalk walk{keys, segment_.tiles.begin * Traits::kBlockK + wave_index() * kStepKeys, Traits::kBlockK};
+    if (segment_.tiles.empty() || walk.first >= keys.end) return;
+
+    const LdsBytes patch = lds + wave_index() * Traits::kPatchBytes;
+    DecodeQueries<Traits> q;
+    q.request(problem_, segment_, row_);
+    KeyCursor cursor(problem_, page_size, segment_.sequence, walk);
+    KeyPlace place = cursor.next();
+    DecodeLoader<Traits> loader(problem_, segment_.head_k, place, patch);
+    q.await(problem_);
+
+    for (int key = walk.first; key < keys.end; key += walk.stride) {
+      // S' = K Q'.
+      place = cursor.next();
+      loader.stage_keys(widener);
+      Accumulator s{};
+      read_ahead<Traits::kDepth>([&](int index) FA_LAMBDA { return loader.key_fragment(index); },
+                                 [&](int index, Fragment k) FA_LAMBDA { mfma<kDType>(s, k, q.fragments[index]); });
+      loader.stage_values(widener);
+
+      // P = exp2(scale * S - maximum).
+      if (modifier_.needed(key)) modifier_.apply(s, key);
+      softmax_.update_maximum(s, largest(s), out_);
+      P p;
+      unrolled<P::kFillers>([&](auto filler) FA_LAMBDA { p.exponentiate(filler, s, softmax_); });
+      unrolled<P::kLateSums>([&](int index) FA_LAMBDA { p.add_to_sum(index, softmax_); });
+
+      // O' += V' P'.
+      read_ahead<2 * kOutTiles>([&](int index) FA_LAMBDA { return loader.value_fragment(index); },
+                                [&](int index, Fragment v) FA_LAMBDA {
+                                  mfma<kDType>(out_[index % kOutTiles], v, p.operands[index / kOutTiles]);
+                                });
+    }
+  }
+
+  FA_DEVICE void epilogue(const Split& split, LdsBytes lds) const;
+
+ private:
+  const Problem& problem_;
+  const Segment& segment_;
+  int row_;  // rows past the segment repeat its last
+  Mask mask_;
+  ScoreModifier<true> modifier_;
+  OnlineSoftmax<kDType> softmax_;
+  Accumulator out_[kOutTiles] = {};
+};
+
+}  // namespace fa::cdna

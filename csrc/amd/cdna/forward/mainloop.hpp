@@ -1,0 +1,193 @@
+// The main loop of the forward pass, as config.hpp lays it out. Its order is pinned, so it holds under any compiler.
+#pragma once
+
+#include "amd/cdna/forward/load.hpp"
+#include "core/schedule/work_order.h"
+
+namespace fa::cdna {
+
+// One wave's 32 queries.
+template <class Traits>
+class ForwardWave {
+  using Loader = ForwardLoader<Traits>;
+  using Stream = typename Traits::Stream;
+  using P = Probabilities<Traits::kDType>;
+  static constexpr DType kDType = Traits::kDType;
+  static constexpr int kDepth = Traits::kQk.fragments, kOutTiles = Traits::kOutTiles;
+  static constexpr int kFragments = Traits::kFragments, kAhead = Traits::kAhead;
+
+ public:
+  FA_DEVICE ForwardWave(const Problem& problem, const WorkItem& item, int first_query)
+      : problem_(problem),
+        item_(item),
+        first_query_(first_query),
+        drops_(problem.dropout.rng_state),
+        mask_(problem.window, item.sequence),
+        modifier_(problem, mask_, item.sequence.index, item.head, min_of(query(), mask_.len_q - 1),
+                  mask_.keys_of_all(first_query, kMfmaRows)),
+        softmax_(modifier_.pending_scale()) {}
+
+  // `keys` is what the whole block sees, and is not empty.
+  FA_DEVICE void mainloop(Interval keys, const ck_tile::mdiv& page_size, LdsBytes lds) {
+    const int origin = keys.begin / kStepKeys * kStepKeys;
+    const Interval seen = mask_.keys_of_any(first_query_, kMfmaRows);
+    const Interval own_tiles = Interval{seen.begin - origin, seen.end - origin}.tiles(Traits::kBlockK);
+    key_ = origin + own_tiles.begin * Traits::kBlockK;
+
+    const auto stream = [&](const Strided& tensor, int width, int first) FA_LAMBDA {
+      const KeyWalk walk{keys, first, Traits::kBlockK};
+      const int head_k = item_.head / problem_.group_size();
+      if constexpr (Traits::kPaged) {
+        return Stream({problem_, page_size, item_.sequence, walk}, tensor, head_k, width);
+      } else {
+        return Stream(item_.sequence, walk, tensor, head_k, width);
+      }
+    };
+    Loader loader(lds, problem_.kv_dtype, stream(problem_.k, problem_.head_dim, origin + kStepKeys),
+                  stream(problem_.v, problem_.head_dim_v, origin));
+    prologue(stream(problem_.k, problem_.head_dim, key_).next().for_row(lane_column()));
+
+    // The wave helps to load all of the block's tiles, and computes on those that its own queries see.
+    int tile = -1;
+    for (; tile < own_tiles.begin; ++tile) loader.skip_tile();
+    if (tile < own_tiles.end) {
+      unrolled<kAhead>([&](auto index) FA_LAMBDA { read<index()>(loader, 0); });
+      do {
+        unrolled<Traits::kSteps>([&](auto index) FA_LAMBDA { step<index()>(loader); });
+      } while (++tile < own_tiles.end);
+    }
+    for (; origin + tile * Traits::kBlockK < keys.end; ++tile) loader.skip_tile();
+    loader.drain();
+  }
+
+  FA_DEVICE void epilogue() const;
+
+ private:
+  FA_DEVICE int query() const { return first_query_ + lane_column(); }
+  FA_DEVICE bool drops() const { return Traits::kGeneral && drops_; }
+
+  // Loads Q, and computes the first step's S from keys that come straight from global memory.
+  FA_DEVICE void prologue(const typename Stream::Source& first_keys) {
+    const GlobalTile queries =
+        query_rows(problem_.q, item_.sequence, item_.head, problem_.head_dim).tile(first_query_, kMfmaRows);
+    typename Stream::Source::template Packet<8> packets[kDepth];
+    unrolled<kDepth>([&](int index) FA_LAMBDA {
+      const uint32_t channel = index * kMfmaDepth + 8 * lane_half();
+      q_[index] = queries.load<8>(lane_column(), channel);
+      packets[index] = first_keys.template load<8>(lane_column(), channel);
+    });
+    if (drops()) dropout_ = DropoutStream(problem_.dropout, item_.sequence.index, item_.head);
+    s_ = {};
+    unrolled<kDepth>([&](int index) FA_LAMBDA {
+      Fragment k;
+      with_widener<Traits>(problem_.kv_dtype,
+                           [&](auto widener) FA_LAMBDA { k = widener.template widen<8>(packets[index]); });
+      mfma<kDType>(s_, k, q_[index]);
+    });
+    mask_and_rescale(largest(s_));
+  }
+
+  template <int kStep>
+  FA_DEVICE void step(Loader& loader) {
+    P p;
+    DropoutDraws draws;
+    Accumulator next_s{};
+    float top;
+
+    unrolled<Traits::kSlots>([&](auto slot) FA_LAMBDA {
+      const Fragment k_or_v = take_fragment(slot);
+      // S' = K Q', for the next step.
+      gemm<Traits::kQk>(slot,
+                        [&](auto index, int part) FA_LAMBDA { mfma_part<kDType>(next_s, k_or_v, q_[index], part); });
+      // O' += V' P'.
+      gemm<Traits::kPv>(slot, [&](auto index, int part) FA_LAMBDA {
+        if (index % kOutTiles == 0 && part == 0) drop(p, draws, index / kOutTiles);
+        mfma_part<kDType>(out_[index % kOutTiles], k_or_v, p.operands[index / kOutTiles], part);
+      });
+      pin_order();
+
+      read_ahead<kStep>(slot, loader);
+      // P = exp2(scale * S - maximum).
+      fill<P::kFillers, Traits::kExponentiate>(slot,
+                                               [&](auto filler) FA_LAMBDA { p.exponentiate(filler, s_, softmax_); });
+      // The largest of the next S, and the rest of the sum of P.
+      fill<kAccumulatorSize / 2, Traits::kReduce>(slot, [&](auto pair) FA_LAMBDA {
+        top = __builtin_fmaxf(pair() ? __builtin_fmaxf(top, next_s[2 * pair()]) : next_s[0], next_s[2 * pair() + 1]);
+        pin_value(top);
+      });
+      fill<P::kLateSums, Traits::kReduce>(slot, [&](auto filler) FA_LAMBDA { p.add_to_sum(filler, softmax_); });
+      // Later tiles of K and V move towards LDS.
+      fill<Loader::kFillers, Traits::kLoad>(Constant<kStep * Traits::kSlots + slot()>{},
+                                            [&](auto filler) FA_LAMBDA { loader.load(filler); });
+      pin_order();
+    });
+
+    s_ = next_s;
+    key_ += kStepKeys;
+    mask_and_rescale(top);
+  }
+
+  // The rare work between steps. `top` is the largest of this lane's scores.
+  FA_DEVICE void mask_and_rescale(float top) {
+    if (__builtin_expect(modifier_.needed(key_), false)) {
+      modifier_.apply(s_, key_);
+      top = largest(s_);
+    }
+    softmax_.update_maximum(s_, top, out_);
+  }
+
+  FA_DEVICE void drop(P& p, DropoutDraws& draws, int half) const {
+    if (__builtin_expect(drops(), false)) {
+      if (half == 0) draws.draw(dropout_, query(), key_);
+      draws.drop(dropout_, p.operands[half], half);
+    }
+  }
+
+  template <int kSlot>
+  FA_DEVICE Fragment take_fragment(Constant<kSlot>) const {
+    constexpr int kFragment = kSlot / kMfmaParts;
+    const Fragment fragment = fragments_[kFragment % kAhead];
+    // Needing the next fragment here makes one wait cover both.
+    if constexpr (kAhead >= 4 && kSlot % (2 * kMfmaParts) == 0) {
+      pin_value(fragments_[(kFragment + 1) % kAhead]);
+      pin_order();
+    }
+    return fragment;
+  }
+
+  // After a fragment's last MFMA, reads a later one into its registers. A tile's last reads are from the next stage.
+  template <int kStep, int kSlot>
+  FA_DEVICE void read_ahead(Constant<kSlot>, Loader& loader) {
+    if constexpr (kSlot % kMfmaParts == kMfmaParts - 1) {
+      constexpr int kLater = kSlot / kMfmaParts + kAhead;
+      if constexpr (kStep == Traits::kSteps - 1 && kLater == kFragments) loader.advance();
+      read<kLater % kFragments>(loader, (kStep + kLater / kFragments) % Traits::kSteps);
+    }
+  }
+
+  template <int kFragment>
+  FA_DEVICE void read(const Loader& loader, int step) {
+    if constexpr (constexpr int kIndex = kFragment - Traits::kPv.first_fragment; kIndex < 0) {
+      fragments_[kFragment % kAhead] = Traits::Keys::fragment(loader.keys(), step, kFragment);
+    } else {
+      fragments_[kFragment % kAhead] =
+          Traits::Values::fragment(loader.values(), 2 * step + kIndex / kOutTiles, kIndex % kOutTiles);
+    }
+  }
+
+  const Problem& problem_;
+  const WorkItem& item_;
+  int first_query_;
+  bool drops_;
+  Mask mask_;
+  ScoreModifier<Traits::kGeneral> modifier_;
+  OnlineSoftmax<kDType> softmax_;
+  union {
+    DropoutStream dropout_;  // only when drops()
+  };
+  int key_;  // the first of the step whose scores are in s_
+  Fragment q_[kDepth], fragments_[kAhead];
+  Accumulator s_, out_[kOutTiles] = {};
+};
+
+}  // namespace fa::cdna

@@ -1,0 +1,59 @@
+// Carries the tiles of a stream of keys or values to LDS, with one tile always in flight.
+#pragma once
+
+#include "amd/cdna/key_stream.hpp"
+#include "amd/cdna/tile_copy.hpp"
+
+namespace fa::cdna {
+
+// Each of the copy's units goes round three stages: locate(), request(), and a tile later commit().
+template <class Tile, int kThreads, class Stream, bool kWide = false>
+class TileLoader {
+ public:
+  using Copy = TileCopy<Tile, kThreads, typename Stream::Source, true, kWide>;
+
+  static constexpr int kUnitsForFourRows = 4 * Copy::kPartsInRow * Copy::kUnits / Copy::kRequests;
+
+  FA_DEVICE explicit TileLoader(const Stream& stream) : stream_(stream) {}
+
+  FA_DEVICE void start(LdsBytes tile) {
+    locate<0, Copy::kUnits>();
+    request<0, Copy::kUnits>(tile);
+    // The compiler counts its waits in the main loop for the worse of this order and the loop's own.
+    pin_order();
+  }
+
+  // Finds the rows of kCount units of the next tile, ahead of their request().
+  template <int kFirst, int kCount>
+  FA_DEVICE void locate() {
+    if constexpr (kFirst == 0) source_ = stream_.next();
+    unrolled<kCount * kRequests>([&](int index) FA_LAMBDA {
+      const int part = kFirst * kRequests + index;
+      if (part % Copy::kPartsInRow == 0) rows_[part / Copy::kPartsInRow] = source_.for_row(Copy::row(part));
+    });
+  }
+
+  // Writes kCount units of the tile in flight to `tile`.
+  template <int kFirst, int kCount>
+  FA_DEVICE void commit(auto widener, LdsBytes tile) const {
+    unrolled<kCount * kCommits>([&](int part) FA_LAMBDA { copy_.commit(kFirst * kCommits + part, widener, tile); });
+  }
+
+  // Loads units that are located and committed. Only a direct copy uses `tile`.
+  template <int kFirst, int kCount>
+  FA_DEVICE void request(LdsBytes tile) {
+    unrolled<kCount * kRequests>([&](int index) FA_LAMBDA {
+      const int part = kFirst * kRequests + index;
+      copy_.request(part, rows_[part / Copy::kPartsInRow], tile);
+    });
+  }
+
+ private:
+  static constexpr int kCommits = Copy::kCommits / Copy::kUnits, kRequests = Copy::kRequests / Copy::kUnits;
+
+  Stream stream_;
+  typename Stream::Source source_, rows_[Copy::kRequests / Copy::kPartsInRow];
+  Copy copy_;
+};
+
+}  // namespace fa::cdna
