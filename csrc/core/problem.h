@@ -1,7 +1,9 @@
 // The plain records that describe one validated call. Kernels take them by value.
 #pragma once
 
+#include "core/util/divisor.h"
 #include "core/util/dtype.h"
+#include "core/variant/features.h"
 
 namespace fa {
 
@@ -50,8 +52,9 @@ struct Geometry {
   int rows_k;                      // the same for k and v; when paged, what one row of block_table can address
   int entries_k;                   // batch entries of k and v, or pages; 1 when ragged
   int max_len_q, max_len_k;        // the caller's word for the longest lengths: a hint, which nothing may rely on
-  const int32_t* cu_seqlens_q;     // (batch + 1), or null when dense
-  const int32_t* cu_seqlens_k;     // (batch + 1), or null when dense; when paged it gives lengths only
+  const int32_t* cu_seqlens_q;     // (batch + 1) and never decreasing, or null when dense
+  const int32_t* cu_seqlens_k;     // the same; when paged it gives lengths only
+  const int32_t* seqused_q;        // (batch) or null: queries in use; the host zeroes the results of the others
   const int32_t* seqused_k;        // (batch) or null: keys in use, left padding included
   int appended_k;                  // added to seqused_k: keys that this call has just appended
   const int32_t* leftpad_k;        // (batch) or null: leading keys to skip
@@ -61,10 +64,32 @@ struct Geometry {
   int page_size;
 };
 
-// Query i of a sequence sees the keys within [c - left, c + right], where c = i + len_k - len_q.
-// An open side is kMaxLength; causal is right = 0.
+// Cuts the key positions into chunks of one size, from 0 on. By default one chunk holds every position.
+struct Chunks {
+  Divisor size = {1 << 30, 1, 30};
+  int lift = kMaxLength;  // Added before dividing, since a query's diagonal may lie before the first key.
+
+  // 0 means no chunks.
+  static Chunks of(int64_t size) {
+    if (size <= 0) return {};
+    const int bounded = static_cast<int>(min_of<int64_t>(size, kMaxLength));
+    return {Divisor::of(bounded), round_up(kMaxLength, bounded)};
+  }
+
+  FA_INLINE bool used() const { return size.value <= kMaxLength; }
+  FA_INLINE int start_of(int position) const { return size.quotient(position + lift) * size.value - lift; }
+};
+
+// Query i of a sequence sees the keys that are within [c - left, c + right] and in c's chunk, where
+// c = i + len_k - len_q. An open side is kMaxLength; causal is right = 0.
 struct Window {
   int left, right;
+  Chunks chunks = {};
+
+  FA_INLINE bool bounded_left() const { return left < kMaxLength || chunks.used(); }
+  FA_INLINE bool bounded_right() const { return right < kMaxLength || chunks.used(); }
+  // The most keys that one query sees, and the most queries that see one key.
+  FA_INLINE int width() const { return min_of(left + right + 1, chunks.size.value); }
 };
 
 struct Dropout {
@@ -90,10 +115,15 @@ struct Problem {
   Dropout dropout;
   // The forward kernel leaves alone the sequences with 1 to this many queries: the decode kernel serves them.
   int decode_len_q;
+  int decode_over_k;  // unless 0, it also leaves those with more keys than this
   Strided q, k, v, out;
   RowValues lse;
 
   FA_INLINE int group_size() const { return heads / heads_k; }
+  FA_INLINE Features features() const {
+    return (softcap > 0.f ? kSoftCap : 0) | (alibi_slopes.data ? kAlibi : 0) | (dropout.rng_state ? kDropout : 0) |
+           (scale > 0.f ? 0 : kAnyScale) | (geometry.block_table ? kPages : 0);
+  }
   // A plain kernel takes the maximum before it scales, which needs a positive scale.
   FA_INLINE bool needs_general_kernel() const {
     return softcap > 0.f || alibi_slopes.data || dropout.rng_state || !(scale > 0.f);

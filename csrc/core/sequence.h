@@ -23,15 +23,22 @@ FA_INLINE int boundary(const int32_t* cu_seqlens, int sequence, int batch, int r
   return sequence < 0 ? 0 : sequence > batch ? rows : clamp_to<int>(cu_seqlens[sequence], 0, rows);
 }
 
+// The rows of q that belong to a sequence, used or not.
+struct QuerySlot {
+  int batch, begin, rows;
+};
+
+FA_INLINE QuerySlot query_slot(const Geometry& geometry, int number) {
+  if (!geometry.cu_seqlens_q) return {clamp_to(number, 0, geometry.batch - 1), 0, geometry.rows_q};
+  const int begin = boundary(geometry.cu_seqlens_q, number, geometry.batch, geometry.rows_q);
+  return {0, begin, max_of(boundary(geometry.cu_seqlens_q, number + 1, geometry.batch, geometry.rows_q) - begin, 0)};
+}
+
 FA_INLINE Sequence locate_sequence(const Geometry& geometry, int number) {
   const int index = clamp_to(number, 0, geometry.batch - 1);
-  Sequence sequence{index, index, 0, geometry.rows_q, index, 0, geometry.rows_k, geometry.rows_k};
-  if (geometry.cu_seqlens_q) {
-    sequence.batch_q = 0;
-    sequence.begin_q = boundary(geometry.cu_seqlens_q, number, geometry.batch, geometry.rows_q);
-    const int end = boundary(geometry.cu_seqlens_q, number + 1, geometry.batch, geometry.rows_q);
-    sequence.len_q = max_of(end - sequence.begin_q, 0);
-  }
+  const QuerySlot slot = query_slot(geometry, number);
+  Sequence sequence{index, slot.batch, slot.begin, slot.rows, index, 0, geometry.rows_k, geometry.rows_k};
+  if (geometry.seqused_q && number == index) sequence.len_q = clamp_to<int>(geometry.seqused_q[index], 0, slot.rows);
   if (geometry.cu_seqlens_k && !geometry.block_table) {
     sequence.batch_k = 0;
     sequence.begin_k = boundary(geometry.cu_seqlens_k, number, geometry.batch, geometry.rows_k);
@@ -85,7 +92,8 @@ FA_INLINE KeyPlace locate_key(const Geometry& geometry, const Sequence& sequence
 
 // Margins stay with the forward kernel, which writes their zeros.
 FA_INLINE bool left_to_decode(const Problem& problem, int number, const Sequence& sequence) {
-  return number == sequence.index && sequence.len_q <= problem.decode_len_q;
+  const bool long_keys = problem.decode_over_k > 0 && sequence.len_k > problem.decode_over_k;
+  return number == sequence.index && (sequence.len_q <= problem.decode_len_q || long_keys);
 }
 
 }  // namespace fa

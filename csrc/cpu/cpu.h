@@ -18,7 +18,7 @@ void forward(const Problem& problem, int num_splits, const Threads& threads);
 // Fills delta, dq, dk and dv. The same call on the same number of threads always gives the same bits.
 void backward(const Problem& problem, const Gradients& gradients, const Threads& threads);
 
-// The same passes on operands and weights rounded as a GPU rounds them, with E4M3 in the OCP encoding. Sequences that
+// The same passes on operands and P rounded as a GPU rounds them, with E4M3 in the OCP encoding. Sequences that
 // are left_to_decode() stay exact.
 void quantized_forward(const Problem& problem, Scheme scheme, const Threads& threads);
 void quantized_backward(const Problem& problem, const Gradients& gradients, const Threads& threads);

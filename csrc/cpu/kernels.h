@@ -11,10 +11,10 @@
 namespace fa::cpu {
 
 constexpr int kMaxHeadDim = 256;
-constexpr int kPanelRows = 64;  // packed rows that go through the products together
+constexpr int kPanelRows = 64;  // packed rows that go through the GEMMs together
 constexpr int kTileRows = 256;  // packed rows that share one converted copy of each block of keys
 constexpr int kBlockKeys = 96;
-constexpr int kMaxKeyStep = 32;  // a product may round its keys outwards to multiples of this
+constexpr int kMaxKeyStep = 32;  // a GEMM may round its keys outwards to multiples of this
 constexpr int kLineFloats = 16;  // a cache line, and a whole number of vectors for every instruction set
 
 // Floats from one staged row to the next: an odd number of cache lines, so that a column does not crowd into few sets.

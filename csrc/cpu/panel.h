@@ -3,29 +3,46 @@
 #pragma once
 
 #include "core/dropout.h"
-#include "core/variant/score.h"
+#include "core/variant/variant.h"
 #include "cpu/staging.h"
 
 namespace fa::cpu {
 namespace {
 
-// ScoreTransform for whole vectors. Heads of one group differ only in their slopes.
-struct VectorScore {
-  ScoreTransform transform;
+struct VectorMath {
+  using Value = Floats;
+  using Index = Ints;
 
-  FA_INLINE Floats squash(Floats products) const { return tanh_of(products * transform.product_scale); }
-  FA_INLINE Floats unbiased(Floats products) const {
-    return transform.capped() ? squash(products) * transform.cap_log2 : products * transform.product_scale;
-  }
-  FA_INLINE static Floats biased(Floats scores, Floats slopes_log2, Ints distances) {
-    return scores - slopes_log2 * magnitudes(to_floats(distances));
-  }
-  FA_INLINE static Floats masked(Floats scores, Ints keys, Ints begin, Ints end) {
+  FA_INLINE static Floats to_value(Ints indices) { return to_floats(indices); }
+  FA_INLINE static Floats tanh(Floats x) { return tanh_of(x); }
+  FA_INLINE static Floats abs(Floats x) { return magnitudes(x); }
+};
+
+using VectorVariant = Variant<kVariantFeatures, VectorMath>;
+
+// offset_for() in each lane.
+FA_INLINE Floats offsets_for(Floats maxima) { return maxima == -kInfinity ? Floats{} : maxima; }
+
+// The variant and the mask of one row in each lane. They take q.k to a score in log2 units.
+struct LaneRows {
+  VectorVariant variant;
+  int sequence, diagonal;
+  Ints head, query, key_begin, key_end;
+
+  FA_INLINE Floats masked(Floats scores, Ints keys) const {
     const Floats hidden = splat(-kInfinity);
-    return keys < begin ? hidden : keys < end ? scores : hidden;
+    return keys < key_begin ? hidden : keys < key_end ? scores : hidden;
   }
-  // offset_for() in each lane.
-  FA_INLINE static Floats offsets_for(Floats maxima) { return maxima == -kInfinity ? Floats{} : maxima; }
+  FA_INLINE Floats score(Floats s, Ints keys) const {
+    variant.apply([&](auto visit) FA_INLINE_LAMBDA { visit(s, at(keys)); });
+    return masked(s * variant.exponent_scale(), keys);
+  }
+  // Also multiplies `ds` by the variant's derivative.
+  FA_INLINE Floats score(Floats s, Floats& ds, Ints keys) const {
+    variant.apply_with_gradient([&](auto visit) FA_INLINE_LAMBDA { visit(s, ds, at(keys)); });
+    return masked(s * variant.exponent_scale(), keys);
+  }
+  FA_INLINE At<VectorMath> at(Ints keys) const { return At<VectorMath>::of(sequence, head, query, keys, diagonal); }
 };
 
 struct Panel {
@@ -34,10 +51,9 @@ struct Panel {
   float slope_log2[kPanelRows];
   int rows;
   int columns;  // rows, in whole vectors: the spare lanes repeat the last row's place, and hold zeros
-  int diagonal;
+  int sequence_index, diagonal;
   Interval keys_of_any, keys_of_all;
-  VectorScore score;
-  bool has_slopes;
+  VectorVariant variant;  // of the first row; the others differ only in their slopes
 
   // Takes up to `height` rows, and rounds the columns up to a multiple of `run`.
   FA_ONE_COPY void describe(const Problem& problem, const Tile& tile, int first_row, int height = kPanelRows,
@@ -52,28 +68,33 @@ struct Panel {
       head[row] = place.head;
       key_begin[row] = mask.keys_of(place.query).begin;
       key_end[row] = mask.keys_of(place.query).end;
-      slope_log2[row] = problem.alibi_slopes.get(tile.sequence.index, place.head, 0.f) * kLog2e;
+      slope_log2[row] = VectorVariant::slope_of(problem, tile.sequence.index, place.head);
       if (row + 1 < rows && ++place.head == (tile.head_k + 1) * group) place = {place.query + 1, place.head - group};
     }
+    sequence_index = tile.sequence.index;
     diagonal = mask.diagonal();
     keys_of_any = mask.keys_of_any(query[0], place.query - query[0] + 1);
     keys_of_all = mask.keys_of_all(query[0], place.query - query[0] + 1);
-    score = {ScoreTransform(problem, tile.sequence.index, head[0])};
-    has_slopes = problem.alibi_slopes.data;
+    variant = VectorVariant(problem, tile.sequence.index, head[0]);
   }
 
   FA_INLINE QueryRow place(int row) const { return {query[row], head[row]}; }
 
-  FA_INLINE bool unbiased() const { return !has_slopes && !score.transform.capped(); }
-  // Whether the scores of these keys are only their products, scaled.
-  FA_INLINE bool plain(Interval keys) const { return unbiased() && keys_of_all.covers(keys.begin, keys.size()); }
+  // Whether the scores of these keys are only q.k, scaled.
+  FA_INLINE bool plain(Interval keys) const { return variant.plain() && keys_of_all.covers(keys.begin, keys.size()); }
 
-  // Adds the bias and the mask for the rows from `column` on.
-  FA_INLINE Floats finish_scores(Floats scores, int key, int column) const {
-    if (has_slopes) {
-      scores = VectorScore::biased(scores, load(slope_log2 + column), key - diagonal - load<Ints>(query + column));
-    }
-    return VectorScore::masked(scores, Ints{} + key, load<Ints>(key_begin + column), load<Ints>(key_end + column));
+  // The rows from `column` on, and one row in every lane.
+  FA_INLINE LaneRows rows_from(int column) const {
+    return lane_rows([&](const int* values) { return load<Ints>(values + column); }, load(slope_log2 + column));
+  }
+  FA_INLINE LaneRows one_row(int row) const {
+    return lane_rows([&](const int* values) { return Ints{} + values[row]; }, splat(slope_log2[row]));
+  }
+  template <class Pick>
+  FA_INLINE LaneRows lane_rows(Pick pick, Floats slopes_log2) const {
+    LaneRows lanes{variant, sequence_index, diagonal, pick(head), pick(query), pick(key_begin), pick(key_end)};
+    lanes.variant.slope_log2 = slopes_log2;
+    return lanes;
   }
 
   // The addresses of the rows in a tensor shaped like q.

@@ -44,7 +44,7 @@ inline std::vector<Job> list_jobs(const Problem& problem, int tallest_tile = kTi
   for (int number = first_sequence(problem.geometry); number < end_sequence(problem.geometry); ++number) {
     const Sequence sequence = locate_sequence(problem.geometry, number);
     jobs.push_back({sequence, int64_t{sequence.len_q} * problem.group_size(),
-                    min_of(sequence.len_k, problem.window.left + problem.window.right + 1), tallest_tile});
+                    min_of(sequence.len_k, problem.window.width()), tallest_tile});
   }
   return jobs;
 }

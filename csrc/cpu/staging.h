@@ -1,6 +1,7 @@
 // Copies rows of the tensors into a thread's scratch memory, in the operands' format.
 #pragma once
 
+#include "core/mask/tile_walk.h"
 #include "cpu/simd/operands.h"
 
 namespace fa::cpu {
@@ -8,7 +9,8 @@ namespace {
 
 constexpr int kMaxPitch = row_pitch(kMaxHeadDim);
 
-FA_INLINE Interval overlap(Interval a, Interval b) { return {max_of(a.begin, b.begin), min_of(a.end, b.end)}; }
+template <int kKeys>
+using KeyWalk = TileWalk<Streams::kKeys, kKeys>;
 
 // Where one packed row lies.
 struct QueryRow {
@@ -61,12 +63,12 @@ template <class Operands, int kKeys>
 struct BlockOfKeys {
   Interval keys;  // those held, from row 0 on
 
-  // A step of a product must hold the same keys in every tile. The keys that this adds are masked.
+  // A step of a GEMM must hold the same keys in every tile. The keys that this adds are masked.
   FA_INLINE static Interval aligned(Interval keys) {
     return {keys.begin - keys.begin % Operands::kKeyStep, round_up(keys.end, Operands::kKeyStep)};
   }
   FA_INLINE static Interval within(int block, Interval wanted) {
-    return overlap(wanted, {block * kKeys, (block + 1) * kKeys});
+    return wanted.overlap({block * kKeys, (block + 1) * kKeys});
   }
 
   // Sets `keys`, and finds their rows and `beyond` more. No key outside `wanted` may be read: those get `absent`.

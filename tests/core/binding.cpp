@@ -7,11 +7,11 @@
 #include <vector>
 
 #include "core/dropout.h"
-#include "core/mask/mask.h"
+#include "core/mask/tile_walk.h"
 #include "core/schedule/split.h"
 #include "core/schedule/work_order.h"
 #include "core/softmax.h"
-#include "core/variant/score.h"
+#include "core/variant/variant.h"
 
 namespace py = pybind11;
 using namespace fa;
@@ -23,7 +23,7 @@ using Indices = std::optional<std::vector<int32_t>>;
 // A Problem together with the arrays that it points to.
 struct Batch {
   int batch = 1, rows_q = 0, rows_k = 0, entries_k = 1, appended_k = 0, page_size = 0, heads = 1, decode_len_q = 0;
-  Indices cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, cache_batch_idx, block_table;
+  Indices cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, leftpad_k, cache_batch_idx, block_table;
 
   Problem problem() const {
     const auto data = [](const Indices& indices) { return indices ? indices->data() : nullptr; };
@@ -37,6 +37,7 @@ struct Batch {
     geometry.entries_k = entries_k;
     geometry.cu_seqlens_q = data(cu_seqlens_q);
     geometry.cu_seqlens_k = data(cu_seqlens_k);
+    geometry.seqused_q = data(seqused_q);
     geometry.seqused_k = data(seqused_k);
     geometry.appended_k = appended_k;
     geometry.leftpad_k = data(leftpad_k);
@@ -119,6 +120,7 @@ void bind_geometry(py::module_& module) {
       .FIELD(Batch, decode_len_q)
       .FIELD(Batch, cu_seqlens_q)
       .FIELD(Batch, cu_seqlens_k)
+      .FIELD(Batch, seqused_q)
       .FIELD(Batch, seqused_k)
       .FIELD(Batch, leftpad_k)
       .FIELD(Batch, cache_batch_idx)
@@ -133,6 +135,18 @@ void bind_geometry(py::module_& module) {
 #undef FIELD
 }
 
+// Each step's first row, and whether it needs masking, for tiles of four rows.
+template <Streams kStreams, Order kOrder>
+std::vector<std::pair<int, bool>> walk(const Mask& mask, int first, int count) {
+  const TileWalk<kStreams, 4, kOrder> tiles(mask, first, count);
+  const TileMasking<kStreams, 4> masking(mask, first, count);
+  std::vector<std::pair<int, bool>> steps;
+  for (int step = 0, row = tiles.first_row(0); step < tiles.steps(); row = tiles.row_after(step++, row)) {
+    steps.push_back({row, masking.needed(row)});
+  }
+  return steps;
+}
+
 void bind_mask(py::module_& module) {
   module.attr("MAX_LENGTH") = kMaxLength;
   py::class_<Interval>(module, "Interval")
@@ -141,18 +155,21 @@ void bind_mask(py::module_& module) {
       .def("covers", &Interval::covers)
       .def("tiles", &Interval::tiles);
   py::class_<Mask>(module, "Mask")
-      .def(py::init([](int len_q, int len_k, int left, int right) {
+      .def(py::init([](int len_q, int len_k, int left, int right, int chunk) {
         Sequence sequence{};
         sequence.len_q = len_q;
         sequence.len_k = len_k;
-        return Mask({left, right}, sequence);
+        return Mask({left, right, Chunks::of(chunk)}, sequence);
       }))
       .def("keys_of", &Mask::keys_of)
       .def("queries_of", &Mask::queries_of)
       .def("keys_of_any", &Mask::keys_of_any)
       .def("keys_of_all", &Mask::keys_of_all)
       .def("queries_of_any", &Mask::queries_of_any)
-      .def("queries_of_all", &Mask::queries_of_all);
+      .def("queries_of_all", &Mask::queries_of_all)
+      .def("keys_ascending", walk<Streams::kKeys, Order::kAscending>)
+      .def("keys_descending", walk<Streams::kKeys, Order::kDescending>)
+      .def("queries_ascending", walk<Streams::kQueries, Order::kAscending>);
 }
 
 std::vector<bool> keep_mask(std::array<int64_t, 2> rng_state, uint32_t drop_below, int sequence, int head, int len_q,
@@ -165,12 +182,20 @@ std::vector<bool> keep_mask(std::array<int64_t, 2> rng_state, uint32_t drop_belo
   return kept;
 }
 
-float score(float scale, float softcap, float slope, float product, int distance) {
+// The score in log2 units, and the factor that the variant puts on dS.
+template <Features kFeatures>
+std::pair<float, float> score(float scale, float descale, float softcap, std::optional<float> slope, float s,
+                              int distance) {
   Problem problem{};
+  problem.heads = problem.heads_k = 1;
   problem.scale = scale;
   problem.softcap = softcap;
-  problem.alibi_slopes.data = &slope;
-  return ScoreTransform(problem, 0, 0)(product, distance);
+  if (descale != 1.f) problem.q_descale.data = &descale;
+  if (slope) problem.alibi_slopes.data = &*slope;
+  const Variant<kFeatures> variant(problem, 0, 0);
+  float ds = 1.f;
+  variant.apply_with_gradient([&](auto visit) { visit(s, ds, At<>::of(0, 0, 5, 7, 3).moved(2, distance + 3)); });
+  return {s * variant.exponent_scale(), ds};
 }
 
 std::pair<float, float> end_of_row(float sink, float offset, float sum) {
@@ -194,7 +219,8 @@ PYBIND11_MODULE(core, module) {
   bind_mask(module);
   module.def("quotient", [](int number, int divisor) { return Divisor::of(divisor).quotient(number); });
   module.def("keep_mask", keep_mask);
-  module.def("score", score);
+  module.def("score", score<kVariantFeatures>);
+  module.def("plain_score", score<0>);
   module.def("finish_row", end_of_row);
   module.def("weight", [](float score, float lse) { return probability(score - backward_offset(lse)); });
   module.def("widen_fp16", convert<uint16_t, float, widen<DType::kFp16>>);

@@ -43,10 +43,26 @@ def test_dropout_draws_are_unbiased_and_uncorrelated(core, dropout_p):
     assert max(abs((draws * other).mean()) for other in others) < 6 / 256
 
 
-@given(st.floats(-2, 2), st.sampled_from([0, 1, 50]), st.floats(0, 1), st.floats(-99, 99), st.integers(-999, 999))
-def test_score(core, scale, softcap, slope, product, distance):
-    expected = (softcap * math.tanh(scale * product / softcap) if softcap else scale * product) - slope * abs(distance)
-    assert core.score(scale, softcap, slope, product, distance) * math.log(2) == pytest.approx(expected, abs=3e-4)
+@given(
+    st.floats(-2, 2),
+    st.sampled_from([1, 0.5, -0.25]),
+    st.sampled_from([0, 1, 50]),
+    st.none() | st.floats(0, 1),
+    st.floats(-99, 99),
+    st.integers(-999, 999),
+)
+def test_variant(core, scale, descale, softcap, slope, product, distance):
+    scaled = scale * descale * product
+    squashed = math.tanh(scaled / softcap) if softcap else 0
+    expected = (softcap * squashed if softcap else scaled) - (slope or 0) * abs(distance)
+    score, derivative = core.score(scale, descale, softcap, slope, product, distance)
+    assert score * math.log(2) == pytest.approx(expected, abs=3e-4)
+    assert derivative == pytest.approx(1 - squashed**2, abs=1e-6)
+
+
+def test_a_plain_kernel_gives_nan_for_a_negative_descale(core):
+    assert core.plain_score(2, 0.25, 0, None, 3, 0)[0] * math.log(2) == pytest.approx(1.5)
+    assert math.isnan(core.plain_score(2, -0.25, 0, None, 3, 0)[0])
 
 
 @given(st.just(-math.inf) | st.floats(-200, 200), st.floats(-200, 200), st.floats(1, 1e6))

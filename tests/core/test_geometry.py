@@ -25,7 +25,7 @@ def malformed_fields(draw):
         return st.lists(any_index, min_size=count, max_size=count)
 
     fields = {"batch": batch, "rows_q": draw(st.integers(1, 30)), "rows_k": draw(small), "entries_k": batch}
-    fields |= {name: draw(st.none() | indices(batch)) for name in ("seqused_k", "leftpad_k")}
+    fields |= {name: draw(st.none() | indices(batch)) for name in ("seqused_q", "seqused_k", "leftpad_k")}
     fields["appended_k"] = draw(small)
     if draw(st.booleans()):
         fields |= {"cu_seqlens_q": draw(indices(batch + 1)), "cu_seqlens_k": draw(indices(batch + 1)), "entries_k": 1}

@@ -13,31 +13,43 @@ struct Interval {
   FA_INLINE int size() const { return max_of(end - begin, 0); }
   FA_INLINE bool contains(int position) const { return begin <= position && position < end; }
   FA_INLINE bool covers(int first, int count) const { return begin <= first && first + count <= end; }
+  FA_INLINE Interval overlap(Interval other) const { return {max_of(begin, other.begin), min_of(end, other.end)}; }
   // The tiles of `block` positions that this interval touches.
   FA_INLINE Interval tiles(int block) const {
     return empty() ? Interval{0, 0} : Interval{begin / block, ceil_div(end, block)};
   }
 };
 
+// Which rows stream past the ones that a kernel holds.
+enum class Streams { kKeys, kQueries };
+
 // Both ends of either interval never decrease with the position, so a tile's first and last rows speak for it.
 struct Mask {
   int len_q, len_k;
-  int lowest, highest;  // a query sees a key when lowest <= key - query <= highest
+  int lowest, highest;  // a query sees a key when lowest <= key - query <= highest, within a chunk
+  Chunks chunks;
 
   FA_INLINE Mask(const Window& window, const Sequence& sequence)
       : len_q(sequence.len_q),
         len_k(sequence.len_k),
         lowest(sequence.len_k - sequence.len_q - window.left),
-        highest(sequence.len_k - sequence.len_q + window.right) {}
+        highest(sequence.len_k - sequence.len_q + window.right),
+        chunks(window.chunks) {}
 
   // The key that lies on a query's diagonal is query + diagonal().
   FA_INLINE int diagonal() const { return len_k - len_q; }
 
   FA_INLINE Interval keys_of(int query) const {
-    return {max_of(query + lowest, 0), min_of(query + highest + 1, len_k)};
+    const int chunk = chunks.start_of(query + diagonal());
+    return Interval{query + lowest, query + highest + 1}
+        .overlap({chunk, chunk + chunks.size.value})
+        .overlap({0, len_k});
   }
   FA_INLINE Interval queries_of(int key) const {
-    return {max_of(key - highest, 0), key < len_k ? min_of(key - lowest + 1, len_q) : 0};
+    const int chunk = chunks.start_of(key) - diagonal();
+    return Interval{key - highest, key - lowest + 1}
+        .overlap({chunk, chunk + chunks.size.value})
+        .overlap({0, key < len_k ? len_q : 0});
   }
 
   // Keys that some live query of [first, first + count) sees.
@@ -55,6 +67,20 @@ struct Mask {
   // Queries that see every key of [first, first + count): none, if some of these keys are not live.
   FA_INLINE Interval queries_of_all(int first, int count) const {
     return {queries_of(first + count - 1).begin, first + count <= len_k ? queries_of(first).end : 0};
+  }
+
+  // The same three, for kernels that serve both directions.
+  template <Streams kStreams>
+  FA_INLINE Interval met_by(int row) const {
+    return kStreams == Streams::kKeys ? keys_of(row) : queries_of(row);
+  }
+  template <Streams kStreams>
+  FA_INLINE Interval met_by_any(int first, int count) const {
+    return kStreams == Streams::kKeys ? keys_of_any(first, count) : queries_of_any(first, count);
+  }
+  template <Streams kStreams>
+  FA_INLINE Interval met_by_all(int first, int count) const {
+    return kStreams == Streams::kKeys ? keys_of_all(first, count) : queries_of_all(first, count);
   }
 };
 

@@ -100,7 +100,7 @@ struct WorkOrder {
     return {first + within % width, within / width};
   }
 
-  // Keeps first_slot(low) <= slot < first_slot(high), which holds even for boundaries out of order.
+  // Keeps first_slot(low) <= slot < first_slot(high).
   FA_INLINE int sequence_at(int slot) const {
     int low = -1, high = slots.batch + 1;
     while (high - low > 1) {

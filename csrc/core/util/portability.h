@@ -8,6 +8,7 @@
 #else
 #define FA_INLINE inline __attribute__((always_inline))
 #endif
+#define FA_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace fa {
 

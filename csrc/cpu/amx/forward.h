@@ -1,7 +1,7 @@
 // The forward pass for one tile on AMX.
 //
-// A chunk is 32 keys of one panel. Its products are made between the exponentials of the chunk before, and so never
-// leave the first cache. Weights wait until the block ends or a maximum grows, and are then multiplied with V.
+// A chunk is 32 keys of one panel. Its Q K^T is computed between the exponentials of the chunk before, and so never
+// leave the first cache. P waits until the block ends or a maximum grows, and is then multiplied with V.
 #pragma once
 
 #include "cpu/amx/keys.h"
@@ -11,7 +11,7 @@
 namespace fa::cpu {
 namespace {
 
-// K and V pass by once for each panel, and should not displace its queries and weights from the first cache.
+// K and V pass by once for each panel, and should not displace its Q and P from the first cache.
 struct StreamedKeys : AmxOperands {
   static constexpr bool kLeftStreams = true;
 };
@@ -22,11 +22,11 @@ class AmxForward {
   void run(const Problem& problem, const Tile& tile, Interval keys, PartialRow* partials) {
     const int panels = ceil_div(tile.rows, kRows);
     for (int index = 0; index < panels; ++index) panels_[index].start(problem, tile, index * kRows, kRows);
-    const Interval blocks = keys.tiles(kKeys);
-    for (int block = blocks.begin; block < blocks.end; ++block) {
-      block_.stage(problem, tile, block, keys);
+    const KeyWalk<kKeys> walk(keys);
+    for (int step = 0; step < walk.steps(); ++step) {
+      block_.stage(problem, tile, walk.tile(step), keys);
       lookahead_.clear();
-      if (block + 1 < blocks.end) lookahead_.add_keys(problem, tile, block_.within(block + 1, keys));
+      if (step + 1 < walk.steps()) lookahead_.add_keys(problem, tile, block_.within(walk.tile(step + 1), keys));
       attend_to_block(problem, tile, keys, partials);
     }
     for (State* panel = panels_; panel < panels_ + panels; ++panel) {
@@ -38,7 +38,7 @@ class AmxForward {
   static constexpr int kRows = 2 * kLanes, kKeys = 256, kChunk = AmxOperands::kKeyStep;
   static constexpr int kPanels = AmxOperands::kTileRows / kRows;
   using State = ForwardPanel<AmxOperands, kRows>;
-  using Product = AmxPatch<StreamedKeys, true, true>;
+  using Gemm = AmxPatch<StreamedKeys, true, true>;
 
   // A panel, and the keys of the block that it has yet to see.
   struct Visit {
@@ -50,14 +50,14 @@ class AmxForward {
     Visit visits[kPanels + 2] = {};
     Visit* end = visits;
     for (State* panel = panels_; panel < panels_ + ceil_div(tile.rows, kRows); ++panel) {
-      const Interval seen = overlap(block_.keys, panel->keys_of_any);
+      const Interval seen = block_.keys.overlap(panel->keys_of_any);
       if (!seen.empty()) *end++ = {panel, block_.aligned(seen)};
     }
     if (end == visits) return;
     // Queries are staged only as they are first needed, so that they are still in the cache.
     const auto is_new = [](const Visit& visit) { return visit.panel && !visit.panel->attended; };
     if (is_new(visits[0])) visits[0].panel->stage_queries(problem, tile, rows_);
-    turn_ = 0;
+    buffer_ = 0;
     multiply_keys(problem, visits[0], scores_[0]);
     for (Visit* visit = visits; visit < end; ++visit) {
       State& panel = *visit->panel;
@@ -72,34 +72,34 @@ class AmxForward {
     }
   }
 
-  // Finds the first chunk's products in scores_[turn_], and leaves those of the following visit there.
+  // Finds the first chunk's Q K^T in scores_[buffer_], and leaves those of the following visit there.
   FA_ONE_COPY void attend(const Problem& problem, const Tile& tile, Interval keys, State& panel,
                           const Visit& following) {
-    // Weights are first tried against the old maxima, with no search. Their sums show whether those held.
+    // Lazy rescaling: P is first tried against the old maxima, with no search. Its sums show whether those held.
     constexpr float kLargestSum = kChunk << static_cast<int>(kStaleMaximumLimit);
     const bool drops = problem.dropout.rng_state;
-    const Interval plain = panel.unbiased() && !drops ? panel.keys_of_all : Interval{};
+    const Interval plain = panel.variant.plain() && !drops ? panel.keys_of_all : Interval{};
     bool fusable = offsets_are_small(panel);
     int waiting = keys.begin;
-    for (int key = keys.begin; key < keys.end; key += kChunk, turn_ ^= 1) {
+    for (int key = keys.begin; key < keys.end; key += kChunk, buffer_ ^= 1) {
       const Interval chunk{key, key + kChunk};
       Visit next = chunk.end < keys.end ? Visit{&panel, {chunk.end, keys.end}} : following;
-      const auto place = [&] { return weights_ + (key - waiting) / 2 * kRows; };
+      const auto place = [&] { return p_ + (key - waiting) / 2 * kRows; };
       if (fusable && plain.covers(key, kChunk)) {
-        if (weigh(problem, panel, panel.score.transform.product_scale, kLargestSum, place(), next)) continue;
+        if (exponentiate(problem, panel, panel.variant.exponent_scale(), kLargestSum, place(), next)) continue;
         next = {};
       }
-      if (panel.find_scores(chunk, scores_[turn_], kStaleMaximumLimit, shrinks_)) {
+      if (panel.find_scores(chunk, scores_[buffer_], kStaleMaximumLimit, rescales_)) {
         if (waiting < key) add_values(problem, {waiting, key}, panel);
         waiting = key;
-        if (panel.attended) shrink_output(problem.head_dim_v, panel);
+        if (panel.attended) rescale_output(problem.head_dim_v, panel);
         fusable = offsets_are_small(panel);
       }
       if (drops) {
-        panel.add_weights(problem, tile, chunk, scores_[turn_], place(), kept_);
-        if (next.panel) multiply_keys(problem, next, scores_[turn_ ^ 1]);
+        panel.exponentiate(problem, tile, chunk, scores_[buffer_], place(), kept_);
+        if (next.panel) multiply_keys(problem, next, scores_[buffer_ ^ 1]);
       } else {
-        weigh(problem, panel, 1.f, kInfinity, place(), next);
+        exponentiate(problem, panel, 1.f, kInfinity, place(), next);
       }
     }
     add_values(problem, {waiting, keys.end}, panel);
@@ -112,37 +112,43 @@ class AmxForward {
     return !any(large);
   }
 
-  FA_INLINE void multiply_keys(const Problem& problem, const Visit& visit, float* products) {
-    multiply<StreamedKeys>(block_.k_from(visit.keys.begin), {visit.panel->q, kRows}, {products, kRows}, kChunk, kRows,
+  FA_INLINE void multiply_keys(const Problem& problem, const Visit& visit, float* s) {
+    multiply<StreamedKeys>(block_.k_from(visit.keys.begin), {visit.panel->q, kRows}, {s, kRows}, kChunk, kRows,
                            problem.head_dim);
   }
 
-  // Turns scores_[turn_], times `scale`, into weights, and counts them unless a row's sum passes `largest_sum`. Either
+  // Turns scores_[buffer_], times `scale`, into P, and counts it unless a row's sum passes `largest_sum`. Either
   // way, the next chunk is multiplied meanwhile, if it has a panel.
-  FA_INLINE bool weigh(const Problem& problem, State& panel, float scale, float largest_sum, float* weights,
-                       const Visit& next) {
+  FA_INLINE bool exponentiate(const Problem& problem, State& panel, float scale, float largest_sum, float* p,
+                              const Visit& next) {
     using Self = AmxForward;
-    static constexpr decltype(&Self::weigh_beside<0>) kBySlabs[] = {
-        &Self::weigh_beside<0>, &Self::weigh_beside<1>, &Self::weigh_beside<2>,
-        &Self::weigh_beside<3>, &Self::weigh_beside<4>, &Self::weigh_beside<5>,
-        &Self::weigh_beside<6>, &Self::weigh_beside<7>, &Self::weigh_beside<slabs_for(kMaxHeadDim)>};
-    return (this->*kBySlabs[next.panel ? slabs_for(problem.head_dim) : 0])(panel, scale, largest_sum, weights, next);
+    static constexpr decltype(&Self::exponentiate_beside<0>) kBySlabs[] = {
+        &Self::exponentiate_beside<0>,
+        &Self::exponentiate_beside<1>,
+        &Self::exponentiate_beside<2>,
+        &Self::exponentiate_beside<3>,
+        &Self::exponentiate_beside<4>,
+        &Self::exponentiate_beside<5>,
+        &Self::exponentiate_beside<6>,
+        &Self::exponentiate_beside<7>,
+        &Self::exponentiate_beside<slabs_for(kMaxHeadDim)>};
+    return (this->*kBySlabs[next.panel ? slabs_for(problem.head_dim) : 0])(panel, scale, largest_sum, p, next);
   }
 
   template <int kSlabs>
-  bool weigh_beside(State& panel, float scale, float largest_sum, float* weights, const Visit& next) {
-    constexpr int kVectors = kRows / kLanes, kStages = Product::kStages;
+  bool exponentiate_beside(State& panel, float scale, float largest_sum, float* p, const Visit& next) {
+    constexpr int kVectors = kRows / kLanes, kStages = Gemm::kStages;
     static_assert(kChunk / 2 * kVectors == kStages);
-    Product product(kSlabs ? block_.k_from(next.keys.begin) : LeftOperand{}, {kSlabs ? next.panel->q : nullptr, kRows},
-                    {scores_[turn_ ^ 1], kRows});
+    Gemm gemm(kSlabs ? block_.k_from(next.keys.begin) : LeftOperand{}, {kSlabs ? next.panel->q : nullptr, kRows},
+              {scores_[buffer_ ^ 1], kRows});
     const char* const* ahead = kSlabs ? lookahead_.take() : nullptr;
-    const float* scores = scores_[turn_];
+    const float* scores = scores_[buffer_];
     Floats offsets[kVectors], sums[kVectors] = {};
-    for (int j = 0; j < kVectors; ++j) offsets[j] = -VectorScore::offsets_for(load(panel.maximum + j * kLanes));
+    for (int j = 0; j < kVectors; ++j) offsets[j] = -offsets_for(load(panel.maximum + j * kLanes));
     FA_UNROLL
     for (int stage = 0; stage < kStages; ++stage) {
       if constexpr (kSlabs > 0) {
-        product.multiply_stage<kSlabs>(stage);
+        gemm.multiply_stage<kSlabs>(stage);
         // A slab of a row is a cache line.
         constexpr int kLines = decltype(lookahead_)::kBatch * kSlabs;
         FA_UNROLL
@@ -154,13 +160,13 @@ class AmxForward {
       Floats word[2];
       FA_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const Floats products = load(scores + (2 * step + i) * kRows + j * kLanes);
-        word[i] = AmxOperands::weights(multiply_add(products, splat(scale), offsets[j]));
+        const Floats s = load(scores + (2 * step + i) * kRows + j * kLanes);
+        word[i] = AmxOperands::probabilities(multiply_add(s, splat(scale), offsets[j]));
         sums[j] += word[i];
       }
-      // g++ would otherwise put off every addition until the end, and spill the weights.
+      // g++ would otherwise put off every addition until the end, and spill P.
       asm volatile("" : : "v"(sums[j][0]));
-      store(weights + stage * kLanes, AmxOperands::pack(word));
+      store(p + stage * kLanes, AmxOperands::pack(word));
     }
     for (const Floats& sum : sums) {
       if (any(sum > largest_sum)) return false;
@@ -169,14 +175,14 @@ class AmxForward {
     return true;
   }
 
-  void shrink_output(int channels, State& panel) {
+  void rescale_output(int channels, State& panel) {
     for (int at = 0; at < channels * kRows; at += kLanes) {
-      store(panel.out + at, load(panel.out + at) * load(shrinks_ + at % kRows));
+      store(panel.out + at, load(panel.out + at) * load(rescales_ + at % kRows));
     }
   }
 
   FA_INLINE void add_values(const Problem& problem, Interval keys, State& panel) {
-    multiply<StreamedKeys>(block_.v_from(keys.begin), {weights_, kRows}, {panel.out, kRows, panel.attended},
+    multiply<StreamedKeys>(block_.v_from(keys.begin), {p_, kRows}, {panel.out, kRows, panel.attended},
                            problem.head_dim_v, kRows, keys.size());
     panel.attended = true;
   }
@@ -188,12 +194,12 @@ class AmxForward {
   State panels_[kPanels];
   AmxKeyBlock<kKeys> block_;
   Lookahead<2 * (kKeys + kRows)> lookahead_;
-  int turn_;
+  int buffer_;
   alignas(64) float scores_[2][kChunk * kRows];
-  float weights_[kKeys / 2 * kRows];
+  float p_[kKeys / 2 * kRows];
   float kept_[kChunk * kPanelRows];
   float rows_[kRows * kMaxPitch];
-  float shrinks_[kRows];
+  float rescales_[kRows];
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// fp16 on AMX's bf16 products, for the backward pass. An fp16 number is exactly the sum of two bf16 numbers.
+// fp16 on AMX's bf16 GEMMs, for the backward pass. An fp16 number is exactly the sum of two bf16 numbers.
 #pragma once
 
 #include "cpu/amx/tiles.h"

@@ -1,4 +1,4 @@
-// bf16 products on AMX, whose eight tile registers each hold 16 rows of 16 words.
+// bf16 GEMMs on AMX, whose eight tile registers each hold 16 rows of 16 words.
 //
 // A patch of the result is up to 2 x 2 registers: 0 and 1 above, 2 and 3 below. For each slab of 32 elements of depth,
 // 4 and 5 take the left operand's upper and lower rows, and 6 and 7 the right one's first and second columns. A left
@@ -42,7 +42,7 @@ struct SlabScript {
   }
 };
 
-// Follows each tile instruction. While the core's other thread is busy, a load and a product take 33 ns back to back,
+// Follows each tile instruction. While the core's other thread is busy, a load and an MMA take 33 ns back to back,
 // 22 ns with an allocation group of other instructions after each, and 16 ns if the first of those clears a tile
 // register. On an idle core they take 7 ns either way. An instruction that is `alone` has no vector work after it, and
 // gets no-ops: long ones, since the cache of decoded instructions holds few from any one line.
@@ -54,7 +54,7 @@ FA_INLINE void space_out(int dead_register, bool alone) {
   if (alone) asm volatile(".rept 7; nopl 1(%rax); .endr");
 }
 
-// One patch of a product, whose depth is rounded up to 32. Only one at a time can be under way.
+// One patch of a GEMM, whose depth is rounded up to 32. Only one at a time can be under way.
 template <class Operands, bool kTall, bool kWide>
 class AmxPatch {
  public:
@@ -156,7 +156,7 @@ struct AmxOperands : Bf16Operands {
   static constexpr bool kOnTiles = true, kLeftStreams = false;
   static constexpr int kKeyStep = kDepth * kAmxRows;
   static_assert(kBlockKeys % kKeyStep == 0 && kMaxKeyStep % kKeyStep == 0);
-  // Beside such quick products, staging a block of keys is costly.
+  // Beside such quick GEMMs, staging a block of keys is costly.
   static constexpr int kTileRows = 512;
 
   // Gives the thread back as it was found: released, or with the shapes that another library believes to be loaded.

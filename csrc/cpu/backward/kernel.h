@@ -16,15 +16,17 @@ class Backward {
   void run(const Problem& problem, const Gradients& gradients, const Tile& tile, Share share, KeySums sums) {
     const int panels = ceil_div(tile.rows, kPanelRows);
     for (int index = 0; index < panels; ++index) start(problem, gradients, tile, index * kPanelRows, states_[index]);
-    const Interval keys = keys_of_tile(problem, tile), blocks = keys.tiles(kBlockKeys);
-    for (int block = blocks.begin; block < blocks.end; ++block) {
+    const Interval keys = keys_of_tile(problem, tile);
+    const KeyWalk<kBlockKeys> walk(keys);
+    for (int step = 0; step < walk.steps(); ++step) {
+      const int block = walk.tile(step);
       const bool owned = share.owns(block);
       if (!owned && !share.dq) continue;
       block_.stage(problem, tile, block, keys);
       if constexpr (Quantizer::kActive) quantizer.round_keys(problem, gradients, block_);
       const LeftOperand k = Operands::transposed(block_.k, block_.keys.size(), problem.head_dim, spare_k_);
       for (State* state = states_; state < states_ + panels; ++state) {
-        const Interval seen = overlap(block_.keys, state->panel.keys_of_any);
+        const Interval seen = block_.keys.overlap(state->panel.keys_of_any);
         if (seen.empty()) continue;
         find_scores(problem, tile, block_.aligned(seen), *state);
         if (owned) add_to_keys(problem, block_.aligned(seen), *state, sums);
@@ -39,7 +41,7 @@ class Backward {
   static constexpr int kDepth = Operands::kDepth;
   using Sums = typename ForGradients<Operands>::Type;
 
-  // A panel's rows of q or dout, in the two forms that the products need. By row, a word holds the same lane of
+  // A panel's rows of q or dout, in the two forms that the GEMMs need. By row, a word holds the same lane of
   // kDepth vectors of rows, so P and dS are packed by column without moving between lanes.
   struct Input {
     alignas(64) float transposed[kTransposedFloats];
@@ -161,14 +163,16 @@ class Backward {
 
   FA_INLINE float* ds_by_row() { return kDepth == 1 ? ds_ : packed_ds_; }
 
-  // Turns the products in p_ into probabilities, and dP in ds_ into dS, in squares of kDepth keys and vectors of rows.
+  // Turns Q K^T in p_ into P, and dP in ds_ into dS, in squares of kDepth keys and vectors of rows.
   template <bool kPlain>
   void differentiate(Interval keys, const State& state, bool drops) {
-    const VectorScore score = state.panel.score;
+    const float scale = state.panel.variant.exponent_scale();
     for (int column = 0; column < state.panel.columns; column += kDepth * kLanes) {
       Floats offsets[kDepth], deltas[kDepth];
       for (int j = 0; j < kDepth; ++j) offsets[j] = load(state.offset + column + j * kLanes);
       for (int j = 0; j < kDepth; ++j) deltas[j] = load(state.delta + column + j * kLanes);
+      LaneRows lanes[kDepth];
+      for (int j = 0; !kPlain && j < kDepth; ++j) lanes[j] = state.panel.rows_from(column + j * kLanes);
       for (int step = 0; step < keys.size() / kDepth; ++step) {
         Floats ds_of_rows[kDepth][kDepth];
         FA_UNROLL
@@ -178,19 +182,13 @@ class Backward {
           FA_UNROLL
           for (int j = 0; j < kDepth; ++j) {
             const int at = row * kPanelRows + column + j * kLanes;
-            Floats scores = load(p_ + at) * score.transform.product_scale, derivative = splat(1.f), kept = splat(1.f);
-            if constexpr (!kPlain) {
-              if (score.transform.capped()) {
-                const Floats squashed = score.squash(load(p_ + at));
-                scores = squashed * score.transform.cap_log2;
-                derivative = 1.f - squashed * squashed;
-              }
-              scores = state.panel.finish_scores(scores, keys.begin + row, column + j * kLanes);
-              if (drops) kept = load(kept_ + at);
-            }
-            const Floats weights = Operands::weights(lesser_of(Floats{}, scores - offsets[j]));
-            p[j] = weights * kept;
-            ds_of_rows[j][i] = ds[j] = weights * (load(ds_ + at) * kept - deltas[j]) * derivative;
+            const Floats kept = !kPlain && drops ? load(kept_ + at) : splat(1.f);
+            Floats gradient = load(ds_ + at) * kept - deltas[j];
+            const Floats scores =
+                kPlain ? load(p_ + at) * scale : lanes[j].score(load(p_ + at), gradient, Ints{} + (keys.begin + row));
+            const Floats undropped = Operands::probabilities(lesser_of(Floats{}, scores - offsets[j]));
+            p[j] = undropped * kept;
+            ds_of_rows[j][i] = ds[j] = undropped * gradient;
           }
           Operands::store_packed(p_ + row * kPanelRows + column / kDepth, p);
           Operands::store_packed(ds_ + row * kPanelRows + column / kDepth, ds);

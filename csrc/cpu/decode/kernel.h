@@ -26,14 +26,14 @@ class Decode {
       maximum_[row] = -kInfinity;
       sum_[row] = 0.f;
     }
-    const Interval blocks = keys.tiles(kBlockKeys);
-    for (int block = blocks.begin; block < blocks.end; ++block) {
-      block_.stage(problem, tile, block, keys);
+    const KeyWalk<kBlockKeys> walk(keys);
+    for (int step = 0; step < walk.steps(); ++step) {
+      block_.stage(problem, tile, walk.tile(step), keys);
       const int count = block_.keys.size(), k_pitch = row_pitch(problem.head_dim);
       clear(block_.k + count * k_pitch, (round_up(count, kLanes) - count) * k_pitch);
       for (int first = 0; first < count; first += kLanes) {
         for (int row = 0; row < tile.rows; ++row) {
-          store(scores_[row] + first, products(q_[row], block_.k + first * k_pitch, k_pitch, problem.head_dim));
+          store(scores_[row] + first, dot_products(q_[row], block_.k + first * k_pitch, k_pitch, problem.head_dim));
         }
       }
       for (int row = 0; row < tile.rows; ++row) softmax(row, problem.head_dim_v);
@@ -51,7 +51,7 @@ class Decode {
 
  private:
   // Of one query with kLanes keys.
-  FA_INLINE static Floats products(const float* q, const float* k, int64_t pitch, int channels) {
+  FA_INLINE static Floats dot_products(const float* q, const float* k, int64_t pitch, int channels) {
     Floats sums[kLanes] = {};
     for (int channel = 0; channel < channels; channel += kLanes) {
       const Floats query = load(q + channel);
@@ -64,31 +64,28 @@ class Decode {
 
   void softmax(int row, int channels) {
     const Interval keys = block_.keys;
-    const Ints begin = Ints{} + panel_.key_begin[row], end = Ints{} + min_of(panel_.key_end[row], keys.end);
-    const Floats slope = splat(panel_.slope_log2[row]);
-    const int centre = panel_.query[row] + panel_.diagonal;
+    LaneRows lanes = panel_.one_row(row);
+    lanes.key_end = Ints{} + min_of(panel_.key_end[row], keys.end);
     Floats maximum = splat(maximum_[row]);
     for (int first = 0; first < keys.size(); first += kLanes) {
-      const Ints key = lane_numbers() + (keys.begin + first);
-      const Floats biased = VectorScore::biased(panel_.score.unbiased(load(scores_[row] + first)), slope, key - centre);
-      const Floats scores = VectorScore::masked(biased, key, begin, end);
+      const Floats scores = lanes.score(load(scores_[row] + first), lane_numbers() + (keys.begin + first));
       maximum = greater_of(scores, maximum);
       store(scores_[row] + first, scores);
     }
     maximum = across_lanes(maximum, [](Floats a, Floats b) { return greater_of(a, b); });
-    const Floats offset = VectorScore::offsets_for(maximum);
+    const Floats offset = offsets_for(maximum);
     Floats sum{};
     for (int first = 0; first < keys.size(); first += kLanes) {
-      const Floats weights = exp2_weights(load(scores_[row] + first) - offset);
-      sum += weights;
-      store(scores_[row] + first, weights);
+      const Floats p = exp2_or_zero(load(scores_[row] + first) - offset);
+      sum += p;
+      store(scores_[row] + first, p);
     }
-    const Floats shrink = exp2_weights(maximum_[row] - offset);
+    const Floats rescale = exp2_or_zero(maximum_[row] - offset);
     for (int channel = 0; channel < channels; channel += kLanes) {
-      store(out_[row] + channel, load(out_[row] + channel) * shrink);
+      store(out_[row] + channel, load(out_[row] + channel) * rescale);
     }
     maximum_[row] = maximum[0];
-    sum_[row] = sum_[row] * shrink[0] + across_lanes(sum, [](Floats a, Floats b) { return a + b; })[0];
+    sum_[row] = sum_[row] * rescale[0] + across_lanes(sum, [](Floats a, Floats b) { return a + b; })[0];
   }
 
   Panel panel_;

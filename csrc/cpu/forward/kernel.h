@@ -18,13 +18,13 @@ class Forward {
       panels_[index].finish(problem, tile, partials ? partials + index * kPanelRows : nullptr, rows_);
     };
     for (int index = 0; index < panels; ++index) start(problem, tile, index * kPanelRows, panels_[index]);
-    const Interval blocks = keys.tiles(kBlockKeys);
-    for (int block = blocks.begin; block < blocks.end; ++block) {
-      block_.stage(problem, tile, block, keys);
+    const KeyWalk<kBlockKeys> walk(keys);
+    for (int step = 0; step < walk.steps(); ++step) {
+      block_.stage(problem, tile, walk.tile(step), keys);
       if constexpr (Quantizer::kActive) quantizer.round_keys(problem, block_);
       const LeftOperand v = Operands::transposed(block_.v, block_.keys.size(), problem.head_dim_v, spare_v_);
       for (int index = 0; index < panels; ++index) {
-        const Interval seen = overlap(block_.keys, panels_[index].keys_of_any);
+        const Interval seen = block_.keys.overlap(panels_[index].keys_of_any);
         if (seen.empty()) continue;
         attend(problem, tile, block_.aligned(seen), v, panels_[index]);
         if (panels_[index].ends_by(block_.keys.end, keys)) finish(index);
@@ -56,10 +56,10 @@ class Forward {
       multiply<Operands>({block_.k + skipped * pitch, pitch, 1}, {panel.q, kPanelRows}, {scores_, kPanelRows},
                          keys.size(), panel.columns, problem.head_dim);
     }
-    panel.find_scores(keys, scores_, 0.f, shrinks_);
-    panel.add_weights(problem, tile, keys, scores_, scores_, kept_);
+    panel.find_scores(keys, scores_, 0.f, rescales_);
+    panel.exponentiate(problem, tile, keys, scores_, scores_, kept_);
     multiply<Operands>(v.from_step(skipped / Operands::kDepth), {scores_, kPanelRows},
-                       {panel.out, kPanelRows, panel.attended, shrinks_}, problem.head_dim_v, panel.columns,
+                       {panel.out, kPanelRows, panel.attended, rescales_}, problem.head_dim_v, panel.columns,
                        keys.size());
     panel.attended = true;
   }
@@ -70,7 +70,7 @@ class Forward {
   float kept_[kScoreFloats];
   float spare_v_[kBlockKeys / 2 * kMaxPitch];
   float rows_[kStagedFloats];
-  float shrinks_[kPanelRows];
+  float rescales_[kPanelRows];
 };
 
 }  // namespace

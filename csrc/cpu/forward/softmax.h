@@ -7,7 +7,7 @@
 namespace fa::cpu {
 namespace {
 
-// Scores are [key][row] and weights by row, both with a pitch of kRows.
+// Scores are [key][row] and P is by row, both with a pitch of kRows.
 template <class Operands, int kRows, class Quantizer = NoQuantizer>
 struct ForwardPanel : Panel {
   static constexpr int kDepth = Operands::kDepth;
@@ -34,40 +34,40 @@ struct ForwardPanel : Panel {
   // Whether a block that ends at `block_end` is the last of `keys` that these rows see.
   FA_INLINE bool ends_by(int block_end, Interval keys) const { return block_end >= min_of(keys_of_any.end, keys.end); }
 
-  // Turns products into scores, raises the maxima that they pass by more than `slack`, and returns whether it did.
-  // `shrinks` gets the factors for the output so far.
-  bool find_scores(Interval keys, float* scores, float slack, float* shrinks) {
+  // Turns Q K^T into scores, raises the maxima that they pass by more than `slack`, and returns whether it did.
+  // `rescales` gets the factors for the output so far.
+  bool find_scores(Interval keys, float* scores, float slack, float* rescales) {
     Ints grew{};
     for (int column = 0; column < columns; column += kLanes) {
       const Floats old_maximum = load(maximum + column), peak = score_column(keys, column, scores + column);
       const Floats new_maximum = peak > old_maximum + slack ? peak : old_maximum;
-      const Floats shrink = exp2_weights(old_maximum - VectorScore::offsets_for(new_maximum));
+      const Floats rescale = exp2_or_zero(old_maximum - offsets_for(new_maximum));
       grew |= new_maximum > old_maximum;
-      store(shrinks + column, shrink);
+      store(rescales + column, rescale);
       store(maximum + column, new_maximum);
-      store(sum + column, load(sum + column) * shrink);
+      store(sum + column, load(sum + column) * rescale);
     }
     return any(grew);
   }
 
-  // Fills `weights`, which may be `scores` itself. `kept` is room for dropout's factors.
-  void add_weights(const Problem& problem, const Tile& tile, Interval keys, const float* scores, float* weights,
-                   float* kept) {
+  // Fills `p`, which may be `scores` itself. `kept` is room for dropout's factors.
+  void exponentiate(const Problem& problem, const Tile& tile, Interval keys, const float* scores, float* p,
+                    float* kept) {
     const bool drops = problem.dropout.rng_state;
     if (drops) draw_dropout(problem, tile.sequence.index, keys, 1.f, kept);
     for (int column = 0; column < columns; column += kLanes) {
-      const Floats offset = VectorScore::offsets_for(load(maximum + column));
+      const Floats offset = offsets_for(load(maximum + column));
       Floats added{};
       for (int key = 0; key < keys.size(); key += kDepth) {
         Floats word[kDepth];
         FA_UNROLL
         for (int i = 0; i < kDepth; ++i) {
-          word[i] = Operands::weights(load(scores + (key + i) * kRows + column) - offset);
+          word[i] = Operands::probabilities(load(scores + (key + i) * kRows + column) - offset);
           added += word[i];
           if constexpr (Quantizer::kActive) word[i] = Quantizer::rounded(word[i]);
           if (drops) word[i] *= load(kept + (key + i) * kPanelRows + column);
         }
-        store(weights + key / kDepth * kRows + column, Operands::pack(word));
+        store(p + key / kDepth * kRows + column, Operands::pack(word));
       }
       store(sum + column, load(sum + column) + added);
     }
@@ -93,17 +93,11 @@ struct ForwardPanel : Panel {
  private:
   // For one vector of rows. Returns their largest scores.
   FA_INLINE Floats score_column(Interval keys, int column, float* at) const {
-    const VectorScore steps = score;
-    const float scale = steps.transform.product_scale;
-    if (plain(keys)) return score_each(keys, at, [&](Floats products, int) { return products * scale; });
-    if (!unbiased()) {
-      return score_each(keys, at,
-                        [&](Floats products, int key) { return finish_scores(steps.unbiased(products), key, column); });
-    }
-    const Ints begin = load<Ints>(key_begin + column), end = load<Ints>(key_end + column);
-    return score_each(keys, at, [&](Floats products, int key) {
-      return VectorScore::masked(products * scale, Ints{} + key, begin, end);
-    });
+    const float scale = variant.exponent_scale();
+    if (plain(keys)) return score_each(keys, at, [&](Floats s, int) { return s * scale; });
+    const LaneRows lanes = rows_from(column);
+    if (!variant.plain()) return score_each(keys, at, [&](Floats s, int key) { return lanes.score(s, Ints{} + key); });
+    return score_each(keys, at, [&](Floats s, int key) { return lanes.masked(s * scale, Ints{} + key); });
   }
 
   template <class Score>

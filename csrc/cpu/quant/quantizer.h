@@ -22,7 +22,7 @@ class ScoreQuantizer {
     for (int row = 0; row < panel.rows; ++row) {
       const float* q = rows + row * row_pitch(dim);
       float* to = rotated_ + row * pitch;
-      shifts[row] = panel.score.transform.scale(dot(q, statistics_.key_mean(), dim));
+      shifts[row] = panel.variant.scale_log2 * dot(q, statistics_.key_mean(), dim);
       if (statistics_.centres_queries()) subtract(q, statistics_.query_mean(panel.head[row]), dim, to);
       rotate(statistics_.centres_queries() ? to : q, dim, width(), to);
       round_rotated(

@@ -1,4 +1,4 @@
-// The one matrix product: words of the left operand are broadcast against vectors of the right one's rows.
+// The one GEMM: words of the left operand are broadcast against vectors of the right one's rows.
 #pragma once
 
 #include "cpu/simd/vector.h"

@@ -12,7 +12,7 @@ namespace {
 inline Interval split_of(Interval keys, int split, int splits) {
   const Interval blocks = keys.tiles(kBlockKeys);
   const auto edge = [&](int64_t part) { return static_cast<int>(blocks.begin + blocks.size() * part / splits); };
-  return overlap(keys, {edge(split) * kBlockKeys, edge(split + 1) * kBlockKeys});
+  return keys.overlap({edge(split) * kBlockKeys, edge(split + 1) * kBlockKeys});
 }
 
 template <class Operands, class ForwardPass>

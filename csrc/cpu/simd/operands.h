@@ -1,6 +1,6 @@
-// The formats of the products' operands.
+// The formats of the GEMMs' operands.
 //
-// An operand is a matrix of 32-bit words, each with kDepth elements along the axis that the product sums over. A matrix
+// An operand is a matrix of 32-bit words, each with kDepth elements along the axis that the GEMM sums over. A matrix
 // therefore has two forms: "by column", for a sum over its columns, and "by row". In fp32 they are the same.
 #pragma once
 
@@ -20,7 +20,7 @@ struct NoQuantizer {
 // high one, in a second copy of the whole pass's scratch memory. The extra lines put the two in different sets.
 constexpr int kPlaneFloats = (1 << 19) + 34 * kLineFloats;
 
-// The format for the products that sum gradients.
+// The format for the GEMMs that sum gradients.
 template <class Operands>
 struct ForGradients {
   using Type = Operands;
@@ -37,10 +37,10 @@ struct VectorOperands {
 
 struct Fp32Operands : VectorOperands {
   static constexpr int kDepth = 1;
-  static constexpr int kKeyStep = 1;  // the keys of a product begin and end at multiples of this
+  static constexpr int kKeyStep = 1;  // the keys of a GEMM begin and end at multiples of this
 
   FA_INLINE static Floats dot(Floats a, Floats b, Floats sum) { return multiply_add(a, b, sum); }
-  FA_INLINE static Floats weights(Floats exponents) { return exp2_weights(exponents); }
+  FA_INLINE static Floats probabilities(Floats exponents) { return exp2_or_zero(exponents); }
   // Each lane's word, from kDepth vectors.
   FA_INLINE static Floats pack(const Floats (&values)[kDepth]) { return values[0]; }
   FA_INLINE static void store_packed(float* to, const Floats (&values)[kDepth]) { store(to, pack(values)); }
@@ -62,8 +62,8 @@ struct Bf16Operands : VectorOperands {
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
   }
 
-  // exp2_weights() within 4e-6, a five-hundredth of the rounding that follows.
-  FA_INLINE static Floats weights(Floats exponents) {
+  // exp2_or_zero() within 4e-6, a five-hundredth of the rounding that follows.
+  FA_INLINE static Floats probabilities(Floats exponents) {
     const Floats fraction = _mm512_reduce_ps(exponents, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
     Floats series = multiply_add(splat(0.0134268051f), fraction, splat(0.0522422802f));
     series = multiply_add(series, fraction, splat(0.241280296f));

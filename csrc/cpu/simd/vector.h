@@ -172,11 +172,11 @@ FA_INLINE Exponential split_exp2(Floats x) {
   return {Floats(Words(rounded) << 23), series * fraction};
 }
 
-// Smaller weights become 0, because subnormal products cost some processors a hundred cycles.
+// Smaller probabilities become 0, because subnormal products cost some processors a hundred cycles.
 constexpr float kLeastExponent = -80.f;
 
 // For x <= 0 or NaN.
-FA_INLINE Floats exp2_weights(Floats x) {
+FA_INLINE Floats exp2_or_zero(Floats x) {
   const Exponential parts = split_exp2(x);
   return x < kLeastExponent ? Floats{} : multiply_add(parts.power, parts.excess, parts.power);
 }

@@ -1,6 +1,7 @@
 // From validated arguments to result tensors and to the pointers of a Problem.
 #include "host/args/arguments.h"
 #include "host/run/call.h"
+#include "host/run/sequences.h"
 
 namespace fa {
 
@@ -41,6 +42,7 @@ void bind_options(Call& call, const AttentionArguments& arguments, Problem& prob
   geometry.block_table = call.read_array<int32_t>(arguments.block_table);
   // An empty table has no address, and would pass for an absent one. It addresses no keys.
   if (arguments.block_table && !geometry.block_table) geometry.cu_seqlens_k = nullptr;
+  order_boundaries(call, geometry.batch, geometry.cu_seqlens_q, geometry.cu_seqlens_k);
   problem.alibi_slopes = call.read_heads(arguments.alibi_slopes);
   problem.sink = call.read_heads(arguments.sink);
   problem.q_descale = call.read_heads(arguments.q_descale);

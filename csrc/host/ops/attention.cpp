@@ -4,6 +4,7 @@
 #include "host/error.h"
 #include "host/run/attend.h"
 #include "host/run/dispatch.h"
+#include "host/run/sequences.h"
 
 namespace fa {
 namespace {
@@ -97,6 +98,7 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
   gradients.delta = call.write_rows(delta);
   gradients.deterministic = arguments.deterministic;
   run_backward(call, plan, problem, precision.scheme, gradients);
+  fill_unused_queries(call, problem, gradients);
   call.finish();
   return delta;
 }

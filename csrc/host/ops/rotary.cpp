@@ -4,6 +4,7 @@
 #include "host/args/arguments.h"
 #include "host/error.h"
 #include "host/run/rows.h"
+#include "host/run/sequences.h"
 
 namespace fa {
 namespace {
@@ -51,6 +52,8 @@ void rotary(StableIValue* values, uint64_t, uint64_t) {
   tables.conjugate = arguments.conjugate;
   Rotation job{bind_move(call, x, x, tables), clamp_to(arguments.offset, -kOffsetLimit, kOffsetLimit),
                call.read_array<int32_t>(arguments.offsets), call.read_array<int32_t>(arguments.cu_seqlens), sequences};
+  const int32_t* none = nullptr;
+  order_boundaries(call, sequences, job.cu_seqlens, none);
   job.rows.channels = 2 * tables.pairs;
   move_rows(call, job);
   if (!has_adjacent_channels(arguments.x)) copy_into(arguments.x, x);

@@ -2,6 +2,7 @@
 
 #include "core/util/scalar_math.h"
 #include "host/run/dispatch.h"
+#include "host/run/sequences.h"
 
 namespace fa {
 
@@ -34,6 +35,7 @@ Tensor attend(const AttentionArguments& arguments, Problem problem, const Tensor
     problem.q = call.read(widened(arguments, arguments.q), problem.head_dim);
     run_forward(call, plan, problem, precision.scheme, num_splits);
   }
+  fill_unused_queries(call, problem);
   call.finish();
   return lse;
 }
