@@ -9,4 +9,4 @@ sys.path.insert(0, str(Path(__file__).resolve().parent))
 
 from tools.build_support.commands import setup_arguments
 
-setup(**setup_arguments())
+setup(license="BSD-3-Clause", **setup_arguments())

@@ -7,6 +7,7 @@ import torch
 
 from flash_attn._dispatch.arguments import Window, window_bounds
 from flash_attn._dispatch.library import Question, ask_planner
+from flash_attn._kernels.architectures import find_architecture
 
 SCHEMES = ("fp8", "sage", "sage_mxfp4")  # The values of `quantization`.
 
@@ -55,7 +56,8 @@ def arch_of(device: torch.device) -> str:
 
 
 def native_fp8(arch: str) -> torch.dtype:
-    return torch.float8_e4m3fnuz if arch.startswith("gfx942") else torch.float8_e4m3fn
+    architecture = find_architecture(arch)
+    return torch.float8_e4m3fnuz if architecture and architecture.fp8 == "e4m3fnuz" else torch.float8_e4m3fn
 
 
 def explain(
@@ -85,7 +87,7 @@ def explain(
     """Which kernels a call would get on an architecture, or why none. It needs neither tensors nor a GPU.
 
     Args:
-        arch: "cpu", or a GPU's name, such as "sm90", "gfx942" or "gfx942:sramecc+:xnack-".
+        arch: "cpu", or a GPU's name, such as "sm90", "mi300x" or "gfx942:sramecc+:xnack-".
         head_dim_v, kv_dtype, seqlen_k, heads_k: by default, the same as the queries'.
         page_size: for keys that are reached through a block_table.
         backward: asks about the backward pass instead of the forward.

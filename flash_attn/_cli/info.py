@@ -9,13 +9,14 @@ from flash_attn import explain
 from flash_attn._api.explain import SCHEMES, arch_of
 from flash_attn._cli import arguments, machine
 from flash_attn._dispatch import library
+from flash_attn._kernels.architectures import find_architecture, supported_cards
 
 DTYPES = arguments.DTYPES | {"e4m3": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--arch", help="such as cpu, sm90 or gfx942:sramecc+:xnack-; by default, the device's")
+    add("--arch", type=_card, help="such as cpu, sm90, gfx942 or mi300x; by default, the device's")
     arguments.add_device(parser)
     add("--shape", type=arguments.shape, default="1x4096x16x128", help=arguments.SHAPE_HELP)
     add("--head-dim-v", type=arguments.positive, metavar="D", help="V's own head size")
@@ -33,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
             print(kernel)
         return 0
     arch, case = options.arch or arch_of(options.device), replace(options.shape, causal=options.causal)
-    print(f"{machine.description()}\n\n{case.label()}, {options.dtype}, on {arch}:")
+    print(f"{machine.description()}\n\n{case.label()}, {options.dtype}, on {_describe(arch)}:")
     for name in ("forward", "backward"):
         answer = explain(
             arch,
@@ -52,3 +53,17 @@ def run(options: argparse.Namespace) -> int:
         )
         print(f"{name:<12} " + ("; ".join(map(str, answer.kernels)) or f"no kernel: {answer.reason}"))
     return 0
+
+
+def _card(name: str) -> str:
+    if name != "cpu" and find_architecture(name) is None:
+        raise argparse.ArgumentTypeError(f"there are no kernels for {name}; supported are cpu, {supported_cards()}")
+    return name
+
+
+def _describe(card: str) -> str:
+    architecture = find_architecture(card)
+    if architecture is None:
+        return card
+    facts = f"waves of {architecture.wave_size}, {architecture.shared_kb} KB of shared memory a block"
+    return f"{card} ({architecture.name}: {facts})"

@@ -1,7 +1,8 @@
-"""The C++ that is written from the manifest: one source for each kernel instance, and the table of all instances."""
+"""The C++ that is written from the manifest: a source for each instance, and the planner's tables."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
+from .architectures import ARCHITECTURES, OTHER_NVIDIA, supported_cards
 from .manifest import GENERAL, Feature, Instance
 
 BANNER = "// Generated from flash_attn/_kernels/manifest. Do not edit.\n"
@@ -27,17 +28,39 @@ def instance_source(instance: Instance) -> str:
     )
 
 
-def kernel_table(manifest: Iterable[Instance]) -> str:
+def kernel_table(manifest: Sequence[Instance]) -> str:
     """Lists unbuilt instances too, so that the planner can answer for any architecture on any machine."""
+    names = {instance.name for instance in manifest}
     rows = []
     for instance in manifest:
-        cells = [f'"{instance.name}"', f"Arch::{_constant(instance.arch)}", f"Role::{_constant(instance.role)}"]
-        cells += [*_types(instance), _features(instance.features)]
+        cells = [f'"{instance.name}"', f"Arch::{_constant(instance.arch)}", _users(instance, names)]
+        cells += [f"Role::{_constant(instance.role)}", *_types(instance), _features(instance.features)]
         cells += [_literal(getattr(instance, name)) for name in (*SIZES, *FLAGS, "on_request")]
         resident = instance.options.get("resident_blocks", 1)
         cells += [_literal(resident), _literal(instance.options.get("saturating_blocks", resident))]
         rows.append("{" + ", ".join(cells) + "},\n")
     return BANNER + "".join(rows)
+
+
+def _users(instance: Instance, names: set[str]) -> str:
+    """A bit for each `Arch` that runs the instance: its own, and those that fall back on it for this kernel."""
+    kernel, bits = instance.name.removeprefix(instance.arch), 0
+    for index, architecture in enumerate(ARCHITECTURES.values(), start=1):
+        if next((arch for arch in architecture.lineage() if arch + kernel in names), None) == instance.arch:
+            bits |= 1 << index
+    return hex(bits)
+
+
+def architecture_table() -> str:
+    """Included by csrc/host/plan/architecture.h."""
+    rows = [("cpu", "", False), *((each.name, each.cards, each.vendor == "amd") for each in ARCHITECTURES.values())]
+    table = "".join(f'    {{"{name}", "{cards}", {_literal(amd)}}},\n' for name, cards, amd in rows)
+    return (
+        f"{BANNER}enum class Arch {{ {', '.join(_constant(name) for name, _, _ in rows)} }};\n"
+        f"inline constexpr ArchInfo kArchitectures[] = {{\n{table}}};\n"
+        f"inline constexpr Arch kOtherNvidia = Arch::{_constant(OTHER_NVIDIA)};\n"
+        f'inline constexpr char kSupportedCards[] = "{supported_cards()}";\n'
+    )
 
 
 def _constant(snake_case: str) -> str:
@@ -51,7 +74,7 @@ def _features(features: Feature) -> str:
 def _types(instance: Instance) -> tuple[str, str, str]:
     """The scheme, and the dtypes of the queries and of the keys that the kernel reads."""
     if instance.quantized:
-        fp8 = _dtype("e4m3fnuz" if instance.arch == "gfx942" else "e4m3")
+        fp8 = _dtype(instance.architecture.fp8)
         return f"Scheme::{_constant(instance.dtype)}", fp8, fp8
     return "Scheme::kExact", _dtype(instance.dtype), _dtype(instance.kv_dtype)
 

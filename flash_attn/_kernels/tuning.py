@@ -2,11 +2,10 @@
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,6 @@ FORMAT = "flash-attn tuning"
 VERSION = 1
 LONGEST = 1 << 29  # No sequence is longer.
 _LARGEST_FILE = 1 << 20
-# Alternative tiles that older files name, and whose work the usual kernel of their bucket has taken over.
-_RETIRED = re.compile(r"^(sm90_(?:backward|quantised_forward)_\w+)_(?:staged|apart|tall)$")
 
 
 @dataclass(frozen=True)
@@ -130,7 +127,7 @@ def _choice(entry: object) -> Choice:
     choice = Choice(*(_field(entry, field.name, field.type) for field in fields(Choice)))
     if not 0 <= choice.shortest <= choice.longest <= LONGEST:
         raise UnreadableFile(f"it is damaged: {choice.shortest} to {choice.longest} is no range of lengths")
-    return replace(choice, kernel=_RETIRED.sub(r"\1", choice.kernel))
+    return choice
 
 
 def _field(entry: object, name: str, kind: Any) -> Any:

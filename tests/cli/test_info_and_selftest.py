@@ -1,13 +1,23 @@
+import pytest
+
 from flash_attn import flash_attn_with_kvcache
 from flash_attn._cli import main, scenarios
 
 QUICK_SELFTEST = ["selftest", "--device", "cpu", "--dtype", "bf16", "--head-dim", "32"]
 
 
-def test_info_names_the_kernels_of_another_architecture(capsys):
-    assert main(["info", "--arch", "gfx942:sramecc+:xnack-", "--shape", "2x4096x8x128"]) == 0
+@pytest.mark.parametrize("card", ["gfx942:sramecc+:xnack-", "mi300x"])
+def test_info_names_the_kernels_of_another_architecture(capsys, card):
+    assert main(["info", "--arch", card, "--shape", "2x4096x8x128"]) == 0
     output = capsys.readouterr().out
     assert "revision" in output and "gfx942_forward_bf16_d128" in output
+
+
+def test_info_refuses_an_unknown_card_and_names_those_that_work(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["info", "--arch", "mi100"])
+    message = capsys.readouterr().err
+    assert "no kernels for mi100" in message and "MI300X" in message
 
 
 def test_info_gives_the_reason_for_no_kernel(capsys):

@@ -45,13 +45,9 @@ def test_a_version_1_file_opens_and_survives_rewriting(file):
     assert json.loads(file.read_text()) == json.loads(VERSION_1.read_text())
 
 
-def test_every_kernel_that_a_released_file_may_name_has_a_successor(file):
+def test_every_kernel_that_a_released_file_may_name_still_exists():
     released = Path(__file__).with_name("released_kernels.txt").read_text().split()
-    tuning.write(file, {"any": Tuning("a card", tuple(Choice(name, True) for name in released))})
-    instances = {instance.name: instance for instance in all_instances()}
-    for name, choice in zip(released, tuning.read(file)["any"].choices, strict=True):
-        assert choice.kernel == name if name in instances else name.startswith(f"{choice.kernel}_")
-        assert choice.kernel in instances
+    assert set(released) <= {instance.name for instance in all_instances()}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -1,13 +1,15 @@
 """From the environment to targets, instances and tools; a bad setting stops the build with its remedy."""
 
+import subprocess
+import sys
 import zipfile
 
 import pytest
 
 from flash_attn._kernels.manifest import Instance
-from tools.build_support import composable_kernel, targets, toolkits
+from tools.build_support import composable_kernel, targets
 from tools.build_support.builder import Build
-from tools.build_support.common import BuildError
+from tools.build_support.common import ROOT, BuildError
 from tools.build_support.targets import Targets, choose_instances, choose_targets
 from tools.build_support.wheels import PinnedWheel
 
@@ -28,6 +30,8 @@ def machine(monkeypatch):
         ("GPU_ARCHS", "gfx950;gfx942:sramecc+:xnack-", ("gfx942", "gfx950")),
         ("GPU_ARCHS", "sm_90a, sm89", ("sm86", "sm90")),
         ("GPU_ARCHS", "sm120", ("sm86",)),
+        ("GPU_ARCHS", "MI300X;mi355x", ("gfx942", "gfx950")),
+        ("GPU_ARCHS", "h100,rtx-4090", ("sm86", "sm90")),
         ("GPU_ARCHS", "cpu", ()),
         ("GPU_ARCHS", "native", ("sm80",)),
         ("PYTORCH_ROCM_ARCH", "gfx908;gfx90a;gfx1100", ("gfx90a",)),
@@ -74,7 +78,7 @@ def test_amd_names_come_from_the_driver(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"GPU_ARCHS": "gfx942;gfx9000"}, "'gfx9000'; known: .*sm90.*gfx90a, gfx942, gfx950"),
+        ({"GPU_ARCHS": "gfx942;gfx9000"}, "'gfx9000'; known: .*sm90.*H100.*gfx942.*MI300X"),
         ({"GPU_ARCHS": "gfx942;sm90"}, "one vendor"),
         ({"GPU_ARCHS": "sm90", "FLASH_ATTN_KERNELS": "("}, "not a regular expression"),
         ({"GPU_ARCHS": "sm90", "CUDA_HOME": "/no/such/folder"}, "CUDA_HOME=/no/such/folder has no bin/nvcc"),
@@ -108,14 +112,6 @@ def test_a_download_with_another_hash_is_discarded(monkeypatch, tmp_path):
     assert not wheel.exists() and not (tmp_path / "unpacked").exists()
 
 
-def test_the_runtime_is_torchs_own_and_the_newest(tmp_path):
-    for name in ("torch/libamdhip64.so.6", "torch/libamdhip64.so.10", "rocm/libamdhip64.so"):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).touch()
-    found = toolkits.find_hip_runtime([tmp_path / "torch", tmp_path / "rocm"])
-    assert found == tmp_path / "torch/libamdhip64.so.10"
-
-
 @pytest.mark.parametrize(
     ("pattern", "tuning", "tags"),
     [
@@ -132,3 +128,10 @@ def test_alternative_tiles_need_a_request(monkeypatch, pattern, tuning, tags):
     monkeypatch.setenv("FLASH_ATTN_TUNING_KERNELS", tuning)
     chosen = choose_instances([*manifest, Instance("sm86", **common)], Targets(("sm80",)))
     assert [instance.tag for instance in chosen] == tags
+
+
+def test_the_build_does_not_import_the_package_that_it_builds():
+    modules = "tools.build_support.__main__, tools.build_support.wheel_check, tools.emulator.__main__"
+    listing = "from flash_attn._kernels.manifest import all_instances; all_instances()"
+    check = f"import sys, {modules}; {listing}; sys.exit('flash_attn' in sys.modules)"
+    subprocess.run([sys.executable, "-c", check], cwd=ROOT, check=True)

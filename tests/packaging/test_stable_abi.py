@@ -1,7 +1,7 @@
 import subprocess
 
 from flash_attn._dispatch import library
-from tools.build_support.toolkits import find_host_compiler
+from flash_attn._kernels.toolkits import find_host_compiler
 from tools.build_support.wheel_check import unstable_symbols
 
 

@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from flash_attn._kernels.toolkits import find_cuda
 from tools.build_support import stand_in
 from tools.build_support.common import CSRC, BuildError, locked
-from tools.build_support.toolkits import find_cuda
-from tools.build_support.torch_setup import query_torch
 from tools.emulator.ptx import build
 
 
@@ -35,7 +34,7 @@ class Kernels:
 @pytest.fixture(scope="session")
 def compiled():
     try:
-        toolkit = find_cuda(query_torch())
+        toolkit = find_cuda()
     except BuildError as error:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(error))
     runtime = build.runtime()

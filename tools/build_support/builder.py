@@ -2,24 +2,23 @@
 
 import json
 import os
-import re
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from flash_attn._kernels.generate import instance_source, kernel_table
+from flash_attn._kernels.generate import architecture_table, instance_source, kernel_table
 from flash_attn._kernels.manifest import all_instances
+from flash_attn._kernels.toolkits import Toolkit, find_cuda, find_hip
 
-from . import ninja_file, toolkits
-from .common import ROOT, BuildError, locked, write_if_changed
+from . import hip_toolchain, ninja_file
+from .common import ROOT, BuildError, job_count, locked, write_if_changed
 from .hipify import hipify_portable
 from .ninja_file import LIBRARY
 from .targets import choose_instances, choose_targets
-from .torch_setup import query_torch
+from .torch_setup import query_torch, require_stable_headers
 
 BUILD_INFO = "_build_info.json"
 REVISION_FILE = "REVISION"  # An sdist has no git history, so it carries this file.
-MEMORY_PER_JOB = 2 << 30
 
 
 class Build:
@@ -30,10 +29,10 @@ class Build:
         self.targets = choose_targets(self.torch.vendor)
         self.manifest = all_instances()
         self.instances = choose_instances(self.manifest, self.targets)
-        self.jobs = _job_count()
-        self.ninja = toolkits.find_ninja()
-        finder = {"cuda": toolkits.find_cuda, "hip": toolkits.find_hip}.get(self.targets.vendor)
-        self.toolkit = finder(self.torch) if finder else None
+        self.jobs = job_count()
+        self.toolkit = self._find_toolkit()
+        require_stable_headers(self.torch)
+        self.links = ninja_file.links(self.torch, self.toolkit)
         self.graph = ninja_file.render(self.torch, self.targets, self.toolkit, self.instances)
         self.folder = Path(os.environ.get("FLASH_ATTN_BUILD_DIR") or ROOT / "build" / "ops").absolute()
 
@@ -56,14 +55,19 @@ class Build:
             self._run_ninja(outputs)
         return [self.folder / output for output in outputs]
 
+    def _find_toolkit(self) -> Toolkit | None:
+        if self.targets.vendor == "hip":
+            return find_hip(self.torch, hip_toolchain.installed())
+        return find_cuda() if self.targets.vendor == "cuda" else None
+
     def _run_ninja(self, outputs: Sequence[Path]) -> None:
-        for name, target in ninja_file.links(self.torch, self.toolkit).items():
+        for name, target in self.links.items():
             self._link(self.folder / name, target)
         write_if_changed(self.folder / ninja_file.GENERATED / "kernel_table.inc", kernel_table(self.manifest))
+        write_if_changed(self.folder / ninja_file.GENERATED / "architectures.inc", architecture_table())
         for instance in self.instances:
             write_if_changed(self.folder / ninja_file.source_path(instance), instance_source(instance))
-        write_if_changed(self.folder / "build.ninja", self.graph)
-        if subprocess.run([self.ninja, f"-j{self.jobs}", *outputs], cwd=self.folder).returncode:
+        if not self.graph.run(self.folder, f"-j{self.jobs}", *outputs):
             raise BuildError("the build failed; the compiler's message is above")
 
     def _link(self, link: Path, target: Path) -> None:
@@ -95,12 +99,3 @@ def revision() -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return "unknown"
-
-
-def _job_count() -> int:
-    if value := os.environ.get("MAX_JOBS"):
-        if not re.fullmatch(r"[1-9][0-9]*", value):
-            raise BuildError(f"MAX_JOBS is {value!r}; allowed: a positive whole number")
-        return int(value)
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return max(1, min(len(os.sched_getaffinity(0)), memory // MEMORY_PER_JOB))

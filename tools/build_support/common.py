@@ -1,29 +1,29 @@
 """Paths, the build's error type and small file helpers."""
 
-import fcntl
 import os
+import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
+
+from flash_attn._kernels.settings import BuildError as BuildError
 
 ROOT = Path(__file__).resolve().parents[2]
 CSRC = ROOT / "csrc"
-
-
-class BuildError(Exception):
-    """A failure whose message tells the user what to do."""
+MEMORY_PER_JOB = 2 << 30
 
 
 def note(message: str) -> None:
     print(f"flash-attn: {message}", file=sys.stderr, flush=True)
 
 
-def switched_on(variable: str) -> bool:
-    value = os.environ.get(variable, "")
-    if value not in ("", "0", "1"):
-        raise BuildError(f"{variable} is {value!r}; allowed: 0 or 1")
-    return value == "1"
+def job_count() -> int:
+    if value := os.environ.get("MAX_JOBS"):
+        if not re.fullmatch(r"[1-9][0-9]*", value):
+            raise BuildError(f"MAX_JOBS is {value!r}; allowed: a positive whole number")
+        return int(value)
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return max(1, min(len(os.sched_getaffinity(0)), memory // MEMORY_PER_JOB))
 
 
 def cache_dir() -> Path:
@@ -44,10 +44,8 @@ def write_if_changed(path: Path, content: str | bytes) -> None:
     partial.replace(path)
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> AbstractContextManager[object]:
     """Admits one process at a time to a folder, creating it if needed."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / ".lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+    from filelock import FileLock  # It comes with torch, whose absence has a message of its own.
+
+    return FileLock(folder / ".lock")

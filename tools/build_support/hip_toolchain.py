@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from flash_attn._kernels.manifest import AMD_ARCHS
+from flash_attn._kernels.architectures import AMD_ARCHS
 
 from .common import BuildError, cache_dir, locked, note
 from .wheels import PinnedWheel
@@ -26,7 +26,8 @@ def prefix() -> Path:
 
 
 def installed() -> Path | None:
-    return prefix() if (prefix() / "bin" / "hipcc").exists() and not _missing_programs() else None
+    files = ["bin/hipcc", *(f"amdgcn/bitcode/oclc_isa_version_{arch[3:]}.bc" for arch in AMD_ARCHS)]
+    return prefix() if all((prefix() / file).exists() for file in files) and not _missing_programs() else None
 
 
 def install() -> Path:

@@ -6,18 +6,19 @@ instance is compiled for its own architecture and each CPU file for its own inst
 
 import os
 import platform
-import shlex
 import shutil
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from flash_attn._kernels.manifest import Instance
+from flash_attn._kernels.toolkits import Toolkit, find_host_compiler
+from flash_attn._kernels.torch_setup import STABLE_ABI_TARGET, TorchSetup
 
+from . import composable_kernel
 from .common import CSRC
+from .ninja_graph import NinjaGraph, Words
 from .targets import Targets
-from .toolkits import Toolkit, find_host_compiler
-from .torch_setup import STABLE_ABI_TARGET, TorchSetup
 
 LIBRARY = "_ops.so"
 # Sources and headers are reached through links in the build folder. ccache then sees the same command from every folder
@@ -25,6 +26,7 @@ LIBRARY = "_ops.so"
 SOURCES = Path("csrc")
 GENERATED = Path("generated")
 HIPIFIED = Path("hipified")
+CK = Path("ck")
 
 COMMON_FLAGS = ["-O3", "-DNDEBUG"]
 HOST_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wno-psabi", f"-I{SOURCES}"]
@@ -41,25 +43,13 @@ ISA_FLAGS = {
     "amx": AMX,
 }
 
+# ROCm has a ck_tile of its own among its system headers: -I puts ours ahead of it.
+HIP_FLAGS = [f"-I{CK}", "--system-header-prefix=ck_tile/", "-Rpass-analysis=kernel-resource-usage", f"-I{HIPIFIED}"]
 # A device compiler's report of registers and spills goes to a log beside its output; warnings are shown as well.
-RULES = """\
-rule host
-  command = $launcher $cxx $flags -MD -MF $out.d -c $in -o $out
-  description = $label
-  depfile = $out.d
-  deps = gcc
-
-rule device
-  command = $launcher $device_compiler $flags $depend $in -o $out 2> $out.log $
-    && { grep -E 'warning|Performance Loss' $out.log || true; } || { cat $out.log; false; }
-  description = $label
-  depfile = $out.d
-  deps = gcc
-
-rule link
-  command = $cxx -shared $in -o $out $flags
-  description = link $out
-"""
+DEVICE_COMMAND = (
+    "$launcher $device_compiler $flags $depend $in -o $out 2> $out.log "
+    "&& { grep -E 'warning|Performance Loss' $out.log || true; } || { cat $out.log; false; }"
+)
 
 
 def object_path(instance: Instance) -> Path:
@@ -76,47 +66,38 @@ def code_path(instance: Instance, vendor: str) -> Path:
 
 def links(torch: TorchSetup, toolkit: Toolkit | None) -> dict[str, Path]:
     """What each link in the build folder must point to."""
-    headers = {"torch": Path(torch.include_dir), **(toolkit.header_links if toolkit else {})}
-    return {str(SOURCES): CSRC, **headers}
+    ck = {str(CK): composable_kernel.include_dir()} if toolkit and toolkit.vendor == "hip" else {}
+    return {str(SOURCES): CSRC, "torch": Path(torch.include_dir), **ck}
 
 
-def render(torch: TorchSetup, targets: Targets, toolkit: Toolkit | None, instances: Sequence[Instance]) -> str:
-    graph = _Graph()
-    # ccache takes -gencode for a debug option, and would then hash the build folder's name.
-    graph.bind("launcher", ["env", "CCACHE_DEPEND=1", "CCACHE_NOHASHDIR=1", "ccache"] if shutil.which("ccache") else [])
-    graph.bind("cxx", find_host_compiler())
-    graph.bind("device_compiler", [toolkit.compiler] if toolkit else [])
-    graph.lines.append(RULES)
+def render(torch: TorchSetup, targets: Targets, toolkit: Toolkit | None, instances: Sequence[Instance]) -> NinjaGraph:
+    graph = _Graph(
+        # ccache takes -gencode for a debug option, and would then hash the build folder's name.
+        launcher=["env", "CCACHE_DEPEND=1", "CCACHE_NOHASHDIR=1", "ccache"] if shutil.which("ccache") else [],
+        cxx=find_host_compiler(),
+        device_compiler=[toolkit.compiler] if toolkit else [],
+    )
+    graph.rule("host", "$launcher $cxx $flags -MD -MF $out.d -c $in -o $out", "$label", follows_headers=True)
+    graph.rule("device", DEVICE_COMMAND, "$label", follows_headers=True)
+    graph.rule("link", "$cxx -shared $in -o $out $flags", "link $out")
     objects = _add_host_files(graph, toolkit)
     if toolkit:
         objects += _add_device_files(graph, toolkit, targets, instances)
     graph.add("link", Path(LIBRARY), objects, _link_flags(torch, toolkit))
-    return "\n".join(graph.lines) + "\n"
+    return graph
 
 
-class _Graph:
-    def __init__(self) -> None:
-        self.lines = ["ninja_required_version = 1.3"]
-
-    def bind(self, name: str, words: Iterable[str | Path], indent: str = "") -> None:
-        self.lines.append(f"{indent}{name} = " + shlex.join(map(str, words)).replace("$", "$$"))
-
-    def add(self, rule: str, output: Path, inputs: Sequence[Path], flags: Sequence[str]) -> Path:
-        paths = [str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:") for path in (output, *inputs)]
-        self.lines.append(f"build {paths[0]}: {rule} {' '.join(paths[1:])}")
-        self.bind("flags", flags, indent="  ")
-        self.bind("label", ["/".join(output.with_suffix("").parts[1:])], indent="  ")
+class _Graph(NinjaGraph):
+    def add(self, rule: str, output: Path, inputs: Words, flags: Words, **variables: Words) -> Path:
+        self.build(rule, output, inputs, flags=flags, label=["/".join(output.with_suffix("").parts[1:])], **variables)
         return output
 
-    def add_device(self, output: Path, inputs: Sequence[Path], flags: Sequence[str]) -> Path:
-        self.add("device", output, inputs, flags)
-        depend = ["-MD", "-MF", f"{output}.d"]
+    def add_device(self, output: Path, inputs: Words, flags: Words) -> Path:
         if output.suffix == ".hsaco":  # With no host pass, clang's driver ignores -MD: ask its front end.
             front_end = ["-dependency-file", f"{output}.d", "-MT", str(output), "-sys-header-deps"]
             depend = [word for argument in front_end for word in ("-Xclang", argument)]
-            self.bind("launcher", [], indent="  ")
-        self.bind("depend", depend, indent="  ")
-        return output
+            return self.add("device", output, inputs, flags, depend=depend, launcher=[])
+        return self.add("device", output, inputs, flags, depend=["-MD", "-MF", f"{output}.d"])
 
 
 def _add_host_files(graph: _Graph, toolkit: Toolkit | None) -> list[Path]:
@@ -141,7 +122,7 @@ def _compiler_has_amx() -> bool:
 
 def _add_device_files(graph: _Graph, toolkit: Toolkit, targets: Targets, instances: Sequence[Instance]) -> list[Path]:
     is_hip = toolkit.vendor == "hip"
-    common = [*COMMON_FLAGS, *toolkit.device_flags, *([f"-I{HIPIFIED}"] if is_hip else []), f"-I{SOURCES}"]
+    common = [*COMMON_FLAGS, *toolkit.device_flags, *(HIP_FLAGS if is_hip else []), f"-I{SOURCES}"]
     objects = []
     for instance in instances:
         flags = [*common, *instance.compiler_flags]

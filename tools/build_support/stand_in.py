@@ -2,25 +2,13 @@
 
 import hashlib
 import os
-import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
-from .common import ROOT, BuildError, write_if_changed
-from .toolkits import find_ninja
-
-RULES = """\
-rule compile
-  command = $compiler $flags -MD -MF $out.d -c $in -o $out
-  description = $folder/$out
-  depfile = $out.d
-  deps = gcc
-rule link
-  command = $compiler -shared $in $flags -o $out.partial && mv $out.partial $out
-  description = $folder/$out
-"""
+from .common import ROOT, BuildError, job_count
+from .ninja_graph import NinjaGraph, Words
 
 
 def core_flags() -> list[str]:
@@ -32,19 +20,19 @@ def core_flags() -> list[str]:
 class Graph:
     """A ninja graph in a folder that the caller has locked."""
 
-    def __init__(self, folder: Path, compiler: Iterable[str | Path]) -> None:
+    def __init__(self, folder: Path, compiler: Words) -> None:
         self.folder = folder
-        self.lines = [f"compiler = {_words(compiler)}", f"folder = {folder.name}", RULES]
+        self._graph = NinjaGraph(compiler=compiler, folder=[folder.name])
+        compile_ = "$compiler $flags -MD -MF $out.d -c $in -o $out"
+        self._graph.rule("compile", compile_, "$folder/$out", follows_headers=True)
+        self._graph.rule("link", "$compiler -shared $in $flags -o $out.partial && mv $out.partial $out", "$folder/$out")
 
-    def add(self, rule: str, output: str, inputs: Iterable[str | Path], flags: Iterable[str | Path]) -> str:
-        paths = (str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:") for path in inputs)
-        self.lines += [f"build {output}: {rule} {' '.join(paths)}", f"  flags = {_words(flags)}"]
+    def add(self, rule: str, output: str, inputs: Words, flags: Words) -> str:
+        self._graph.build(rule, output, inputs, flags=flags)
         return output
 
     def make(self, target: str) -> Path:
-        write_if_changed(self.folder / "build.ninja", "\n".join(self.lines) + "\n")
-        command = [find_ninja(), "--quiet", f"-j{os.environ.get('MAX_JOBS') or os.cpu_count()}", target]
-        if subprocess.run(command, cwd=self.folder, stdout=2).returncode:
+        if not self._graph.run(self.folder, "--quiet", f"-j{job_count()}", target, stdout=2):
             raise BuildError("the emulator did not compile; the compiler's message is above")
         return self.folder / target
 
@@ -62,10 +50,6 @@ def library_environment(arch: str, runtime_setting: Mapping[str, str]) -> dict[s
         "FLASH_ATTN_EMULATED_ARCH": arch,
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
     }
-
-
-def _words(words: Iterable[str | Path]) -> str:
-    return shlex.join(map(str, words)).replace("$", "$$")
 
 
 def _cpu_fingerprint() -> str:

@@ -8,13 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from flash_attn._kernels.manifest import AMD_ARCHS, ARCHS, Instance
+from flash_attn._kernels.architectures import ARCHITECTURES, ARCHS, find_architecture, supported_cards
+from flash_attn._kernels.manifest import Instance
+from flash_attn._kernels.settings import switched_on
 
-from .common import BuildError, note, switched_on
+from .common import BuildError, note
 
-# These cards run the sm86 kernels: sm89 as they are, the others through the embedded PTX.
-SM86_ALIASES = ("sm87", "sm88", "sm89", "sm100", "sm101", "sm103", "sm110", "sm120", "sm121")
-KNOWN_NAMES = ("cpu", "native", *ARCHS, *SM86_ALIASES)
 CUDA_GENERATIONS = {"ampere": "8.0 8.6", "ada": "8.9", "hopper": "9.0", "blackwell": "10.0 12.0"}
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
@@ -25,19 +24,13 @@ class Targets:
 
     @property
     def vendor(self) -> str:
-        if not self.archs:
-            return "cpu"
-        return "hip" if self.archs[0] in AMD_ARCHS else "cuda"
+        return ARCHITECTURES[self.archs[0]].runtime if self.archs else "cpu"
 
 
-def kernel_arch(name: str) -> str | None:
-    """The manifest's architecture for a name such as `gfx942:xnack-`, `sm_90a` or `8.9+PTX`."""
-    name = name.lower().split(":")[0]
-    if match := re.fullmatch(r"(?:sm_?(\d+)|(\d+)\.(\d))[af]?(?:\+ptx)?", name):
-        name = "sm" + "".join(filter(None, match.groups()))
-    if name in SM86_ALIASES:
-        return "sm86"
-    return name if name in ARCHS else None
+def kernel_archs(card: str) -> list[str]:
+    """The architectures whose instances a card runs. It may be named as in torch's lists, such as `8.9+PTX`."""
+    architecture = find_architecture(re.sub(r"^(\d+)\.(\d[af]?)", r"sm\1\2", card.removesuffix("+ptx")))
+    return architecture.lineage() if architecture else []
 
 
 def amd_gpus_present(nodes: Path = KFD_NODES) -> list[str]:
@@ -73,7 +66,7 @@ def choose_targets(torch_vendor: str) -> Targets:
                 return _supported_among(expanded.split(), lists[vendor])
     amd, nvidia = amd_gpus_present(), nvidia_gpus_present()
     # Beside an NVIDIA card, an AMD one is often just the processor's own graphics.
-    prefer_amd = torch_vendor == "hip" and any(map(kernel_arch, amd))
+    prefer_amd = torch_vendor == "hip" and any(map(kernel_archs, amd))
     if present := amd if prefer_amd else nvidia or amd:
         return _supported_among(present, "this machine")
     if torch_vendor != "cpu":
@@ -103,21 +96,21 @@ def _from_gpu_archs(names: list[str]) -> Targets:
     names = [name for name in names if name != "cpu"]
     if "native" in names:
         raise BuildError("GPU_ARCHS: 'native' cannot be combined with other names")
-    if unknown := [name for name in names if kernel_arch(name) is None]:
-        raise BuildError(f"GPU_ARCHS: unknown architecture {unknown[0]!r}; known: {', '.join(KNOWN_NAMES)}")
+    if unknown := [name for name in names if not kernel_archs(name)]:
+        raise BuildError(f"GPU_ARCHS: there are no kernels for {unknown[0]!r}; known: cpu, native, {supported_cards()}")
     return _supported_among(names, "GPU_ARCHS") if names else Targets(())
 
 
 def _supported_among(names: list[str], origin: str) -> Targets:
-    wanted = {kernel_arch(name) for name in names}
+    wanted = {arch for name in names for arch in kernel_archs(name)}
     archs = tuple(arch for arch in ARCHS if arch in wanted)
-    skipped = ", ".join(sorted({name for name in names if kernel_arch(name) is None}))
+    skipped = ", ".join(sorted({name for name in names if not kernel_archs(name)}))
     if not archs:
         raise BuildError(
             f"{origin} has only {skipped}, for which there are no kernels. Set GPU_ARCHS=cpu to build for the CPU "
-            f"alone; known: {', '.join(KNOWN_NAMES)}"
+            f"alone; supported are {supported_cards()}"
         )
-    if len({arch in AMD_ARCHS for arch in archs}) > 1:
+    if len({ARCHITECTURES[arch].vendor for arch in archs}) > 1:
         raise BuildError(f"{origin} mixes AMD and NVIDIA ({', '.join(archs)}); one build serves one vendor")
     if skipped:
         note(f"skipping {skipped} from {origin}: there are no kernels for it")

@@ -1,25 +1,17 @@
-"""What `torch.utils.cpp_extension` says about compiling against the installed torch."""
+"""The installed torch, as the build sees it."""
 
 import hashlib
 import importlib.util
+import inspect
 import json
 import os
-from dataclasses import asdict, dataclass
+import re
+from dataclasses import asdict
+from pathlib import Path
 
-from .common import ROOT, BuildError, write_if_changed
+from flash_attn._kernels.torch_setup import TorchSetup, ask_torch
 
-OLDEST_TORCH = (2, 10)
-STABLE_ABI_TARGET = f"0x{OLDEST_TORCH[0]:02x}{OLDEST_TORCH[1]:02x}000000000000"
-
-
-@dataclass(frozen=True)
-class TorchSetup:
-    version: str
-    vendor: str  # "cpu", "cuda" or "hip".
-    toolkit_home: str | None
-    include_dir: str
-    library_dirs: list[str]
-    hip_flags: list[str]
+from .common import CSRC, ROOT, BuildError, write_if_changed
 
 
 def query_torch() -> TorchSetup:
@@ -27,30 +19,17 @@ def query_torch() -> TorchSetup:
     spec = importlib.util.find_spec("torch")
     if spec is None or spec.origin is None:
         raise BuildError("torch is not installed; run `pip install 'torch>=2.10'` first")
-    settings = [os.environ.get(name) for name in ("CUDA_HOME", "CUDA_PATH", "ROCM_HOME", "ROCM_PATH")]
-    stamps = [os.stat(path).st_mtime_ns for path in (spec.origin, __file__)]
-    key = hashlib.sha256(repr((spec.origin, stamps, settings)).encode()).hexdigest()[:16]
+    stamps = [os.stat(path).st_mtime_ns for path in (spec.origin, inspect.getfile(ask_torch))]
+    key = hashlib.sha256(repr((spec.origin, stamps)).encode()).hexdigest()[:16]
     memo = ROOT / "build" / "torch" / f"{key}.json"
-    if memo.is_file():
-        return TorchSetup(**json.loads(memo.read_text()))
-    setup = _ask_cpp_extension()
-    if setup.vendor == "cpu" or setup.toolkit_home:  # A missing toolkit may be installed before the next build.
-        write_if_changed(memo, json.dumps(asdict(setup)))
-    return setup
+    if not memo.is_file():
+        write_if_changed(memo, json.dumps(asdict(ask_torch())))
+    return TorchSetup(**json.loads(memo.read_text()))
 
 
-def _ask_cpp_extension() -> TorchSetup:
-    import torch
-    from torch.utils import cpp_extension
-
-    if tuple(int(part) for part in torch.__version__.split(".")[:2]) < OLDEST_TORCH:
-        raise BuildError(f"torch {torch.__version__} is too old; run `pip install 'torch>=2.10'` first")
-    vendor = "hip" if torch.version.hip else "cuda" if torch.version.cuda else "cpu"
-    return TorchSetup(
-        version=str(torch.__version__),
-        vendor=vendor,
-        toolkit_home={"hip": cpp_extension.ROCM_HOME, "cuda": cpp_extension.CUDA_HOME}.get(vendor),
-        include_dir=cpp_extension.include_paths()[0],
-        library_dirs=cpp_extension.library_paths(),
-        hip_flags=[*cpp_extension.COMMON_HIP_FLAGS],
-    )
+def require_stable_headers(torch: TorchSetup) -> None:
+    """Vendors' images have previews of torch 2.10, the earliest of which lack parts of its stable ABI."""
+    for source in sorted(CSRC.glob("host/**/*.*")):
+        for header in re.findall(r"^#include <(torch/.+)>", source.read_text(), re.MULTILINE):
+            if not Path(torch.include_dir, header).is_file():
+                raise BuildError(f"torch {torch.version} has no {header}; install a release of torch 2.10 or later")

@@ -1,6 +1,5 @@
 #include "host/plan/kernel_table.h"
 
-#include <cstdio>
 #include <cstring>
 
 #include "host/error.h"
@@ -27,29 +26,6 @@ bool register_kernel(const char* name, Launcher launcher) {
     }
   }
   return false;
-}
-
-std::optional<Arch> arch_for(const std::string& card) {
-  const std::string base = card.substr(0, card.find(':'));
-  for (Arch arch : {Arch::kCpu, Arch::kGfx90a, Arch::kGfx942, Arch::kGfx950}) {
-    if (base == name_of(arch)) return arch;
-  }
-  int capability = 0, length = 0;
-  const char* format = base.rfind("sm_", 0) == 0 ? "sm_%3d%n" : "sm%3d%n";
-  if (std::sscanf(base.c_str(), format, &capability, &length) != 1 || capability < 80) return std::nullopt;
-  const std::string suffix = base.substr(length);
-  if (!suffix.empty() && suffix != "a" && suffix != "f") return std::nullopt;
-  // The sm86 tiles fit the shared memory of every later card.
-  return capability == 80 ? Arch::kSm80 : capability == 90 ? Arch::kSm90 : Arch::kSm86;
-}
-
-std::string unsupported_card_message(const std::string& card) {
-  return join("there are no kernels for ", card, "; supported are cpu, gfx90a, gfx942, gfx950, and sm80 or later");
-}
-
-const char* name_of(Arch arch) {
-  constexpr const char* kNames[] = {"cpu", "sm80", "sm86", "sm90", "gfx90a", "gfx942", "gfx950"};
-  return kNames[static_cast<int>(arch)];
 }
 
 const char* name_of(DType dtype) {

@@ -73,7 +73,7 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
   };
   const KernelInfo* best = nullptr;
   for (const KernelInfo& kernel : kernel_table()) {
-    if (kernel.arch != arch || kernel.role != wanted.role || kernel.scheme != wanted.scheme) continue;
+    if (!kernel.runs_on(arch) || kernel.role != wanted.role || kernel.scheme != wanted.scheme) continue;
     if (!serves(kernel, problem) || (wanted.deterministic && !kernel.deterministic)) continue;
     if (kernel.on_request && !requested(kernel) && !tuned(kernel)) continue;
     if (!best || cost(kernel) < cost(*best)) best = &kernel;

@@ -4,7 +4,8 @@ import importlib
 import pkgutil
 from collections import Counter
 
-from .instance import AMD_ARCHS, ARCHS, DTYPES, GENERAL, NVIDIA_ARCHS, PLAIN, Feature, Instance
+from ..architectures import AMD_ARCHS, ARCHS, NVIDIA_ARCHS
+from .instance import DTYPES, GENERAL, PLAIN, Feature, Instance
 
 __all__ = ["AMD_ARCHS", "ARCHS", "DTYPES", "GENERAL", "NVIDIA_ARCHS", "PLAIN", "Feature", "Instance", "all_instances"]
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .instance import AMD_ARCHS, DTYPES, GENERAL, PLAIN, Feature, Instance
+from ..architectures import archs_of
+from .instance import DTYPES, GENERAL, PLAIN, Feature, Instance
 
 # Packed fp32 instructions cannot issue beside an MFMA.
 FLAGS = ("-fno-slp-vectorize",)
@@ -13,7 +14,7 @@ BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
 
 
 def instances() -> Iterator[Instance]:
-    for arch in AMD_ARCHS:
+    for arch in archs_of("cdna"):
         for dtype in DTYPES:
             for head_dim, head_dim_v in BUCKETS:
                 plain = _forward(arch, dtype, head_dim, head_dim_v)

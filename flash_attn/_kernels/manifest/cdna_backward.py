@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from itertools import product
 
+from ..architectures import archs_of
 from .cdna import FLAGS
-from .instance import AMD_ARCHS, DTYPES, GENERAL, PLAIN, Instance
+from .instance import DTYPES, GENERAL, PLAIN, Instance
 
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
 # A block's four waves own 32 rows each, and take the other side's rows in steps.
@@ -13,7 +14,7 @@ OWN_ROWS, STEP_ROWS = 128, 32
 
 def instances() -> Iterator[Instance]:
     for arch, role, dtype, (head_dim, head_dim_v), features in product(
-        AMD_ARCHS, ("backward", "backward_dq"), DTYPES, BUCKETS, (PLAIN, GENERAL)
+        archs_of("cdna"), ("backward", "backward_dq"), DTYPES, BUCKETS, (PLAIN, GENERAL)
     ):
         owns_keys = role == "backward"
         cdna4 = arch == "gfx950"

@@ -5,11 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-NVIDIA_ARCHS = ("sm80", "sm86", "sm90")
-AMD_ARCHS = ("gfx90a", "gfx942", "gfx950")
-ARCHS = NVIDIA_ARCHS + AMD_ARCHS
-FAMILY_ARCHS = {"sm90": ("sm90",), "sm80": NVIDIA_ARCHS, "nvidia": NVIDIA_ARCHS, "cdna": AMD_ARCHS}
-FAMILY_FOLDERS = {"sm90": "nvidia/sm90", "sm80": "nvidia/sm80", "nvidia": "nvidia", "cdna": "amd/cdna"}
+from ..architectures import ARCHITECTURES, ARCHS, Architecture
+
 QUANTIZED_ROLES = ("quantized_forward", "quantized_backward")
 ROLES = ("forward", "backward", "backward_dq", "decode", *QUANTIZED_ROLES)
 DTYPES = ("fp16", "bf16")
@@ -39,7 +36,7 @@ class Instance:
     """One instantiation of `fa::<family>::launch_<role>`, compiled for one architecture."""
 
     arch: str
-    family: str  # The C++ namespace.
+    family: str  # The C++ namespace: a family, or the vendor for a kernel that its families share.
     role: str
     dtype: str  # In a quantized role, the scheme: such a kernel writes any dtype.
     head_dim: int
@@ -60,8 +57,10 @@ class Instance:
     def __post_init__(self) -> None:
         object.__setattr__(self, "head_dim_v", self.head_dim_v or self.head_dim)
         object.__setattr__(self, "kv_dtype", self.kv_dtype or self.dtype)
-        self._require("family", tuple(FAMILY_ARCHS))
-        self._require("arch", FAMILY_ARCHS[self.family])
+        self._require("arch", ARCHS)
+        vendor = self.architecture.vendor
+        families = {each.family for each in ARCHITECTURES.values() if each.vendor == vendor and each.family}
+        self._require("family", (vendor, *sorted(families)))
         self._require("role", ROLES)
         self._require("dtype", SCHEMES if self.quantized else DTYPES)
         self._require("kv_dtype", (self.dtype, *FP8_DTYPES))
@@ -80,6 +79,10 @@ class Instance:
         return replace(self, tag=tag, on_request=True)
 
     @property
+    def architecture(self) -> Architecture:
+        return ARCHITECTURES[self.arch]
+
+    @property
     def general(self) -> bool:
         return GENERAL in self.features
 
@@ -94,8 +97,9 @@ class Instance:
     @property
     def header(self) -> str:
         """The kernel's entry, under csrc/."""
-        folder = f"{FAMILY_FOLDERS[self.family]}/{self.role.replace('quantized', 'fp8')}"
-        return f"{folder}/kernel.{'hpp' if self.arch in AMD_ARCHS else 'cuh'}"
+        vendor = self.architecture.vendor
+        folder = vendor if self.family == vendor else f"{vendor}/{self.family}"
+        return f"{folder}/{self.role.replace('quantized', 'fp8')}/kernel.{'hpp' if vendor == 'amd' else 'cuh'}"
 
     @property
     def name(self) -> str:

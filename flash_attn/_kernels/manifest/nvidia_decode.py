@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from .instance import DTYPES, FP8_DTYPES, GENERAL, NVIDIA_ARCHS, Feature, Instance
+from ..architectures import ARCHITECTURES, NVIDIA_ARCHS
+from .instance import DTYPES, FP8_DTYPES, GENERAL, Feature, Instance
 
-# Each block also takes 1 KB that the runtime reserves.
-SHARED_KB = {"sm80": 164, "sm86": 100, "sm90": 228}
 ROW_ADDRESS_BYTES = 16
 
 
@@ -52,7 +51,8 @@ def _bytes(dtype: str) -> int:
 
 def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int, pipeline: Pipeline) -> Instance:
     shared_bytes = pipeline.stages * pipeline.block_k * (2 * head_dim * _bytes(kv_dtype) + ROW_ADDRESS_BYTES)
-    resident_blocks = min(SHARED_KB[arch] * 1024 // (shared_bytes + 1024), pipeline.most_blocks)
+    # Each block also takes 1 KB that the runtime reserves.
+    resident_blocks = min((ARCHITECTURES[arch].shared_kb + 1) * 1024 // (shared_bytes + 1024), pipeline.most_blocks)
     return Instance(
         arch=arch,
         family="nvidia",

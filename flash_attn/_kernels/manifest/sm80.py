@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from ..architectures import ARCHITECTURES
 from .instance import DTYPES, GENERAL, PLAIN, Feature, Instance
-
-SHARED_LIMITS = {"sm80": 163 * 1024, "sm86": 99 * 1024}
 
 
 @dataclass(frozen=True)
@@ -78,14 +77,14 @@ DQ = (
 
 
 def instance_of(arch: str, role: str, dtype: str, tile: Tile, features: Feature = PLAIN) -> Instance:
-    options: dict[str, Any] = asdict(tile) | {"shared_limit": SHARED_LIMITS[arch]}
+    options: dict[str, Any] = asdict(tile) | {"shared_limit": ARCHITECTURES[arch].shared_kb * 1024}
     sizes = {name: options.pop(name) for name in ("head_dim", "head_dim_v", "block_q", "block_k")}
     writes_dq = role == "backward"
     return Instance(arch, "sm80", role, dtype, features=features, writes_dq=writes_dq, options=options, **sizes)
 
 
 def instances() -> Iterator[Instance]:
-    for arch in SHARED_LIMITS:
+    for arch in TEAM_BACKWARD:
         for dtype in DTYPES:
             yield from (instance_of(arch, "forward", dtype, tile) for tile in PLAIN_FORWARD)
             for tile in GENERAL_FORWARD:

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
+from flash_attn._kernels.toolkits import find_cuda, find_host_compiler
 from tools.build_support import stand_in
 from tools.build_support.common import ROOT, locked
-from tools.build_support.toolkits import find_cuda, find_host_compiler
-from tools.build_support.torch_setup import query_torch
 
 SOURCES = Path(__file__).resolve().parent / "src"
 FOLDER = ROOT / "build" / "ptx_emulator"
@@ -18,7 +17,7 @@ LINK_FLAGS = [f"-Wl,-soname,{RUNTIME}", "-Wl,--default-symver", "-Wl,-Bsymbolic-
 
 
 def runtime() -> Path:
-    flags = [*FLAGS, *stand_in.core_flags(), *find_cuda(query_torch()).host_flags]
+    flags = [*FLAGS, *stand_in.core_flags(), *find_cuda().host_flags]
     graph = stand_in.Graph(FOLDER, find_host_compiler())
     objects = [
         graph.add("compile", f"{source.stem}.o", [source], flags + FILE_FLAGS.get(source.stem, []))
