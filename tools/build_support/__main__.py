@@ -8,6 +8,7 @@ from pathlib import Path
 from flash_attn._kernels.manifest import all_instances
 
 from . import ninja_file
+from .amd_compiler import compile_as_rocm
 from .builder import Build
 from .common import ROOT, BuildError
 from .resources import parse_resources
@@ -18,13 +19,14 @@ GOALS = """\
 library  the op library, in FLASH_ATTN_BUILD_DIR if that is set and otherwise in the package (the default)
 kernels  only the selected instances' objects, with a report of their registers and spills
 code     only their machine code (.hsaco or .cubin), with the same report
+rocm     the same for AMD targets and the portable kernels, from the code generator of ROCm 7.2
 list     their names; nothing is compiled"""
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("tools/build", description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
-        "goal", nargs="?", default="library", choices=["library", "kernels", "code", "list"], help=GOALS
+        "goal", nargs="?", default="library", choices=["library", "kernels", "code", "rocm", "list"], help=GOALS
     )
     try:
         _make(parser.parse_args().goal)
@@ -41,13 +43,21 @@ def _make(goal: str) -> None:
     if goal == "library":
         print(build.make_library(None if os.environ.get("FLASH_ATTN_BUILD_DIR") else ROOT / "flash_attn"))
         return
+    if goal == "rocm":
+        for code in compile_as_rocm(build):
+            _report(code.path, code.resources())
+        return
     outputs = [
         ninja_file.code_path(instance, build.targets.vendor) if goal == "code" else ninja_file.object_path(instance)
         for instance in build.instances
     ]
     for output in build.make_files(outputs):
-        for kernel in parse_resources(Path(f"{output}.log").read_text()):
-            print(output.stem, *(f"{name}={value}" for name, value in kernel.items()))
+        _report(output, parse_resources(Path(f"{output}.log").read_text()))
+
+
+def _report(file: Path, kernels: list[dict[str, int]]) -> None:
+    for kernel in kernels:
+        print(file.stem, *(f"{name}={value}" for name, value in kernel.items()))
 
 
 if __name__ == "__main__":

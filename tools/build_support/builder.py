@@ -39,20 +39,18 @@ class Build:
     def make_library(self, package: Path | None = None) -> Path:
         """Builds the library, and copies it with its description into `package` if one is given."""
         with locked(self.folder):
-            if self.targets.vendor == "hip":
-                hipify_portable(self.folder / ninja_file.HIPIFIED / "portable")
-            self._run_ninja([Path(LIBRARY)])
+            self._run_ninja([Path(LIBRARY)], with_portable=True)
             write_if_changed(self.folder / BUILD_INFO, json.dumps(self._description(), indent=2) + "\n")
             for name in (LIBRARY, BUILD_INFO) if package else ():
                 write_if_changed((package or self.folder) / name, (self.folder / name).read_bytes())
         return (package or self.folder) / LIBRARY
 
-    def make_files(self, outputs: Sequence[Path]) -> list[Path]:
+    def make_files(self, outputs: Sequence[Path], with_portable: bool = False) -> list[Path]:
         """Builds some of the graph's files without the library."""
         if not outputs:
             raise BuildError("no kernel is selected; set GPU_ARCHS, and check FLASH_ATTN_KERNELS")
         with locked(self.folder):
-            self._run_ninja(outputs)
+            self._run_ninja(outputs, with_portable)
         return [self.folder / output for output in outputs]
 
     def _find_toolkit(self) -> Toolkit | None:
@@ -60,7 +58,9 @@ class Build:
             return find_hip(self.torch, hip_toolchain.installed())
         return find_cuda() if self.targets.vendor == "cuda" else None
 
-    def _run_ninja(self, outputs: Sequence[Path]) -> None:
+    def _run_ninja(self, outputs: Sequence[Path], with_portable: bool) -> None:
+        if with_portable and self.targets.vendor == "hip":
+            hipify_portable(self.folder / ninja_file.HIPIFIED / "portable")
         for name, target in self.links.items():
             self._link(self.folder / name, target)
         write_if_changed(self.folder / ninja_file.GENERATED / "kernel_table.inc", kernel_table(self.manifest))

@@ -70,8 +70,8 @@ def links(torch: TorchSetup, toolkit: Toolkit | None) -> dict[str, Path]:
     return {str(SOURCES): CSRC, "torch": Path(torch.include_dir), **ck}
 
 
-def render(torch: TorchSetup, targets: Targets, toolkit: Toolkit | None, instances: Sequence[Instance]) -> NinjaGraph:
-    graph = _Graph(
+def render(torch: TorchSetup, targets: Targets, toolkit: Toolkit | None, instances: Sequence[Instance]) -> "Graph":
+    graph = Graph(
         # ccache takes -gencode for a debug option, and would then hash the build folder's name.
         launcher=["env", "CCACHE_DEPEND=1", "CCACHE_NOHASHDIR=1", "ccache"] if shutil.which("ccache") else [],
         cxx=find_host_compiler(),
@@ -87,20 +87,22 @@ def render(torch: TorchSetup, targets: Targets, toolkit: Toolkit | None, instanc
     return graph
 
 
-class _Graph(NinjaGraph):
+class Graph(NinjaGraph):
     def add(self, rule: str, output: Path, inputs: Words, flags: Words, **variables: Words) -> Path:
         self.build(rule, output, inputs, flags=flags, label=["/".join(output.with_suffix("").parts[1:])], **variables)
         return output
 
     def add_device(self, output: Path, inputs: Words, flags: Words) -> Path:
-        if output.suffix == ".hsaco":  # With no host pass, clang's driver ignores -MD: ask its front end.
-            front_end = ["-dependency-file", f"{output}.d", "-MT", str(output), "-sys-header-deps"]
-            depend = [word for argument in front_end for word in ("-Xclang", argument)]
-            return self.add("device", output, inputs, flags, depend=depend, launcher=[])
         return self.add("device", output, inputs, flags, depend=["-MD", "-MF", f"{output}.d"])
 
+    def add_hip_device_only(self, output: Path, inputs: Words, flags: Words) -> Path:
+        """With no host pass, clang's driver ignores -MD: this asks its front end."""
+        front_end = ["-dependency-file", f"{output}.d", "-MT", str(output), "-sys-header-deps"]
+        depend = [word for argument in front_end for word in ("-Xclang", argument)]
+        return self.add("device", output, inputs, flags, depend=depend, launcher=[])
 
-def _add_host_files(graph: _Graph, toolkit: Toolkit | None) -> list[Path]:
+
+def _add_host_files(graph: Graph, toolkit: Toolkit | None) -> list[Path]:
     common = [*COMMON_FLAGS, *HOST_FLAGS, f"-DTORCH_TARGET_VERSION={STABLE_ABI_TARGET}", "-isystem", "torch"]
     # Host files only check and plan: a lower level of optimisation compiles torch's headers sooner.
     host = [*common, "-O2", f"-I{GENERATED}", *(toolkit.host_flags if toolkit else [])]
@@ -120,23 +122,35 @@ def _compiler_has_amx() -> bool:
     return subprocess.run(command, input=b'asm("tilerelease");', capture_output=True, check=False).returncode == 0
 
 
-def _add_device_files(graph: _Graph, toolkit: Toolkit, targets: Targets, instances: Sequence[Instance]) -> list[Path]:
-    is_hip = toolkit.vendor == "hip"
-    common = [*COMMON_FLAGS, *toolkit.device_flags, *(HIP_FLAGS if is_hip else []), f"-I{SOURCES}"]
+def instance_flags(toolkit: Toolkit, instance: Instance) -> list[str]:
+    return [*_device_flags(toolkit), *instance.compiler_flags]
+
+
+def portable_flags(toolkit: Toolkit) -> list[str]:
+    return _device_flags(toolkit)
+
+
+def portable_sources(toolkit: Toolkit) -> list[Path]:
+    sources = _sources("portable/**/*.cu")
+    return [HIPIFIED / path.relative_to(SOURCES) for path in sources] if toolkit.vendor == "hip" else sources
+
+
+def _device_flags(toolkit: Toolkit) -> list[str]:
+    return [*COMMON_FLAGS, *toolkit.device_flags, *(HIP_FLAGS if toolkit.vendor == "hip" else []), f"-I{SOURCES}"]
+
+
+def _add_device_files(graph: Graph, toolkit: Toolkit, targets: Targets, instances: Sequence[Instance]) -> list[Path]:
     objects = []
     for instance in instances:
-        flags = [*common, *instance.compiler_flags]
-        arch = toolkit.arch_flags([instance.arch])
-        sources = [source_path(instance)]
+        flags, arch = instance_flags(toolkit, instance), toolkit.arch_flags([instance.arch])
+        sources, code = [source_path(instance)], code_path(instance, toolkit.vendor)
         objects.append(graph.add_device(object_path(instance), sources, [*flags, *arch, "-c"]))
-        device_only = HIP_DEVICE_ONLY if is_hip else ["-cubin"]
-        graph.add_device(code_path(instance, toolkit.vendor), sources, [*flags, arch[0], *device_only])
-    for path in _sources("portable/**/*.cu"):
-        source = HIPIFIED / path.relative_to(SOURCES) if is_hip else path
-        objects.append(
-            graph.add_device(_object_for(path), [source], [*common, *toolkit.arch_flags(targets.archs), "-c"])
-        )
-    return objects
+        if toolkit.vendor == "hip":
+            graph.add_hip_device_only(code, sources, [*flags, *arch, *HIP_DEVICE_ONLY])
+        else:
+            graph.add_device(code, sources, [*flags, arch[0], "-cubin"])
+    flags = [*portable_flags(toolkit), *toolkit.arch_flags(targets.archs), "-c"]
+    return objects + [graph.add_device(_object_for(path), [path], flags) for path in portable_sources(toolkit)]
 
 
 def _sources(pattern: str) -> list[Path]:
@@ -144,7 +158,7 @@ def _sources(pattern: str) -> list[Path]:
 
 
 def _object_for(source: Path) -> Path:
-    return Path("objects") / source.relative_to(SOURCES).with_suffix(".o")
+    return Path("objects", *source.parts[1:]).with_suffix(".o")
 
 
 def _link_flags(torch: TorchSetup, toolkit: Toolkit | None) -> list[str]:
