@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "../../emulator/src/numbers.h"
+#include "../../amd/src/numbers.h"
 
 namespace ptx {
 
