@@ -120,13 +120,6 @@ def test_the_registered_name_keeps_every_query_of_padded_cross_attention():
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
 
 
-def test_the_registered_name_refuses_a_mask_that_it_cannot_apply():
-    model = small_model("llama")
-    model.set_attn_implementation(flash_attn.register_with_transformers())
-    with pytest.raises(NotImplementedError, match="attention_mask has shape"):
-        model(torch.zeros(1, 4, dtype=torch.long), attention_mask=torch.ones(1, 1, 4, 4, dtype=torch.bool))
-
-
 def test_pretrained_weights_match_eager(pretrained):
     model, tokenizer = pretrained
     texts = ["Rivers carry sand from the mountains down to the sea.", "Bread rises in a warm kitchen."]
@@ -138,3 +131,11 @@ def test_pretrained_weights_match_eager(pretrained):
         loss, gradients = loss_and_gradients(model, name, batch_of(sequences, layout), first_layer)
         assert loss == pytest.approx(expected_loss, rel=1e-5)
         assert distance(gradients, expected) < 1e-4
+
+
+def test_pretrained_weights_generate_eagers_text_with_a_static_cache(pretrained):
+    model, tokenizer = pretrained
+    model.set_attn_implementation(flash_attn.register_with_transformers())
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    tokens = model.generate(**prompt, max_new_tokens=2, do_sample=False, cache_implementation="static")
+    assert tokenizer.decode(tokens[0]) == "The capital of France is Paris."

@@ -1,0 +1,150 @@
+"""The mask that a model gets from transformers, and hands back to the attention function.
+
+Some models read or change that mask, or apply it in attention code of their own, so it has to be what eager attention
+would get: (batch, 1, queries, keys), with 0 for a visible key and the lowest number for a hidden one. Most models only
+pass it on. It is therefore not computed until something reads it, and it carries the kernel calls that stand for it.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from transformers import masking_utils
+
+from flash_attn._integrations.transformers.segments import Call, calls_for
+
+_BLOCK_ELEMENTS = 1 << 26  # A mask is examined in blocks of rows, so that memory stays linear in the length.
+_HIDDEN = -1e4  # Older models add this in place of the lowest number.
+
+
+class _LazyMask(Tensor):
+    """A tensor that calls `compute` when it is first read."""
+
+    compute: Callable[[], Tensor]
+    flash_attn_calls: tuple[Call, ...] | None
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    @torch.inference_mode(False)
+    def __new__(cls, shape: Any, dtype: torch.dtype, device: torch.device, compute: Callable[[], Tensor]) -> Any:
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        mask.compute = compute
+        return mask
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
+        if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):  # As checkpointing does.
+            (mask,) = arguments
+            alias = cls(mask.shape, mask.dtype, mask.device, mask.compute)
+            alias.flash_attn_calls = mask.flash_attn_calls
+            return alias
+        arguments, keywords = tree_map_only(cls, lambda mask: mask.compute(), (arguments, keywords or {}))
+        return op(*arguments, **keywords)
+
+
+def _row_ranges(batch: int, queries: int, keys: int) -> Iterator[slice]:
+    step = max(_BLOCK_ELEMENTS // max(batch * keys, 1), 1)
+    return (slice(start, min(start + step, queries)) for start in range(0, queries, step))
+
+
+def _visible_blocks(request: dict[str, Any]) -> Iterator[Tensor]:
+    padding, positions = request.get("attention_mask"), request["cache_position"]
+    # What a padding token sees is left out, as under "flash_attention_2". In a mask that is neither causal nor
+    # windowed, the queries may belong to another sequence than the one that the padding describes.
+    positional = "allow_is_bidirectional_skip" not in request or request.get("local_size") is not None
+    for rows in _row_ranges(request["batch_size"], len(positions), request["kv_length"]):
+        part = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        part.update(cache_position=positions[rows], q_length=rows.stop - rows.start, q_offset=positions[rows.start])
+        block = cast(Tensor, masking_utils.sdpa_mask(**part))[:, 0]
+        if padding is not None and positional:
+            block = block & F.pad(padding, (0, 1), value=True)[:, positions[rows].clamp(max=padding.shape[1]), None]
+        yield block
+
+
+def _is_plain_causal(request: dict[str, Any]) -> bool:
+    """Whether the mask is known to be a whole lower triangle, without a look at any tensor."""
+    return (
+        request["mask_function"] is masking_utils.causal_mask_function
+        and request.get("attention_mask") is None
+        and isinstance(request.get("q_offset"), int)
+        and request["q_offset"] + request["q_length"] == request["kv_offset"] + request["kv_length"]
+    )
+
+
+def _eager_mask(request: dict[str, Any]) -> Tensor:
+    whole: dict[str, Any] = request | {"allow_is_bidirectional_skip": False}
+    return masking_utils.eager_mask(**whole).contiguous()
+
+
+@torch.compiler.disable
+@torch.inference_mode(False)  # So that the mask has a version counter.
+def _examined_mask(request: dict[str, Any]) -> Tensor:
+    if "cache_position" not in request:  # Early releases of transformers 5 give it in place of the length and offset.
+        request["cache_position"] = torch.arange(request["q_length"], device=request["device"]) + request["q_offset"]
+    positions = request["cache_position"]
+    plain = _is_plain_causal(request)
+    calls = (Call((-1, 0)),) if plain else calls_for(_visible_blocks(request), positions.device)
+    request["q_offset"] = positions[0]  # A static cache changes its own offset in place.
+    shape = request["batch_size"], 1, len(positions), request["kv_length"]
+    mask: Any
+    if len(positions) == 1:  # It is small, and generate() passes it to a compiled step.
+        mask = _eager_mask(request)
+    else:
+        compute = cache(torch.inference_mode(False)(lambda: _eager_mask(request)))
+        mask = _LazyMask(shape, request["dtype"], positions.device, compute)
+    mask.flash_attn_calls = calls
+    return mask
+
+
+def make_mask(**request: Any) -> Tensor | None:
+    """transformers' mask interface."""
+    if request.get("allow_is_bidirectional_skip") and request.get("local_size") is None:
+        padding = request.get("attention_mask")
+        if padding is None or padding.all():
+            return None
+    if torch.compiler.is_compiling() and _is_plain_causal(request):
+        mask: Any = _eager_mask(request)  # The compiler drops it if nothing reads it.
+        mask.flash_attn_calls = (Call((-1, 0)),)
+        return mask
+    return _examined_mask(request)
+
+
+def _visible(block: Tensor) -> Tensor:
+    """(batch, rows, keys), from a part of a mask of either kind."""
+    if block.dtype != torch.bool:
+        if not block.is_floating_point() or block.requires_grad or ((block != 0) & (block > _HIDDEN)).any():
+            raise NotImplementedError("attention_mask holds a bias, which flash_attn cannot add to the scores")
+        block = block == 0
+    if block.shape[1] > 1 and (block != block[:, :1]).any():
+        raise NotImplementedError("attention_mask differs from head to head, which flash_attn does not support")
+    return block[:, 0]
+
+
+@torch.compiler.disable
+def _calls_from_values(mask: Tensor, batch: int, queries: int, keys: int) -> tuple[Call, ...] | None:
+    if mask.dim() != 4 or mask.shape[0] not in (1, batch) or mask.shape[2] not in (1, queries) or mask.shape[3] < keys:
+        raise NotImplementedError(
+            f"attention_mask has shape {tuple(mask.shape)}; flash_attn needs ({batch}, 1, {queries}, {keys})"
+        )
+    mask = mask[..., :keys].expand(batch, -1, queries, -1)
+    ranges = _row_ranges(batch * mask.shape[1], queries, keys)
+    return calls_for((_visible(mask[:, :, rows]) for rows in ranges), mask.device)
+
+
+def calls_of(mask: Any, batch: int, queries: int, keys: int) -> tuple[Call, ...]:
+    """The calls that apply a mask, whether it is make_mask's or one that a model or a user has made."""
+    ours = hasattr(mask, "flash_attn_calls") and mask.shape == (batch, 1, queries, keys)
+    if ours and (torch.compiler.is_compiling() or mask._version == 0):
+        calls = mask.flash_attn_calls
+    else:
+        calls = _calls_from_values(mask, batch, queries, keys)
+    if calls is None:
+        raise NotImplementedError(
+            "attention_mask has a pattern that flash_attn cannot apply: it is not made of padding, packed sequences, "
+            'a window, chunks and a few blocks. Load this model with attn_implementation="sdpa" or "eager".'
+        )
+    return calls

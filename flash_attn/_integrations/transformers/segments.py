@@ -1,0 +1,125 @@
+"""Turns a boolean attention mask into kernel calls that show each query exactly the keys that the mask does.
+
+The kernels take no mask. They take a ragged batch of segments, each a run of queries with a run of keys, and one window
+that is aligned at every segment's bottom right. Once the keys that no query sees are left out, that describes padding,
+packing, sliding windows, chunks and the unused slots of a cache. A prefix whose tokens all see each other, as an
+image's do, takes a second call. Every call is checked against the mask, so a mask that does not fit is refused.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Each segment gets a copy of its keys, so segments that share keys cost memory.
+_MOST_COPIES_OF_A_KEY = 32
+
+
+class Segments(NamedTuple):
+    queries: Tensor  # (2, tokens): the batch entry and the position of each query
+    keys: Tensor  # the same for the keys
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+
+class Call(NamedTuple):
+    window: tuple[int, int]
+    segments: Segments | None = None  # None if each batch entry is one segment, with all of its queries and keys
+    # (2, batch): the first key and the end, if each entry is one segment with all of its queries and adjacent keys.
+    key_span: Tensor | None = None
+
+
+class _Rows(NamedTuple):
+    """The queries that see a key, in order. Query n sees the keys from first[n] up to end[n] of those that are seen."""
+
+    queries: Tensor
+    first: Tensor
+    end: Tensor
+
+
+def _summarise(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
+    """On the host: each query's first key, last key and number of keys, (3, batch, queries), and the keys seen."""
+    summaries, seen = [], []
+    for block in blocks:
+        ones = block.view(torch.uint8)
+        last = block.shape[2] - 1 - ones.flip(2).argmax(2)
+        summaries.append(torch.stack((ones.argmax(2), last, block.sum(2, dtype=torch.int32))))
+        seen.append(block.any(1))
+    return torch.cat(summaries, 2).cpu(), torch.stack(seen).any(0).cpu()
+
+
+def _boundaries(lengths: Tensor) -> Tensor:
+    return F.pad(lengths.cumsum(0), (1, 0))
+
+
+def _fit(rows: _Rows, breaks: Tensor, keys: Tensor) -> tuple[tuple[int, int], Segments] | None:
+    """The window under which the segments give these rows, if there is one. breaks[n] parts row n from row n + 1."""
+    cu_seqlens_q = F.pad(breaks, (1, 1), value=True).nonzero()[:, 0]
+    lengths_q = cu_seqlens_q.diff()
+    starts, ends = rows.first[cu_seqlens_q[:-1]], rows.end[cu_seqlens_q[1:] - 1]
+    start, end, end_q = torch.stack((starts, ends, cu_seqlens_q[1:])).repeat_interleave(lengths_q, 1)
+    diagonal = torch.arange(len(rows.first)) + end - end_q
+    left, right = int((diagonal - rows.first).max()), int((rows.end - 1 - diagonal).max())
+    if not (rows.first.equal(start.maximum(diagonal - left)) and rows.end.equal(end.minimum(diagonal + right + 1))):
+        return None
+    lengths_k = ends - starts
+    cu_seqlens_k = _boundaries(lengths_k)
+    if cu_seqlens_k[-1] > _MOST_COPIES_OF_A_KEY * keys.shape[1]:
+        return None
+    chosen = torch.arange(int(cu_seqlens_k[-1])) + (starts - cu_seqlens_k[:-1]).repeat_interleave(lengths_k)
+    window = -1 if rows.first.equal(start) else left, -1 if rows.end.equal(end) else right
+    sizes = cu_seqlens_q.int(), cu_seqlens_k.int(), int(lengths_q.max()), int(lengths_k.max())
+    return window, Segments(rows.queries, keys[:, chosen], *sizes)
+
+
+def _disjoint(rows: _Rows) -> Tensor:
+    return rows.first[1:] >= rows.end[:-1]
+
+
+def _fit_blocks_and_diagonal(rows: _Rows, keys: Tensor) -> list[tuple[tuple[int, int], Segments] | None]:
+    """One call for the runs of queries whose keys end at the same place, and one for the others."""
+    level = rows.end.diff() == 0
+    in_block = F.pad(level, (1, 0)) | F.pad(level, (0, 1))
+    fits = []
+    for chosen, step in ((in_block, 0), (~in_block, 1)):
+        if chosen.any():
+            part = _Rows(*(field[..., chosen] for field in rows))
+            fits.append(_fit(part, (part.end.diff() != step) | _disjoint(part), keys))
+    return fits
+
+
+def _key_span(segments: Segments, batch: int, queries: int) -> Tensor | None:
+    if len(segments.cu_seqlens_q) != batch + 1 or segments.queries.shape[1] != batch * queries:
+        return None
+    positions, cu_seqlens = segments.keys[1], segments.cu_seqlens_k
+    first, end = positions[cu_seqlens[:-1]], positions[cu_seqlens[1:] - 1] + 1
+    return torch.stack((first, end)).int() if (end - first == cu_seqlens.diff()).all() else None
+
+
+def calls_for(blocks: Iterable[Tensor], device: torch.device) -> tuple[Call, ...] | None:
+    """None if the kernels cannot apply the mask. `blocks` are its consecutive rows, each (batch, rows, keys)."""
+    (first, last, count), seen = _summarise(blocks)
+    live = count > 0
+    if not live.any():
+        return ()
+    rank = seen.flatten().cumsum(0).view_as(seen)  # 1 for the first key that is seen
+    rows = _Rows(live.nonzero().T, rank.gather(1, first)[live] - 1, rank.gather(1, last)[live])
+    if not (rows.end - rows.first).equal(count[live]):
+        return None
+    keys = seen.nonzero().T
+    whole = _fit(rows, _disjoint(rows), keys)
+    calls = []
+    for fit in [whole] if whole else _fit_blocks_and_diagonal(rows, keys):
+        if fit is None:
+            return None
+        window, segments = fit
+        span = _key_span(segments, *live.shape)
+        if span is not None and seen.all():
+            return (Call(window),)
+        on_device = Segments(*(x.to(device) if isinstance(x, Tensor) else x for x in segments))  # type: ignore[arg-type]
+        calls.append(Call(window, on_device, None if span is None else span.to(device)))
+    return tuple(calls)

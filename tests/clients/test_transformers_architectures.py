@@ -1,0 +1,56 @@
+"""Every causal and sequence-to-sequence architecture is right under register_with_transformers(), or is refused.
+
+A refusal shows as an expected failure, and an architecture that eager attention cannot run at this size as a skip.
+"""
+
+import contextlib
+
+import pytest
+import torch
+
+import flash_attn
+
+pytest.importorskip("transformers")
+from tests.clients.architectures import KINDS, SCENARIOS, build, small_configs  # noqa: E402
+
+pytestmark = [pytest.mark.native, pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+
+
+def eager_results(kind, family):
+    """A small configuration, and eager attention's result in each scenario that the architecture can run."""
+    for make_config in small_configs(family):
+        try:
+            config = make_config()
+            model = build(kind, config, "eager")
+            results = {"unpadded": SCENARIOS["unpadded"](model)}
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}"[:200]
+            continue
+        for name in list(SCENARIOS)[1:]:
+            with contextlib.suppress(Exception):
+                results[name] = SCENARIOS[name](model)
+        return config, results
+    pytest.skip(f"{family} does not build from a small configuration: {reason}")
+
+
+@pytest.mark.parametrize(("kind", "family"), [(kind, family) for kind in KINDS for family in KINDS[kind][0]])
+@torch.no_grad()
+def test_an_architecture_is_right_or_refused(kind, family):
+    config, expected = eager_results(kind, family)
+    name = flash_attn.register_with_transformers()
+    try:
+        model = build(kind, config, name)
+    except (KeyError, ValueError) as error:
+        assert name in str(error)
+        pytest.xfail(f"transformers refuses the name: {error!r}")
+    refusals = {}
+    for scenario, truth in expected.items():
+        try:
+            actual = SCENARIOS[scenario](model)
+        except NotImplementedError as error:
+            assert "flash_attn" in str(error)
+            refusals[scenario] = str(error)
+        else:
+            assert (actual - truth).norm() <= 1e-4 * truth.norm(), scenario
+    if refusals:
+        pytest.xfail(f"refused in {', '.join(refusals)}: {next(iter(refusals.values()))}")
