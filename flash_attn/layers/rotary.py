@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._autograd import CreationMeta, _get_creation_meta  # type: ignore[attr-defined]
 
 from flash_attn.layers._constants import ModuleWithConstants, device_with_values
 from flash_attn.ops.triton.rotary import apply_rotary
@@ -52,7 +53,12 @@ class _Rotation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, inplace: bool, settings: _Settings, *tensors: Any) -> Tensor:
         ctx.settings = settings
         ctx.save_for_backward(*tensors)
-        return _rotate_(x if inplace else x.clone(), settings, False, *tensors)
+        if not inplace:
+            return _rotate_(x.clone(), settings, False, *tensors)
+        _rotate_(x, settings, False, *tensors)
+        if not x._is_view() or _get_creation_meta(x) == CreationMeta.DEFAULT:  # See apply_rotary.
+            torch.autograd.graph.increment_version(x)
+        return x.detach()  # x itself would become a view that no sibling's rotation may follow.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

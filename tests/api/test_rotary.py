@@ -114,3 +114,33 @@ def test_a_leaf_turns_in_place_when_compiled(backend, angles):
     compiled = torch.compile(rotate, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(with_gradients(compiled, ours), with_gradients(rotate, eager))
     torch.testing.assert_close(ours, eager)
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (apply_rotary, "buffer"),
+        (apply_rotary, "result"),
+        (rotary.apply_rotary_emb, "buffer"),
+        (rotary.apply_rotary_emb, "view"),
+        (rotary.apply_rotary_emb_qkv_, "result"),
+    ],
+)
+def test_autograd_hears_of_a_rotation_in_place(backend, angles, function, kind):
+    x, weight = noise(backend, 2, 9, 3), noise(backend)
+    x = {"buffer": x.detach(), "result": x.clone(), "view": x.clone()[:1]}[kind]
+    loss = (x * weight).sum()
+    options = {"num_heads_q": 1} if function is rotary.apply_rotary_emb_qkv_ else {"inplace": True}
+    function(x, angles.cos(), angles.sin(), **options)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("split", [lambda qkv: qkv.unbind(2), lambda qkv: [qkv[:, :, part] for part in range(3)]])
+def test_views_of_one_tensor_turn_in_place_one_after_the_other(backend, angles, split):
+    def rotate(qkv, inplace=True):
+        q, k, v = split(qkv.clone())
+        q, k = (rotary.apply_rotary_emb(x, angles.cos(), angles.sin(), inplace=inplace) for x in (q, k))
+        return q * k * v
+
+    assert_agree(rotate, lambda qkv: rotate(qkv, False), noise(backend, 2, 9, 3, 2))

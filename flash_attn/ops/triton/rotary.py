@@ -32,4 +32,7 @@ def apply_rotary(
         raise RuntimeError(f"cos has {cos.shape[0]} positions; the tokens need {offset} to {offset + longest - 1}")
     result = x if inplace else x.clone()
     torch.ops.flash_attn._rotary_.default(result, cos, sin, offset, offsets, cu_seqlens, interleaved, conjugate)
+    # Autograd refuses every other view that unbind(), split() or a Function made of a tensor that has changed.
+    if inplace and not torch.compiler.is_compiling() and not (x.requires_grad and x._is_view()):
+        torch.autograd.graph.increment_version(x)
     return result
