@@ -11,8 +11,8 @@ struct Split;
 using ForwardLauncher = void (*)(const Problem&, const Launch&);
 using BackwardLauncher = void (*)(const Problem&, const Gradients&, const Launch&);
 using DecodeLauncher = void (*)(const Problem&, const Split&, const Launch&);
-using QuantizedForwardLauncher = void (*)(const Problem&, const ForwardPacks&, const Launch&);
-using QuantizedBackwardLauncher = void (*)(const Problem&, const Gradients&, const BackwardPacks&, const Launch&);
+using QuantizedForwardLauncher = void (*)(const Problem&, const ForwardOperands&, const Launch&);
+using QuantizedBackwardLauncher = void (*)(const Problem&, const Gradients&, const BackwardOperands&, const Launch&);
 
 // At most one of these is set, by the instance's role; none when the build left the instance out.
 struct Launcher {

@@ -1,4 +1,4 @@
-// The scales of a pack's blocks of kScaleRows rows, for a loop that walks forwards through one sequence.
+// The scales of an operand's blocks of kScaleRows rows, for a loop that walks forwards through one sequence.
 #pragma once
 
 #include "amd/cdna/arch.hpp"
@@ -10,9 +10,9 @@ namespace fa::cdna {
 // wait for LDS a wait for all of it.
 class BlockScales {
  public:
-  // The sequence begins at the pack's `first_row`. Rows from `count` on, which is positive, repeat the last scale.
-  FA_DEVICE BlockScales(const Pack& pack, int head, int first_row, int count)
-      : scales_(pack.scale_at(head, first_row)), last_((count - 1) / kScaleRows) {}
+  // The sequence begins at the operand's `first_row`. Rows from `count` on, which is positive, repeat the last scale.
+  FA_DEVICE BlockScales(const QuantizedOperand& operand, int head, int first_row, int count)
+      : scales_(operand.scale_at(head, first_row)), last_((count - 1) / kScaleRows) {}
 
   // Must come before at().
   FA_DEVICE void seek(int row) {

@@ -1,4 +1,4 @@
-// Rows of bytes in global memory: a pack by rows or by columns, or an FP8 tensor that is read in place.
+// Rows of bytes in global memory: a quantized operand in either layout, or an FP8 tensor that is read in place.
 #pragma once
 
 #include "amd/common/buffer.hpp"
@@ -22,8 +22,8 @@ struct ByteRows {
   uint32_t stride, width;
   int count;
 
-  FA_DEVICE static ByteRows packed(const Pack& pack, int head, int first_row, int count, uint32_t width) {
-    return {pack.at(head, first_row), width, width, count};
+  FA_DEVICE static ByteRows of(const QuantizedOperand& operand, int head, int first_row, int count, uint32_t width) {
+    return {operand.at(head, first_row), width, width, count};
   }
 
   // Rows [first, first + size), for any first >= 0.
@@ -34,21 +34,21 @@ struct ByteRows {
   }
 };
 
-// The same in a pack by columns, whose tiles have a row for each channel.
+// The same in a transposed operand, whose tiles have a row for each channel.
 template <int kWidth>
-struct ByteColumns {
+struct TransposedBytes {
   const uint8_t* data;
   int count;
 
-  FA_DEVICE static ByteColumns packed(const Pack& pack, int head, int first_row, int count) {
-    return {pack.at(head, first_row), count};
+  FA_DEVICE static TransposedBytes of(const QuantizedOperand& operand, int head, int first_row, int count) {
+    return {operand.at(head, first_row), count};
   }
 
-  // `size` divides kPackRows and `first`. A tile that begins at or past the count reads as zeros.
+  // `size` divides kOperandRows and `first`. A tile that begins at or past the count reads as zeros.
   FA_DEVICE GlobalByteTile tile(int first, int size) const {
-    const uint32_t within = static_cast<uint32_t>(first) % kPackRows;
-    const uint32_t bytes = ((kWidth - 1) * kPackRows + size) & (first - count) >> 31;
-    return {Buffer(data + (uint64_t{first - within} * kWidth + within), bytes), kPackRows, kPackRows};
+    const uint32_t within = static_cast<uint32_t>(first) % kOperandRows;
+    const uint32_t bytes = ((kWidth - 1) * kOperandRows + size) & (first - count) >> 31;
+    return {Buffer(data + (uint64_t{first - within} * kWidth + within), bytes), kOperandRows, kOperandRows};
   }
 };
 

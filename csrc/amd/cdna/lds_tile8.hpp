@@ -10,7 +10,7 @@ namespace fa::cdna {
 // rows over the banks with no swizzle, so one address register reaches every fragment, and a pile is the 1,024
 // adjacent bytes that a wave's load straight to LDS fills.
 template <int kRowCount, int kBytesInRow>
-struct PackTile {
+struct LdsTile8 {
   static constexpr int kRows = kRowCount, kRowBytes = kBytesInRow;
   static constexpr int kGroupRows = min_of(kRows, 64), kPiles = kRowBytes / 16, kPileBytes = kGroupRows * 16;
   static constexpr int kBytes = kRows / kGroupRows * kPiles * (kPileBytes + 16);
@@ -34,26 +34,24 @@ struct PackTile {
   FA_DEVICE static uint32_t lane_offset() { return address(lane_column()) + 16 * lane_half(); }
 };
 
-// From a pack by rows, for products that sum over channels.
+// From a row-major operand, for GEMMs that sum over channels.
 template <int kRows, int kRowBytes>
-struct PackRowTile : PackTile<kRows, kRowBytes> {
+struct RowMajorTile8 : LdsTile8<kRows, kRowBytes> {
   FA_DEVICE static uint32_t source_row(uint32_t row) { return row; }
 };
 
-// From a pack by columns: fragment(tile, channel_tile, step) is the A operand against the rounded elements of an
-// accumulator for rows 32 * step on. The channels are dealt so that element s of the product holds channel
+// From a transposed operand: fragment(tile, channel_tile, step) is the A operand against the rounded elements of an
+// accumulator for rows 32 * step on. The channels are permuted so that element s of the result holds channel
 // 32 * channel_tile + 16 * lane_half() + s.
 template <int kRows, int kWidth>
-struct PackColumnTile : PackTile<kWidth, kRows> {
-  FA_DEVICE static uint32_t source_row(uint32_t row) {
-    return (row & ~31u) | place_in_column(ColumnOrder::kMfma, row % 32);
-  }
+struct TransposedTile8 : LdsTile8<kWidth, kRows> {
+  FA_DEVICE static uint32_t source_row(uint32_t row) { return (row & ~31u) | permuted_row(RowOrder::kMfma, row % 32); }
 };
 
 // Copies a GlobalByteTile in kParts loads for each thread. As with a TileCopy, a part is requested and later committed,
 // or on gfx950 goes straight to LDS and needs wait_for_loads() before the barrier that publishes it.
 template <class Tile, int kThreads>
-struct PackCopy {
+struct TileCopy8 {
   static constexpr bool kDirect = kCdna4;
   static constexpr int kShare = Tile::kRows * Tile::kRowBytes / kThreads;
   static constexpr int kLoadBytes = kShare >= 16 ? 16 : kDirect ? 4 : kShare, kParts = kShare / kLoadBytes;

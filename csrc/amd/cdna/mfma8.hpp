@@ -5,7 +5,7 @@
 //   E4M3, INT8   16 * half + (0..15) in .lo, and 32 + 16 * half + (0..15) in .hi;
 //   E2M1         32 * half + (0..31), the even term in a byte's low bits. Its own exponent scales just those.
 // Which terms a half holds is free, if A and B agree. So the 16 elements of an accumulator, once rounded, are .lo or
-// .hi with no exchange between lanes; place_in_column() deals the other operand to match.
+// .hi with no exchange between lanes; permuted_row() orders the other operand to match.
 //
 // E4M3 is kNativeFp8: FNUZ, up to 240, on gfx942; OCP, up to 448, on gfx950.
 #pragma once

@@ -16,7 +16,7 @@ FA_INLINE Interval visible_keys(const Window& window, const Sequence& sequence) 
   return Mask(window, sequence).keys_of_any(0, sequence.len_q);
 }
 
-// Centring shifts all of a row's products alike, which the softmax ignores and a soft cap does not.
+// Centring shifts all of a row's scores alike, which the softmax ignores and a soft cap does not.
 FA_INLINE bool centres_keys(const Problem& problem) { return !(problem.softcap > 0.f); }
 
 // dS K ignores the mean of K only where the rows of dS sum to zero.
@@ -38,8 +38,8 @@ FA_INLINE constexpr float rotation_norm(int width) {
   return width == 64 ? 0.125f : width == 128 ? 0.08838834764831845f : 0.0625f;
 }
 
-// A weight in [0, 1] is multiplied by 2 to this power before it is rounded to E4M3.
-FA_INLINE constexpr int weight_exponent(DType fp8) { return fp8 == DType::kE4m3 ? 8 : 7; }
+// P, which lies in [0, 1], is multiplied by 2 to this power before it is rounded to E4M3.
+FA_INLINE constexpr int p_exponent(DType fp8) { return fp8 == DType::kE4m3 ? 8 : 7; }
 
 // Keeps a NaN. `amax` starts at 0.
 FA_INLINE float larger_magnitude(float amax, float value) {

@@ -9,7 +9,7 @@
 namespace fa::cpu {
 namespace {
 
-// Q and K, for the product that both passes start with.
+// Q and K, for the GEMM that both passes start with.
 class ScoreQuantizer {
  public:
   static constexpr bool kActive = true;
@@ -99,7 +99,7 @@ class ForwardQuantizer : public ScoreQuantizer {
     }
   }
 
-  FA_INLINE static Floats rounded(Floats weights) { return round_weights(weights); }
+  FA_INLINE static Floats rounded(Floats weights) { return round_p(weights); }
 };
 
 // P and dS are rounded once for each product that takes them. Each row of that product's result keeps a running scale,

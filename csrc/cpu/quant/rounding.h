@@ -27,8 +27,8 @@ FA_INLINE Floats round_e2m1(Floats values) {
   return round_mantissas<1>(lesser_of(splat(6.f), greater_of(splat(-6.f), values)), 1.f);
 }
 
-FA_INLINE Floats round_weights(Floats weights) {
-  return round_mantissas<3>(weights, kLeastNormalFp8 / (1 << weight_exponent(kFp8)));
+FA_INLINE Floats round_p(Floats weights) {
+  return round_mantissas<3>(weights, kLeastNormalFp8 / (1 << p_exponent(kFp8)));
 }
 
 template <Floats (*kRound)(Floats)>

@@ -1,6 +1,7 @@
 // What rounding a row to fewer than 16 bits needs to know about the rest of its (sequence, KV head).
 //
-// The CPU keeps no packs: a tile rounds its rows as it stages them, and holds each value times its scale in fp32.
+// The CPU stores no quantized operands: a tile rounds its rows as it stages them, and holds each value times its scale
+// in fp32.
 #pragma once
 
 #include "core/quant/gradient_scale.h"
@@ -15,7 +16,7 @@ using RunningScale = GradientScale<kFp8>;
 
 // Of kScaleRows queries of one head, or keys. The forward pass has only `rotated`.
 struct BlockScales {
-  float rotated;  // Q or K, for their product
+  float rotated;  // Q or K, for Q K'
   float columns;  // Q or K as they come, for dK or dQ
   float values;   // dout or V
 };
@@ -31,7 +32,7 @@ struct Statistics {
   Statistics() = default;
   FA_INLINE Statistics(const Problem& problem, Scheme scheme, const Sequence& sequence, int head_k, float* memory)
       : scheme(scheme),
-        width(pack_width(problem.head_dim, problem.head_dim_v)),
+        width(operand_width(problem.head_dim, problem.head_dim_v)),
         group(problem.group_size()),
         first_head(head_k * group),
         query_blocks(ceil_div(sequence.len_q, kScaleRows)),

@@ -23,15 +23,15 @@ class Side {
  public:
   // No array is empty, so that a kernel can describe it to the hardware.
   Side(const char* name, int64_t rows, int heads, const Launch& launch)
-      : rows_(static_cast<int>(max_of<int64_t>(rows, kPackRows))), heads_(heads), launch_(launch) {
+      : rows_(static_cast<int>(max_of<int64_t>(rows, kOperandRows))), heads_(heads), launch_(launch) {
     FA_REQUIRE(rows <= INT32_MAX, "quantizing this call needs ", rows, " rows of ", name,
                " for each head, over the limit of ", INT32_MAX, "; split the batch");
   }
 
   int rows() const { return rows_; }
-  Pack scales_only(int row_bytes) const { return {nullptr, new_scales(), rows_, row_bytes}; }
-  Pack data_only(int row_bytes) const { return {new_data(row_bytes), nullptr, rows_, row_bytes}; }
-  Pack pack(int row_bytes) const { return {new_data(row_bytes), new_scales(), rows_, row_bytes}; }
+  QuantizedOperand scales_only(int row_bytes) const { return {nullptr, new_scales(), rows_, row_bytes}; }
+  QuantizedOperand data_only(int row_bytes) const { return {new_data(row_bytes), nullptr, rows_, row_bytes}; }
+  QuantizedOperand operand(int row_bytes) const { return {new_data(row_bytes), new_scales(), rows_, row_bytes}; }
 
   template <class Element>
   PerRow<Element> per_row(int heads) const {
@@ -47,22 +47,22 @@ class Side {
 };
 
 Side query_side(const Problem& problem, const Launch& launch) {
-  return {"queries", query_slots(problem.geometry, kPackRows).count() * kPackRows, problem.heads, launch};
+  return {"queries", query_slots(problem.geometry, kOperandRows).count() * kOperandRows, problem.heads, launch};
 }
 
 Side key_side(const Problem& problem, const Launch& launch) {
-  return {"keys", key_slots(problem.geometry, kPackRows).count() * kPackRows, problem.heads_k, launch};
+  return {"keys", key_slots(problem.geometry, kOperandRows).count() * kOperandRows, problem.heads_k, launch};
 }
 
-PackFormat format_of(const KernelInfo& kernel) {
-  return {kernel.scheme, kernel.dtype, is_amd(kernel.arch) ? ColumnOrder::kMfma : ColumnOrder::kWgmma, kernel.head_dim};
+OperandFormat format_of(const KernelInfo& kernel) {
+  return {kernel.scheme, kernel.dtype, is_amd(kernel.arch) ? RowOrder::kMfma : RowOrder::kWgmma, kernel.head_dim};
 }
 
 // Hopper's kernel has one warp to spare for transposing V, which keeps ahead if each key serves many queries.
-bool packs_values_itself(const PackFormat& format, const Problem& problem) {
+bool can_transpose_v(const OperandFormat& format, const Problem& problem) {
   constexpr int kLeastQueriesPerKey = 1024;
   const Geometry& geometry = problem.geometry;
-  return format.order == ColumnOrder::kWgmma && !geometry.cu_seqlens_q && !geometry.cu_seqlens_k &&
+  return format.order == RowOrder::kWgmma && !geometry.cu_seqlens_q && !geometry.cu_seqlens_k &&
          int64_t{geometry.rows_q} * problem.group_size() >= kLeastQueriesPerKey;
 }
 
@@ -74,66 +74,68 @@ struct PagedPlan {
   explicit PagedPlan(const Problem& problem) {
     const Geometry& geometry = problem.geometry;
     // With as many keys as queries, every row of a request that is cut short has a key to carry its NaN.
-    longest = round_up(max_of(min_of(max_of(geometry.max_len_k, geometry.max_len_q), geometry.rows_k), 1), kPackRows);
+    longest =
+        round_up(max_of(min_of(max_of(geometry.max_len_k, geometry.max_len_q), geometry.rows_k), 1), kOperandRows);
     const int64_t most_prefills =
         geometry.cu_seqlens_q ? min_of(geometry.batch, geometry.rows_q / (problem.decode_len_q + 1)) : geometry.batch;
     const int64_t worst = max_of<int64_t>(most_prefills, 1) * longest;
     stride = min_of(worst, max_of(kRequestsPerRound * longest, kLeastRoundRows));
-    rows = min_of(worst, stride + longest - kPackRows);
+    rows = min_of(worst, stride + longest - kOperandRows);
     rounds = ceil_div(worst, stride);
   }
 };
 
-ForwardPacks new_forward_packs(const PackFormat& format, const Problem& problem, const Side& keys, bool in_place,
-                               const Launch& launch) {
+ForwardOperands new_forward_operands(const OperandFormat& format, const Problem& problem, const Side& keys,
+                                     bool in_place, const Launch& launch) {
   const Side queries = query_side(problem, launch);
   const int row_bytes = rotated_row_bytes(format.scheme, format.width);
-  ForwardPacks packs{};
-  packs.format = format;
-  packs.in_place = in_place;
-  packs.q = in_place ? queries.scales_only(row_bytes) : queries.pack(row_bytes);
-  packs.k = in_place ? keys.scales_only(row_bytes) : keys.pack(row_bytes);
-  packs.terms = queries.per_row<QueryTerms>(problem.heads);
-  packs.v = keys.data_only(format.width);
-  packs.v_scales = new_array<float>(launch, int64_t{problem.geometry.batch} * problem.heads_k * format.width);
+  ForwardOperands operands{};
+  operands.format = format;
+  operands.in_place = in_place;
+  operands.q = in_place ? queries.scales_only(row_bytes) : queries.operand(row_bytes);
+  operands.k = in_place ? keys.scales_only(row_bytes) : keys.operand(row_bytes);
+  operands.terms = queries.per_row<QueryTerms>(problem.heads);
+  operands.v = keys.data_only(format.width);
+  operands.v_scales = new_array<float>(launch, int64_t{problem.geometry.batch} * problem.heads_k * format.width);
   if (format.scheme == Scheme::kSageMxfp4) {
-    packs.q_exponents = queries.data_only(format.width / kMxChannels);
-    packs.k_exponents = keys.data_only(format.width / kMxChannels);
-    packs.key_bias = keys.per_row<float>(problem.heads);
+    operands.q_exponents = queries.data_only(format.width / kMxChannels);
+    operands.k_exponents = keys.data_only(format.width / kMxChannels);
+    operands.key_bias = keys.per_row<float>(problem.heads);
   }
-  return packs;
+  return operands;
 }
 
-BackwardPacks new_backward_packs(const KernelInfo& kernel, const Problem& problem, const Launch& launch) {
-  const PackFormat format = format_of(kernel);
+BackwardOperands new_backward_operands(const KernelInfo& kernel, const Problem& problem, const Launch& launch) {
+  const OperandFormat format = format_of(kernel);
   const Side queries = query_side(problem, launch), keys = key_side(problem, launch);
-  BackwardPacks packs{};
-  packs.format = format;
-  for (Pack* pack : {&packs.q, &packs.q_columns, &packs.dout}) *pack = queries.pack(format.width);
-  for (Pack* pack : {&packs.k, &packs.v}) *pack = keys.pack(format.width);
+  BackwardOperands operands{};
+  operands.format = format;
+  for (QuantizedOperand* operand : {&operands.q, &operands.q_transposed, &operands.dout})
+    *operand = queries.operand(format.width);
+  for (QuantizedOperand* operand : {&operands.k, &operands.v}) *operand = keys.operand(format.width);
   if (kernel.wide_dq) {
-    packs.k_wide = keys.data_only(2 * format.width);
+    operands.k_bf16 = keys.data_only(2 * format.width);
   } else {
-    packs.k_columns = keys.pack(format.width);
+    operands.k_transposed = keys.operand(format.width);
   }
-  packs.dout_columns = queries.data_only(format.width);
-  packs.dout_columns.scales = packs.dout.scales;
-  packs.offset = queries.per_row<float>(problem.heads);
-  packs.delta = queries.per_row<float>(problem.heads);
-  return packs;
+  operands.dout_transposed = queries.data_only(format.width);
+  operands.dout_transposed.scales = operands.dout.scales;
+  operands.offset = queries.per_row<float>(problem.heads);
+  operands.delta = queries.per_row<float>(problem.heads);
+  return operands;
 }
 
 }  // namespace
 
 void run_quantized_forward(const KernelInfo& kernel, const Problem& problem, DType q_dtype, const Launch& launch) {
   const Geometry& geometry = problem.geometry;
-  const PackFormat format = format_of(kernel);
+  const OperandFormat format = format_of(kernel);
   const bool verbatim = format.scheme == Scheme::kFp8 && q_dtype == format.fp8 && problem.kv_dtype == format.fp8;
-  const auto fill = verbatim ? portable::pack_verbatim : portable::pack_forward;
+  const auto fill = verbatim ? portable::rearrange_fp8 : portable::quantize_forward;
   const PagedPlan plan(problem);
   const bool paged = geometry.block_table;
   const Side keys = paged ? Side("keys", plan.rows, problem.heads_k, launch) : key_side(problem, launch);
-  ForwardPacks packs = new_forward_packs(format, problem, keys, verbatim && !paged, launch);
+  ForwardOperands operands = new_forward_operands(format, problem, keys, verbatim && !paged, launch);
 
   portable::Quantizer quantizer{problem,      q_dtype, Divisor::of(problem.group_size()),
                                 format.width, false,   paged ? plan.longest : geometry.rows_k};
@@ -141,32 +143,32 @@ void run_quantized_forward(const KernelInfo& kernel, const Problem& problem, DTy
     portable::gather_statistics(quantizer, {format.scheme == Scheme::kSageMxfp4, centres_keys(problem), true}, launch);
   }
   if (!paged) {
-    packs.left_empty = packs.in_place && packs_values_itself(format, problem);
-    if (!packs.left_empty) fill(quantizer, packs, nullptr, launch);
-    return kernel.launcher.quantized_forward(problem, packs, launch);
+    operands.kernel_transposes_v = operands.in_place && can_transpose_v(format, problem);
+    if (!operands.kernel_transposes_v) fill(quantizer, operands, nullptr, launch);
+    return kernel.launcher.quantized_forward(problem, operands, launch);
   }
 
   portable::PagedRound round{0, static_cast<int>(plan.stride), keys.rows()};
   round.boundaries = new_array<int32_t>(launch, geometry.batch + 1);
-  packs.paged_rows_k = round.first_rows = new_array<int32_t>(launch, geometry.batch);
+  operands.paged_rows_k = round.first_rows = new_array<int32_t>(launch, geometry.batch);
   Problem bounded = problem;
   bounded.geometry.seqused_k = round.seqused_k = new_array<int32_t>(launch, geometry.batch);
   bounded.geometry.appended_k = 0;
   for (; round.number < plan.rounds; ++round.number) {
     portable::lay_out_round(quantizer, round, launch);
-    fill(quantizer, packs, &round, launch);
-    kernel.launcher.quantized_forward(bounded, packs, launch);
+    fill(quantizer, operands, &round, launch);
+    kernel.launcher.quantized_forward(bounded, operands, launch);
   }
 }
 
 void run_quantized_backward(const KernelInfo& kernel, const Problem& problem, const Gradients& gradients,
                             const Launch& launch) {
-  const BackwardPacks packs = new_backward_packs(kernel, problem, launch);
-  portable::Quantizer quantizer{problem, problem.dtype,          Divisor::of(problem.group_size()), packs.format.width,
-                                true,    problem.geometry.rows_k};
+  const BackwardOperands operands = new_backward_operands(kernel, problem, launch);
+  portable::Quantizer quantizer{
+      problem, problem.dtype, Divisor::of(problem.group_size()), operands.format.width, true, problem.geometry.rows_k};
   portable::gather_statistics(quantizer, {false, centres_keys(problem), false}, launch);
-  portable::pack_backward(quantizer, gradients, packs, launch);
-  kernel.launcher.quantized_backward(problem, gradients, packs, launch);
+  portable::quantize_backward(quantizer, gradients, operands, launch);
+  kernel.launcher.quantized_backward(problem, gradients, operands, launch);
 }
 
 }  // namespace fa

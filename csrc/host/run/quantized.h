@@ -1,4 +1,4 @@
-// Attention below 16 bits on a GPU: allocates the packs, has the quantizer fill them, and runs the kernel.
+// Attention below 16 bits on a GPU: allocates the operands, has the quantizer fill them, and runs the kernel.
 #pragma once
 
 #include "host/plan/kernel_table.h"

@@ -1,4 +1,4 @@
-// Tiles of the packs in core/quant/operands.h. To TMA and to shared memory, two bytes are one 16-bit element.
+// Tiles of the operands in core/quant/operands.h. To TMA and to shared memory, two bytes are one 16-bit element.
 #pragma once
 
 #include "core/quant/operands.h"
@@ -8,13 +8,13 @@
 namespace fa::sm90 {
 
 template <int kRows, int kWidth>
-using TileByRows = Tile<kRows, kWidth / 2>;
+using RowMajorTile = Tile<kRows, kWidth / 2>;
 
-// A row of this tile is one channel of kPackRows rows of the pack.
+// A row of this tile is one channel of kOperandRows rows of the operand.
 template <int kWidth>
-using TileByColumns = Tile<kWidth, kPackRows / 2>;
+using TransposedTile = Tile<kWidth, kOperandRows / 2>;
 
-// For working out how many heads fit in L2: the packs stream a byte for each channel, whatever the inputs' dtype.
+// For working out how many heads fit in L2: the operands stream a byte for each channel, whatever the inputs' dtype.
 inline Problem in_bytes(Problem problem) {
   problem.dtype = problem.kv_dtype = DType::kE4m3;
   return problem;
@@ -25,33 +25,33 @@ inline Strided in_pairs(const Strided& tensor) {
   return {tensor.data, tensor.batch_stride / 2, tensor.row_stride / 2, tensor.head_stride / 2};
 }
 
-inline CUtensorMap map_by_rows(const Pack& pack, int heads, int box_rows) {
-  const int64_t head_bytes = int64_t{pack.rows} * pack.row_bytes;
-  return make_tensor_map(in_pairs({pack.data, heads * head_bytes, pack.row_bytes, head_bytes}), 2,
-                         {pack.row_bytes / 2, pack.rows, heads, 1}, box_rows);
+inline CUtensorMap row_major_map(const QuantizedOperand& operand, int heads, int box_rows) {
+  const int64_t head_bytes = int64_t{operand.rows} * operand.row_bytes;
+  return make_tensor_map(in_pairs({operand.data, heads * head_bytes, operand.row_bytes, head_bytes}), 2,
+                         {operand.row_bytes / 2, operand.rows, heads, 1}, box_rows);
 }
 
-inline CUtensorMap map_by_columns(const Pack& pack, int heads) {
-  const int width = pack.row_bytes;
-  return make_tensor_map(in_pairs({pack.data, int64_t{pack.rows} * width, kPackRows, kPackRows * width}), 2,
-                         {kPackRows / 2, width, pack.rows / kPackRows, heads}, width);
+inline CUtensorMap transposed_map(const QuantizedOperand& operand, int heads) {
+  const int width = operand.row_bytes;
+  return make_tensor_map(in_pairs({operand.data, int64_t{operand.rows} * width, kOperandRows, kOperandRows * width}), 2,
+                         {kOperandRows / 2, width, operand.rows / kOperandRows, heads}, width);
 }
 
-FA_DEVICE Origin origin_by_rows(int row, int head) { return {row, head, 0}; }
-FA_DEVICE Origin origin_by_columns(int row, int head) { return {0, row / kPackRows, head}; }
+FA_DEVICE Origin row_major_origin(int row, int head) { return {row, head, 0}; }
+FA_DEVICE Origin transposed_origin(int row, int head) { return {0, row / kOperandRows, head}; }
 
-// An item that sees nothing may have no rows in the packs. It goes through one tile like any other, but loads from
+// An item that sees nothing may have no rows in the operands. It goes through one tile like any other, but loads from
 // beyond their end, which gives zeros.
-struct PackedWork : TileWork {
-  static constexpr int kBeyondPacks = 1 << 30;
-  PackedSequence packed;
+struct QuantizedWork : TileWork {
+  static constexpr int kBeyondOperands = 1 << 30;
+  QuantizedSequence start;
 
-  FA_DEVICE void stream_packs(const Interval& seen, const Geometry& geometry, const int32_t* paged_rows_k) {
-    stream(seen.tiles(kPackRows));
-    packed = seen.empty() ? PackedSequence{kBeyondPacks, kBeyondPacks}
-                          : locate_packed(geometry, paged_rows_k, sequence.index);
+  FA_DEVICE void stream_operands(const Interval& seen, const Geometry& geometry, const int32_t* paged_rows_k) {
+    stream(seen.tiles(kOperandRows));
+    start = seen.empty() ? QuantizedSequence{kBeyondOperands, kBeyondOperands}
+                         : locate_quantized(geometry, paged_rows_k, sequence.index);
   }
-  FA_DEVICE bool has_packs() const { return packed.first_row_k != kBeyondPacks; }
+  FA_DEVICE bool has_operands() const { return start.first_row_k != kBeyondOperands; }
 };
 
 }  // namespace fa::sm90

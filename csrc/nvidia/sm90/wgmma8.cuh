@@ -1,18 +1,18 @@
-// Warpgroup products of 8-bit operands. An instruction sums 32 terms: the same 32 bytes of a row as in 16 bits, so
-// tiles and descriptors carry over. There is no transposed form.
+// Warpgroup GEMMs of 8-bit operands. An instruction sums 32 terms: the same 32 bytes of a row as in 16 bits, so
+// tiles and descriptors carry over. Both operands must be K-major.
 //
 // Of A in registers, lane l holds the four terms from 4 * (l % 4) on of each run of 16, in the words
 //   (row l / 4, run 0), (row l / 4 + 8, run 0), (row l / 4, run 1), (row l / 4 + 8, run 1)
-// An accumulator deals its columns in pairs instead; place_in_column() puts B's terms in the matching order.
+// An accumulator holds its columns in pairs instead; permuted_row() puts B's terms in the matching order.
 #pragma once
 
 #include "nvidia/sm90/wgmma.cuh"
 
 namespace fa::sm90 {
 
-constexpr int kByteTerms = 32;
+constexpr int kWgmma8Depth = 32;
 
-// The sums of an INT8 product, or the bits of an E4M3 product's floats where that borrows the same registers.
+// The sums of an INT8 GEMM, or the bits of an E4M3 GEMM's floats where that borrows the same registers.
 struct IntegerAccumulator {
   int32_t value[4];
 };
@@ -24,13 +24,13 @@ struct IntegerAccumulator {
                "wgmma.mma_async.sync.aligned.m64n" #n "k32." types " {" FA_NAMES_##n "}, " operands "; }" \
                : FA_VALUES_##n(block) : __VA_ARGS__)
 
-// i0 to i5 number the operands that follow D's. `scales` ends the operands of a floating-point product.
+// i0 to i5 number the operands that follow D's. `scales` ends the operands of a floating-point wgmma.
 #define FA_DEFINE_BYTE_WGMMA(n, Block, block, shared_types, scales, i0, i1, i2, i3, i4, i5)              \
-  FA_DEVICE void multiply_bytes(Block (&d)[n / 8], uint64_t a, uint64_t b, int accumulate) {             \
+  FA_DEVICE void wgmma8(Block (&d)[n / 8], uint64_t a, uint64_t b, int accumulate) {             \
     FA_BYTE_WGMMA(n, shared_types, block, i0, "%" #i1 ", %" #i2 ", add" scales,                          \
                   "r"(accumulate), "l"(a), "l"(b));                                                      \
   }                                                                                                      \
-  FA_DEVICE void multiply_bytes(Block (&d)[n / 8], const Fragment& a, uint64_t b, int accumulate) {      \
+  FA_DEVICE void wgmma8(Block (&d)[n / 8], const Fragment& a, uint64_t b, int accumulate) {      \
     FA_BYTE_WGMMA(n, "f32.e4m3.e4m3", block, i0,                                                         \
                   "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", add, 1, 1",                       \
                   "r"(accumulate), "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "l"(b)); \
@@ -49,7 +49,7 @@ FA_DEVICE void pin(IntegerAccumulator (&d)[kBlocks]) {
 
 FA_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
-// The assembler tends to give each new D registers of its own. To keep a D that is `reused` in place, the product is
+// The assembler tends to give each new D registers of its own. To keep a D that is `reused` in place, the GEMM is
 // made to look as if it might add to it, by a flag that is false only at run time. D must be the very same variable.
 template <class D>
 FA_DEVICE bool begin_from_zero(D& d, bool reused) {
@@ -58,42 +58,42 @@ FA_DEVICE bool begin_from_zero(D& d, bool reused) {
   return reused && gridDim.y > 1;
 }
 
-// Starts D = A B^T over kDepth channels of two tiles by rows: in INT8 if D holds integers, otherwise in E4M3.
+// Starts D = A B^T over kDepth channels of two row-major tiles: in INT8 if D holds integers, otherwise in E4M3.
 template <int kDepth, class D, class A, class B>
-FA_DEVICE void start_row_product(D& d, bool reused, const A& a, const B& b) {
+FA_DEVICE void start_gemm8_ss(D& d, bool reused, const A& a, const B& b) {
   const bool never = begin_from_zero(d, reused);
 #pragma unroll
-  for (int step = 0; step < kDepth / kByteTerms; ++step) multiply_bytes(d, a.at(step), b.at(step), step > 0 || never);
+  for (int step = 0; step < kDepth / kWgmma8Depth; ++step) wgmma8(d, a.at(step), b.at(step), step > 0 || never);
   commit_gemm();
 }
 
-// Starts D = A B in E4M3, with B in a tile by columns.
+// Starts D = A B in E4M3, with B in a transposed tile.
 template <class D, int kSteps, class B>
-FA_DEVICE void start_column_product(D& d, bool reused, Fragment (&a)[kSteps], const B& b) {
+FA_DEVICE void start_gemm8_rs(D& d, bool reused, Fragment (&a)[kSteps], const B& b) {
   const bool never = begin_from_zero(d, reused);
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) multiply_bytes(d, a[step], b.at(step), step > 0 || never);
+  for (int step = 0; step < kSteps; ++step) wgmma8(d, a[step], b.at(step), step > 0 || never);
   commit_gemm();
 }
 
-// E4M3 products are summed with only 13 bits, so no accumulator outlives a tile: a product is made in pieces, which
+// E4M3 is summed with only 13 bits, so no accumulator outlives a tile: a GEMM is made in parts, which
 // ordinary FMAs add to the fp32 sums. With two partials, one is added while the next runs.
-// Calls start(piece, partial) and add(piece, partial).
-template <int kPieces, int kAtOnce, class D, class Start, class Add>
-FA_DEVICE void sum_in_pieces(D (&partials)[kAtOnce], Start start, Add add) {
+// Calls start(part, partial) and add(part, partial).
+template <int kParts, int kAtOnce, class D, class Start, class Add>
+FA_DEVICE void gemm_in_parts(D (&partials)[kAtOnce], Start start, Add add) {
   static_assert(kAtOnce <= 2);
 #pragma unroll
-  for (int piece = 0; piece < min_of(kAtOnce, kPieces); ++piece) start(piece, partials[piece]);
+  for (int part = 0; part < min_of(kAtOnce, kParts); ++part) start(part, partials[part]);
 #pragma unroll
-  for (int piece = 0; piece < kPieces; ++piece) {
-    auto& partial = partials[piece % kAtOnce];
-    if (piece + 1 < kPieces) {
+  for (int part = 0; part < kParts; ++part) {
+    auto& partial = partials[part % kAtOnce];
+    if (part + 1 < kParts) {
       wait_for_gemms<kAtOnce - 1>(partial);
     } else {
       wait_for_gemms<0>(partial);
     }
-    add(piece, partial);
-    if (piece + kAtOnce < kPieces) start(piece + kAtOnce, partial);
+    add(part, partial);
+    if (part + kAtOnce < kParts) start(part + kAtOnce, partial);
   }
 }
 
@@ -107,7 +107,7 @@ FA_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fourt
   return word;
 }
 
-// Rounds value(block, index), for all of a tile, into the A operands of the next product.
+// Rounds value(block, index), for all of a tile, into the A operands of the next GEMM.
 template <int kSteps, class Value>
 FA_DEVICE void pack_e4m3_tile(Fragment (&operands)[kSteps], Value value) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// Fills one tile of BackwardPacks.
+// Fills one tile of BackwardOperands.
 #pragma once
 
 #include "core/softmax.h"
@@ -8,8 +8,8 @@
 
 namespace fa::portable {
 
-FA_QUANTIZER void store_offset(const Problem& problem, const BackwardPacks& packs, const Work& work, const Tile& tile,
-                               int row, float shift) {
+FA_QUANTIZER void store_offset(const Problem& problem, const BackwardOperands& operands, const Work& work,
+                               const Tile& tile, int row, float shift) {
   const Sequence& sequence = work.sequence;
   const int query = tile.first_row + row;
   float offset = kInfinity;
@@ -17,11 +17,11 @@ FA_QUANTIZER void store_offset(const Problem& problem, const BackwardPacks& pack
     offset = backward_offset(*problem.lse.at(sequence.batch_q, sequence.begin_q + query, work.head)) -
              ScoreTransform(problem, sequence.index, work.head).scale(shift);
   }
-  *packs.offset.at(work.head, tile.packed_row + row) = offset;
+  *operands.offset.at(work.head, tile.operand_row + row) = offset;
 }
 
-// From the rounded dout, as dP is, so that dP - delta cancels where one key takes all of a row's weight.
-FA_QUANTIZER void store_deltas(const Problem& problem, const Gradients& gradients, const BackwardPacks& packs,
+// From the rounded dout, as dP is, so that dP - delta cancels where one key takes all of a row's probability.
+FA_QUANTIZER void store_deltas(const Problem& problem, const Gradients& gradients, const BackwardOperands& operands,
                                const Work& work, const Tile& tile, const RowCodes& dout, float scale) {
   const Sequence& sequence = work.sequence;
   Patch out;
@@ -36,32 +36,33 @@ FA_QUANTIZER void store_deltas(const Problem& problem, const Gradients& gradient
       if (gradients.dlse.data) delta -= *gradients.dlse.at(sequence.batch_q, query, work.head);
       *gradients.delta.at(sequence.batch_q, query, work.head) = delta;
     }
-    if (work.wanted) *packs.delta.at(work.head, tile.packed_row + row) = delta;
+    if (work.wanted) *operands.delta.at(work.head, tile.operand_row + row) = delta;
   });
 }
 
-FA_QUANTIZER void pack_dout_or_values(const Problem& problem, const Source& source, const Gradients& gradients,
-                                      const BackwardPacks& packs, const Work& work, const Tile& tile) {
+FA_QUANTIZER void quantize_dout_or_values(const Problem& problem, const Source& source, const Gradients& gradients,
+                                          const BackwardOperands& operands, const Work& work, const Tile& tile) {
   const bool dout = work.operand == kDout;
   Patch patch;
   patch.load<false>(tile.rows_in(problem, work, source));
   const float scale = fp8_scale(kCardFp8, tile.amax(patch), kLeastScale);
   const RowCodes codes = fp8_rows(patch, inverse_of_power(scale));
   if (work.wanted) {
-    const Pack pack = either(dout, packs.dout, packs.v);
-    tile.store(pack, codes);
-    tile.store_scale(pack, scale);
-    if (dout) tile.store(packs.dout_columns, transposed(codes));
+    const QuantizedOperand target = either(dout, operands.dout, operands.v);
+    tile.store(target, codes);
+    tile.store_scale(target, scale);
+    if (dout) tile.store(operands.dout_transposed, transposed(codes));
   }
-  if (dout) store_deltas(problem, gradients, packs, work, tile, codes, scale);
+  if (dout) store_deltas(problem, gradients, operands, work, tile, codes, scale);
 }
 
-// False if these rows are wanted by columns instead, as they always are on AMD.
-FA_QUANTIZER bool store_wide_keys(const BackwardPacks& packs, const Work& work, const Tile& tile, const Patch& patch) {
+// False if these rows are wanted transposed instead, as they always are on AMD.
+FA_QUANTIZER bool store_bf16_keys(const BackwardOperands& operands, const Work& work, const Tile& tile,
+                                  const Patch& patch) {
 #if defined(__HIP__)
   return false;
 #else
-  if (work.operand != kKeys || !packs.k_wide.data) return false;
+  if (work.operand != kKeys || !operands.k_bf16.data) return false;
 #pragma unroll
   for (int row = 0; row < kPatchRows; ++row) {
     Several<uint32_t, kPatchChannels / 2> pairs;
@@ -69,22 +70,23 @@ FA_QUANTIZER bool store_wide_keys(const BackwardPacks& packs, const Work& work, 
     for (int i = 0; i < kPatchChannels; i += 2) {
       pairs.value[i / 2] = nvidia::pack<DType::kBf16>(patch.value[row][i], patch.value[row][i + 1]);
     }
-    tile.store_row(packs.k_wide, row, pairs);
+    tile.store_row(operands.k_bf16, row, pairs);
   }
   return true;
 #endif
 }
 
-FA_QUANTIZER void store_unrotated(const BackwardPacks& packs, const Work& work, const Tile& tile, const Patch& patch) {
-  if (store_wide_keys(packs, work, tile, patch)) return;
-  const Pack columns = either(work.operand == kKeys, packs.k_columns, packs.q_columns);
+FA_QUANTIZER void store_unrotated(const BackwardOperands& operands, const Work& work, const Tile& tile,
+                                  const Patch& patch) {
+  if (store_bf16_keys(operands, work, tile, patch)) return;
+  const QuantizedOperand columns = either(work.operand == kKeys, operands.k_transposed, operands.q_transposed);
   const float scale = fp8_scale(kCardFp8, tile.amax(patch), kLeastScale), factor = inverse_of_power(scale);
   tile.store(columns, fp8_columns(patch, [&](int) { return factor; }));
   tile.store_scale(columns, scale);
 }
 
-FA_QUANTIZER void pack_queries_or_keys(const Quantizer& quantizer, const Source& source, const Gradients& gradients,
-                                       const BackwardPacks& packs, const Work& work, const Tile& tile) {
+FA_QUANTIZER void quantize_queries_or_keys(const Quantizer& quantizer, const Source& source, const Gradients& gradients,
+                                           const BackwardOperands& operands, const Work& work, const Tile& tile) {
   const Problem& problem = quantizer.problem;
   const bool keys = work.operand == kKeys, centre_columns = centres_keys_for_dq(problem, gradients);
   const Parts parts = key_parts(quantizer, quantizer.k_sum, work);
@@ -95,34 +97,34 @@ FA_QUANTIZER void pack_queries_or_keys(const Quantizer& quantizer, const Source&
   const ChannelFloats mean = tile.share(parts.mean());
   if (!keys) {
     tile.for_each_row(patch.dot(tile.place, mean),
-                      [&](int row, float shift) { store_offset(problem, packs, work, tile, row, shift); });
+                      [&](int row, float shift) { store_offset(problem, operands, work, tile, row, shift); });
   }
   if (keys && centre_columns) patch.centre(mean, rows);
-  store_unrotated(packs, work, tile, patch);
+  store_unrotated(operands, work, tile, patch);
   if (keys && !centre_columns) patch.centre(mean, rows);
   patch.rotate(tile.place);
-  tile.store_rotated_fp8(either(keys, packs.k, packs.q), patch);
+  tile.store_rotated_fp8(either(keys, operands.k, operands.q), patch);
 }
 
-// Calls body(work, its source, its sequence's first packed row) if this block has anything to pack.
+// Calls body(work, its source, its sequence's first row in the operands) if this block has anything to quantize.
 template <class Body>
 FA_QUANTIZER void with_backward_work(const Quantizer& quantizer, const Sweep& sweep, int blocks_per_slot, Body body) {
   const BlockPlace block(sweep, blocks_per_slot);
   const Sweep::Stretch& stretch = sweep.stretches[block.operand];
-  const Work work(quantizer, with_known_size<kPackRows>(stretch.slots), block);
-  // A margin has no packs, but it has deltas.
-  if ((!work.wanted && work.operand != kDout) || work.tile * kPackRows >= work.length()) return;
-  body(work, stretch.source, (work.slot - work.tile) * kPackRows);
+  const Work work(quantizer, with_known_size<kOperandRows>(stretch.slots), block);
+  // A margin has no operands, but it has deltas.
+  if ((!work.wanted && work.operand != kDout) || work.tile * kOperandRows >= work.length()) return;
+  body(work, stretch.source, (work.slot - work.tile) * kOperandRows);
 }
 
-FA_QUANTIZER void pack_backward_tile(const Quantizer& quantizer, const Sweep& sweep, const Gradients& gradients,
-                                     const BackwardPacks& packs) {
+FA_QUANTIZER void quantize_backward_tile(const Quantizer& quantizer, const Sweep& sweep, const Gradients& gradients,
+                                         const BackwardOperands& operands) {
   with_backward_work(quantizer, sweep, kTilesPerSlot, [&](const Work& work, const Source& source, int first_row) {
-    const Tile tile(packs.format, work, first_row);
+    const Tile tile(operands.format, work, first_row);
     if (work.operand == kDout || work.operand == kValues) {
-      pack_dout_or_values(quantizer.problem, source, gradients, packs, work, tile);
+      quantize_dout_or_values(quantizer.problem, source, gradients, operands, work, tile);
     } else {
-      pack_queries_or_keys(quantizer, source, gradients, packs, work, tile);
+      quantize_queries_or_keys(quantizer, source, gradients, operands, work, tile);
     }
   });
 }

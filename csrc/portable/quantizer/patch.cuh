@@ -10,7 +10,7 @@ constexpr int kPatchChannels = 16;
 
 using RowFloats = Several<float, kPatchRows>;
 
-// One figure for each of a thread's channels.
+// One value for each of a thread's channels.
 struct ChannelFloats {
   float value[kPatchChannels];
 };
@@ -186,6 +186,6 @@ struct Patch {
 };
 
 // When thread t writes the 16-byte pieces 4 t to 4 t + 3 of shared memory, this spreads them over the banks.
-FA_QUANTIZER int spread_piece(int piece) { return piece ^ (piece >> 3 & 3); }
+FA_QUANTIZER int swizzle(int piece) { return piece ^ (piece >> 3 & 3); }
 
 }  // namespace fa::portable

@@ -11,7 +11,7 @@ namespace {
 constexpr int kLayoutThreads = 256;
 // At the widest, this leaves a thread 128 registers.
 constexpr int kResidentBlocks = 2;
-// AMD has twice the registers, and there the forward's packing just fits three times.
+// AMD has twice the registers, and there the forward's quantizer just fits three times.
 #if defined(__HIP__)
 constexpr int kResidentForwardBlocks = 3;
 #else
@@ -24,68 +24,64 @@ __global__ __launch_bounds__(kStatisticsThreads,
   if constexpr (kCardHasFp8) gather_part(quantizer, sweep);
 }
 
-__global__ __launch_bounds__(kWidestPack,
-                             kResidentForwardBlocks) void pack_forward_kernel(FA_PARAMETER Quantizer quantizer,
-                                                                              FA_PARAMETER Sweep sweep,
-                                                                              FA_PARAMETER ForwardPacks packs) {
+__global__ __launch_bounds__(kMaxWidth, kResidentForwardBlocks) void quantize_forward_kernel(
+    FA_PARAMETER Quantizer quantizer, FA_PARAMETER Sweep sweep, FA_PARAMETER ForwardOperands operands) {
   if constexpr (kCardHasFp8) {
-    with_forward_tile(quantizer, sweep, packs, BlockPlace(sweep, kBlocksPerSlot),
+    with_forward_tile(quantizer, sweep, operands, BlockPlace(sweep, kBlocksPerSlot),
                       [&](const Work& work, const Tile& tile) {
-                        pack_tiles(quantizer, sweep.stretches[work.operand].source, packs, work, tile);
+                        quantize_tiles(quantizer, sweep.stretches[work.operand].source, operands, work, tile);
                       });
   }
 }
 
 #if !defined(__HIP__)
 template <DType kDType, Scheme kScheme>
-__global__ __launch_bounds__(kStripWidth,
-                             2 * kResidentBlocks) void pack_strips_kernel(FA_PARAMETER Quantizer quantizer,
-                                                                          FA_PARAMETER Sweep sweep,
-                                                                          FA_PARAMETER ForwardPacks packs) {
+__global__ __launch_bounds__(kStripWidth, 2 * kResidentBlocks) void quantize_forward_strips_kernel(
+    FA_PARAMETER Quantizer quantizer, FA_PARAMETER Sweep sweep, FA_PARAMETER ForwardOperands operands) {
   if constexpr (kCardHasFp8) {
-    with_forward_tile(quantizer, sweep, packs, BlockPlace(sweep, 1), [&](const Work& work, const Tile& tile) {
-      pack_forward_slot<kDType, kScheme>(quantizer, sweep.stretches[work.operand].source, packs, work,
-                                         tile.packed_row - tile.first_row);
+    with_forward_tile(quantizer, sweep, operands, BlockPlace(sweep, 1), [&](const Work& work, const Tile& tile) {
+      quantize_forward_slot<kDType, kScheme>(quantizer, sweep.stretches[work.operand].source, operands, work,
+                                             tile.operand_row - tile.first_row);
     });
   }
 }
 
 template <DType kDType>
-auto strip_packer(Scheme scheme) {
-  return scheme == Scheme::kFp8 ? pack_strips_kernel<kDType, Scheme::kFp8> : pack_strips_kernel<kDType, Scheme::kSage>;
+auto forward_strips_kernel(Scheme scheme) {
+  return scheme == Scheme::kFp8 ? quantize_forward_strips_kernel<kDType, Scheme::kFp8>
+                                : quantize_forward_strips_kernel<kDType, Scheme::kSage>;
 }
 
 template <DType kDType>
-__global__ __launch_bounds__(kStripWidth,
-                             2 * kResidentBlocks) void pack_backward_strips_kernel(FA_PARAMETER Quantizer quantizer,
-                                                                                   FA_PARAMETER Sweep sweep,
-                                                                                   FA_PARAMETER Gradients gradients,
-                                                                                   FA_PARAMETER BackwardPacks packs) {
+__global__ __launch_bounds__(kStripWidth, 2 * kResidentBlocks) void quantize_backward_strips_kernel(
+    FA_PARAMETER Quantizer quantizer, FA_PARAMETER Sweep sweep, FA_PARAMETER Gradients gradients,
+    FA_PARAMETER BackwardOperands operands) {
   if constexpr (kCardHasFp8) {
     with_backward_work(quantizer, sweep, 1, [&](const Work& work, const Source& source, int first_row) {
-      pack_backward_slot<kDType>(quantizer, source, gradients, packs, work, first_row);
+      quantize_backward_slot<kDType>(quantizer, source, gradients, operands, work, first_row);
     });
   }
 }
 #endif
 
-__global__ __launch_bounds__(kWidestPack) void pack_verbatim_kernel(FA_PARAMETER Quantizer quantizer,
-                                                                    FA_PARAMETER Sweep sweep,
-                                                                    FA_PARAMETER ForwardPacks packs) {
+__global__ __launch_bounds__(kMaxWidth) void rearrange_fp8_kernel(FA_PARAMETER Quantizer quantizer,
+                                                                  FA_PARAMETER Sweep sweep,
+                                                                  FA_PARAMETER ForwardOperands operands) {
   if constexpr (kCardHasFp8) {
     const BlockPlace place(sweep, kTilesPerSlot);
-    if (packs.in_place && place.operand == kQueries) return store_unit_terms(packs, place);
-    with_forward_tile(quantizer, sweep, packs, place, [&](const Work& work, const Tile& tile) {
-      pack_verbatim_tile(quantizer, sweep.stretches[work.operand].source, packs, work, tile);
+    if (operands.in_place && place.operand == kQueries) return store_unit_terms(operands, place);
+    with_forward_tile(quantizer, sweep, operands, place, [&](const Work& work, const Tile& tile) {
+      rearrange_fp8_tile(quantizer, sweep.stretches[work.operand].source, operands, work, tile);
     });
   }
 }
 
-__global__ __launch_bounds__(kWidestPack, kResidentBlocks) void pack_backward_kernel(FA_PARAMETER Quantizer quantizer,
-                                                                                     FA_PARAMETER Sweep sweep,
-                                                                                     FA_PARAMETER Gradients gradients,
-                                                                                     FA_PARAMETER BackwardPacks packs) {
-  if constexpr (kCardHasFp8) pack_backward_tile(quantizer, sweep, gradients, packs);
+__global__ __launch_bounds__(kMaxWidth,
+                             kResidentBlocks) void quantize_backward_kernel(FA_PARAMETER Quantizer quantizer,
+                                                                            FA_PARAMETER Sweep sweep,
+                                                                            FA_PARAMETER Gradients gradients,
+                                                                            FA_PARAMETER BackwardOperands operands) {
+  if constexpr (kCardHasFp8) quantize_backward_tile(quantizer, sweep, gradients, operands);
 }
 
 // One block. Each thread takes a run of requests, and adds up the rows of the runs before its own.
@@ -97,7 +93,7 @@ __global__ __launch_bounds__(kLayoutThreads) void lay_out_round_kernel(FA_PARAME
   const int begin = thread * run, end = min_of(begin + run, geometry.batch);
   const auto kept_keys = [&](const Sequence& request) { return min_of(request.len_k, quantizer.longest_k); };
   const auto rows_of = [&](const Sequence& request) {
-    return left_to_decode(quantizer.problem, request.index, request) ? 0 : round_up(kept_keys(request), kPackRows);
+    return left_to_decode(quantizer.problem, request.index, request) ? 0 : round_up(kept_keys(request), kOperandRows);
   };
 
   int64_t total = 0;
@@ -115,7 +111,7 @@ __global__ __launch_bounds__(kLayoutThreads) void lay_out_round_kernel(FA_PARAME
   for (int index = begin; index < end; ++index) {
     const Sequence request = locate_sequence(geometry, index);
     const int rows = rows_of(request);
-    // Only cu_seqlens_q out of order can give more prefills than the packs have room for.
+    // Only cu_seqlens_q out of order can give more prefills than the operands have room for.
     const bool here = start >= 0 && start < round.stride && start + rows <= round.rows;
     // The first round serves the requests that need no rows.
     round.first_rows[index] = rows == 0 ? (round.number == 0 ? 0 : -1) : here ? static_cast<int>(start) : -1;
@@ -127,24 +123,25 @@ __global__ __launch_bounds__(kLayoutThreads) void lay_out_round_kernel(FA_PARAME
 
 cudaStream_t stream_of(const Launch& launch) { return static_cast<cudaStream_t>(launch.stream); }
 
-template <class Kernel, class... Packs>
+template <class Kernel, class... Operands>
 void launch_over_tiles(Kernel kernel, const Quantizer& quantizer, const Sweep& sweep, const Launch& launch,
-                       const Packs&... packs) {
+                       const Operands&... operands) {
   if (sweep.blocks == 0) return;
   const int width = quantizer.width;
   const unsigned blocks = checked_grid(sweep.blocks, width);
-  kernel<<<blocks, width, Tile::shared_bytes(width), stream_of(launch)>>>(quantizer, sweep, packs...);
+  kernel<<<blocks, width, Tile::shared_bytes(width), stream_of(launch)>>>(quantizer, sweep, operands...);
   check_launch("quantizing");
 }
 
-Sweep forward_sweep(const Quantizer& quantizer, const ForwardPacks& packs, const PagedRound* round, int blocks_each) {
+Sweep forward_sweep(const Quantizer& quantizer, const ForwardOperands& operands, const PagedRound* round,
+                    int blocks_each) {
   const Geometry& geometry = quantizer.problem.geometry;
-  const TileSlots keys =
-      round ? TileSlots{round->boundaries, geometry.batch, round->rows, kPackRows} : key_slots(geometry, kPackRows);
+  const TileSlots keys = round ? TileSlots{round->boundaries, geometry.batch, round->rows, kOperandRows}
+                               : key_slots(geometry, kOperandRows);
   Sweep sweep{};
-  if (!packs.in_place) sweep.add(kKeys, quantizer, keys, blocks_each);
+  if (!operands.in_place) sweep.add(kKeys, quantizer, keys, blocks_each);
   sweep.add(kValues, quantizer, keys, blocks_each);
-  if (!round || round->number == 0) sweep.add(kQueries, quantizer, query_slots(geometry, kPackRows), blocks_each);
+  if (!round || round->number == 0) sweep.add(kQueries, quantizer, query_slots(geometry, kOperandRows), blocks_each);
   return sweep;
 }
 
@@ -176,34 +173,35 @@ void lay_out_round(const Quantizer& quantizer, const PagedRound& round, const La
   check_launch("laying out paged keys");
 }
 
-void pack_forward(const Quantizer& quantizer, const ForwardPacks& packs, const PagedRound* round,
-                  const Launch& launch) {
-  auto kernel = pack_forward_kernel;
+void quantize_forward(const Quantizer& quantizer, const ForwardOperands& operands, const PagedRound* round,
+                      const Launch& launch) {
+  auto kernel = quantize_forward_kernel;
 #if !defined(__HIP__)
-  if (packs_in_strips(quantizer)) {
-    kernel = quantizer.q_dtype == DType::kBf16 ? strip_packer<DType::kBf16>(packs.format.scheme)
-                                               : strip_packer<DType::kFp16>(packs.format.scheme);
+  if (quantizes_in_strips(quantizer)) {
+    kernel = quantizer.q_dtype == DType::kBf16 ? forward_strips_kernel<DType::kBf16>(operands.format.scheme)
+                                               : forward_strips_kernel<DType::kFp16>(operands.format.scheme);
   }
 #endif
-  launch_over_tiles(kernel, quantizer, forward_sweep(quantizer, packs, round, kBlocksPerSlot), launch, packs);
+  launch_over_tiles(kernel, quantizer, forward_sweep(quantizer, operands, round, kBlocksPerSlot), launch, operands);
 }
 
-void pack_verbatim(const Quantizer& quantizer, const ForwardPacks& packs, const PagedRound* round,
+void rearrange_fp8(const Quantizer& quantizer, const ForwardOperands& operands, const PagedRound* round,
                    const Launch& launch) {
-  launch_over_tiles(pack_verbatim_kernel, quantizer, forward_sweep(quantizer, packs, round, kTilesPerSlot), launch,
-                    packs);
+  launch_over_tiles(rearrange_fp8_kernel, quantizer, forward_sweep(quantizer, operands, round, kTilesPerSlot), launch,
+                    operands);
 }
 
-void pack_backward(const Quantizer& quantizer, const Gradients& gradients, const BackwardPacks& packs,
-                   const Launch& launch) {
+void quantize_backward(const Quantizer& quantizer, const Gradients& gradients, const BackwardOperands& operands,
+                       const Launch& launch) {
   const Problem& problem = quantizer.problem;
-  const TileSlots keys = key_slots(problem.geometry, kPackRows), queries = query_slots(problem.geometry, kPackRows);
-  auto kernel = pack_backward_kernel;
+  const TileSlots keys = key_slots(problem.geometry, kOperandRows),
+                  queries = query_slots(problem.geometry, kOperandRows);
+  auto kernel = quantize_backward_kernel;
   int blocks_each = kTilesPerSlot;
 #if !defined(__HIP__)
-  if (packs_in_strips(quantizer)) {
-    kernel = quantizer.q_dtype == DType::kBf16 ? pack_backward_strips_kernel<DType::kBf16>
-                                               : pack_backward_strips_kernel<DType::kFp16>;
+  if (quantizes_in_strips(quantizer)) {
+    kernel = quantizer.q_dtype == DType::kBf16 ? quantize_backward_strips_kernel<DType::kBf16>
+                                               : quantize_backward_strips_kernel<DType::kFp16>;
     blocks_each = 1;
   }
 #endif
@@ -212,7 +210,7 @@ void pack_backward(const Quantizer& quantizer, const Gradients& gradients, const
   sweep.add(kValues, quantizer, keys, blocks_each);
   sweep.add(kQueries, quantizer, queries, blocks_each);
   sweep.add(kDout, Source::of(gradients.dout, problem.dtype, problem.head_dim_v), queries, problem.heads, blocks_each);
-  launch_over_tiles(kernel, quantizer, sweep, launch, gradients, packs);
+  launch_over_tiles(kernel, quantizer, sweep, launch, gradients, operands);
 }
 
 }  // namespace fa::portable

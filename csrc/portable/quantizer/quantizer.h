@@ -1,5 +1,5 @@
-// The memory-bound passes that fill the packs of core/quant/operands.h: one for statistics, and one that writes every
-// pack.
+// The memory-bound passes that write the quantized operands of core/quant/operands.h. One gathers statistics, and one
+// writes every operand.
 #pragma once
 
 #include "core/quant/operands.h"
@@ -8,7 +8,7 @@
 
 namespace fa::portable {
 
-// One figure for each channel of a (sequence, head), in a few parts that the packing pass combines.
+// One value for each channel of a (sequence, head), in a few parts that the second pass combines.
 struct Statistic {
   float* parts;  // null if not gathered
   TileSlots slots;
@@ -20,16 +20,16 @@ struct Quantizer {
   Divisor group;  // query heads for each KV head
   int width;
   bool backward;
-  int longest_k;  // the packs have room for so many keys of a sequence; a longer one gets NaN for its results
+  int longest_k;  // the operands have room for so many keys of a sequence; a longer one gets NaN for its results
   Statistic q_sum, k_sum, v_amax;
 };
 
-// Paged keys are packed end to end, `stride` rows in each round. A request belongs to the round in which it starts.
+// Paged keys are laid end to end, `stride` rows in each round. A request belongs to the round in which it starts.
 struct PagedRound {
   int number, stride;
-  int rows;             // of the packs: enough for the last request to overhang the stride
-  int32_t* boundaries;  // (batch + 1): the stretch of the packs that each request covers
-  int32_t* first_rows;  // (batch): ForwardPacks::paged_rows_k
+  int rows;             // of the operands: enough for the last request to overhang the stride
+  int32_t* boundaries;  // (batch + 1): the stretch of the operands that each request covers
+  int32_t* first_rows;  // (batch): ForwardOperands::paged_rows_k
   int32_t* seqused_k;   // (batch): the requests' lengths, cut to longest_k
 };
 
@@ -42,15 +42,16 @@ void gather_statistics(Quantizer& quantizer, WantedStatistics wanted, const Laun
 
 void lay_out_round(const Quantizer& quantizer, const PagedRound& round, const Launch& launch);
 
-// `round` is null unless the keys are paged. The first round packs the queries of all.
-void pack_forward(const Quantizer& quantizer, const ForwardPacks& packs, const PagedRound* round, const Launch& launch);
+// `round` is null unless the keys are paged. The first round quantizes the queries of all.
+void quantize_forward(const Quantizer& quantizer, const ForwardOperands& operands, const PagedRound* round,
+                      const Launch& launch);
 
-// The same for inputs that already have the packs' encoding, and keep their values. It needs no statistics.
-void pack_verbatim(const Quantizer& quantizer, const ForwardPacks& packs, const PagedRound* round,
+// The same for inputs that already have the operands' encoding, and keep their values. It needs no statistics.
+void rearrange_fp8(const Quantizer& quantizer, const ForwardOperands& operands, const PagedRound* round,
                    const Launch& launch);
 
 // Also fills gradients.delta.
-void pack_backward(const Quantizer& quantizer, const Gradients& gradients, const BackwardPacks& packs,
-                   const Launch& launch);
+void quantize_backward(const Quantizer& quantizer, const Gradients& gradients, const BackwardOperands& operands,
+                       const Launch& launch);
 
 }  // namespace fa::portable

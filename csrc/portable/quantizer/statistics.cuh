@@ -1,4 +1,4 @@
-// Sums and largest magnitudes of each channel. A sequence's live rows are dealt to its parts a chunk at a time, so the
+// Sums and largest magnitudes of each channel. A sequence's live rows go to its parts a chunk at a time, so the
 // order of every sum follows from that sequence's length alone.
 #pragma once
 
@@ -59,7 +59,7 @@ FA_QUANTIZER void gather_part(const Quantizer& quantizer, const Sweep& sweep) {
 #pragma unroll
   for (int i = 0; i < kPatchChannels; i += 4) {
     const float* four = totals.value + i;
-    shared[spread_piece((threadIdx.x * kPatchChannels + i) / 4)] = {{four[0], four[1], four[2], four[3]}};
+    shared[swizzle((threadIdx.x * kPatchChannels + i) / 4)] = {{four[0], four[1], four[2], four[3]}};
   }
   __syncthreads();
   const int channel = threadIdx.x;
@@ -67,7 +67,7 @@ FA_QUANTIZER void gather_part(const Quantizer& quantizer, const Sweep& sweep) {
   float total = 0.f;
 #pragma unroll 4
   for (int group = 0; group < groups; ++group) {
-    const float value = shared[spread_piece((group * quantizer.width + channel) / 4)].value[channel % 4];
+    const float value = shared[swizzle((group * quantizer.width + channel) / 4)].value[channel % 4];
     total = amax ? larger_magnitude(total, value) : total + value;
   }
   const Statistic& statistic = amax ? quantizer.v_amax : work.operand == kKeys ? quantizer.k_sum : quantizer.q_sum;

@@ -1,5 +1,5 @@
-// NVIDIA's way to pack 16-bit rows of Q and K at width 128. A patch's rotation is bound by instruction issue; here the
-// tensor cores make four of the seven butterflies, and the rest need no exchange between lanes.
+// NVIDIA's way to quantize 16-bit rows of Q and K at width 128. A patch's rotation is bound by instruction issue; here
+// the tensor cores make four of the seven butterflies, and the rest need no exchange between lanes.
 //
 // A warp holds a strip of 16 rows. Lane l has the rows l / 4 and l / 4 + 8, and of each run of 32 channels the 8 from
 // 8 * (l % 4) on.
@@ -37,14 +37,14 @@ struct RawStrip {
   }
 };
 
-// The figure of channel threadIdx.x, after the signs and the butterflies within its run.
-FA_QUANTIZER float rotated_within_run(float figure) {
-  if (rotation_negates(threadIdx.x)) figure = -figure;
+// The statistic of channel threadIdx.x, after the signs and the butterflies within its run.
+FA_QUANTIZER float rotated_within_run(float statistic) {
+  if (rotation_negates(threadIdx.x)) statistic = -statistic;
 #pragma unroll
   for (int distance = 1; distance < kRunChannels; distance *= 2) {
-    figure = fmaf(figure, threadIdx.x & distance ? -1.f : 1.f, from_lane_xor(figure, distance));
+    statistic = fmaf(statistic, threadIdx.x & distance ? -1.f : 1.f, from_lane_xor(statistic, distance));
   }
-  return figure;
+  return statistic;
 }
 
 struct Strip {
@@ -62,7 +62,7 @@ struct Strip {
     low = sum;
   }
 
-  // A product takes two words of each piece, so its 16 terms differ in bits 0, 1, 3 and 4 of their channel.
+  // An MMA takes two words of each piece, so its 16 terms differ in bits 0, 1, 3 and 4 of their channel.
   template <DType kDType>
   FA_QUANTIZER void rotate_within_runs(const RawStrip& raw) {
     constexpr uint32_t kSigns = 0x80008000u, kOnes = kDType == DType::kBf16 ? 0x3f803f80u : 0x3c003c00u;
@@ -103,8 +103,9 @@ struct Strip {
 
 // The strip and the means of K are rotated within their runs.
 template <Scheme kScheme, bool kOfKeys, class TakeTerms>
-FA_QUANTIZER void pack_strip(const Pack& pack, const Tile& tile, Strip& strip, const bool (&live)[2],
-                             const Several<float, kPieceChannels>* means, FourFloats& of_warps, TakeTerms take_terms) {
+FA_QUANTIZER void quantize_strip(const QuantizedOperand& target, const Tile& tile, Strip& strip, const bool (&live)[2],
+                                 const Several<float, kPieceChannels>* means, FourFloats& of_warps,
+                                 TakeTerms take_terms) {
   float shifts[2] = {};
 #pragma unroll
   for (int run = 0; run < kRuns; ++run) {
@@ -135,8 +136,8 @@ FA_QUANTIZER void pack_strip(const Pack& pack, const Tile& tile, Strip& strip, c
   for (int half = 0; half < 2; ++half) {
     const RotatedScale rotated =
         kScheme == Scheme::kFp8 ? RotatedScale::for_fp8(amax[half], kNorm) : RotatedScale::for_int8(amax[half], kNorm);
-    auto* pieces =
-        reinterpret_cast<Several<uint32_t, 2>*>(pack.at(tile.head, tile.packed_row + strip_row(half))) + piece_in_run();
+    auto* pieces = reinterpret_cast<Several<uint32_t, 2>*>(target.at(tile.head, tile.operand_row + strip_row(half))) +
+                   piece_in_run();
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const auto word = [&](int i) {
@@ -145,18 +146,18 @@ FA_QUANTIZER void pack_strip(const Pack& pack, const Tile& tile, Strip& strip, c
       };
       pieces[4 * run] = {{word(0), word(1)}};
     }
-    if (half == 0) tile.store_scale(pack, kOfKeys || kScheme == Scheme::kFp8 ? rotated.scale : 1.f);
+    if (half == 0) tile.store_scale(target, kOfKeys || kScheme == Scheme::kFp8 ? rotated.scale : 1.f);
     if (kOfKeys) continue;
     const float shift = nvidia::quad_sum(shifts[half]);
     if (piece_in_run() == 0) take_terms(tile, strip_row(half), QueryTerms{rotated.scale, shift});
   }
 }
 
-// Packs both tiles of a slot. The second is loaded while the first is rounded. For each query, one lane calls
+// Quantizes both tiles of a slot. The second is loaded while the first is rounded. For each query, one lane calls
 // take_terms(its tile, its row there, its terms).
 template <DType kDType, Scheme kScheme, bool kOfKeys, class TakeTerms>
-FA_QUANTIZER void pack_strips(const Quantizer& quantizer, const Source& source, const Pack& pack, const Work& work,
-                              Tile tile, TakeTerms take_terms) {
+FA_QUANTIZER void quantize_strips(const Quantizer& quantizer, const Source& source, const QuantizedOperand& target,
+                                  const Work& work, Tile tile, TakeTerms take_terms) {
   __shared__ Several<float, kPieceChannels> means[kStripWidth / kPieceChannels];
   __shared__ FourFloats of_warps[kTilesPerSlot];
   RawStrip raw(quantizer.problem, work, source, tile.first_row);
@@ -170,9 +171,9 @@ FA_QUANTIZER void pack_strips(const Quantizer& quantizer, const Source& source, 
     strip.rotate_within_runs<kDType>(raw);
     const bool live[2] = {raw.live[0], raw.live[1]};
     if (within + 1 < kTilesPerSlot) raw = {quantizer.problem, work, source, tile.first_row + kScaleRows};
-    pack_strip<kScheme, kOfKeys>(pack, tile, strip, live, means, of_warps[within], take_terms);
+    quantize_strip<kScheme, kOfKeys>(target, tile, strip, live, means, of_warps[within], take_terms);
     tile.first_row += kScaleRows;
-    tile.packed_row += kScaleRows;
+    tile.operand_row += kScaleRows;
   }
 }
 

@@ -1,13 +1,13 @@
-// A block of `width` threads packs one tile: the kScaleRows rows that share a scale. A thread's four rows are
-// neighbours in a column, so each of its channels narrows to one word of a pack by columns.
+// A block of `width` threads quantizes one tile: the kScaleRows rows that share a scale. A thread's four rows are
+// neighbours in a column, so each of its channels narrows to one word of a transposed operand.
 #pragma once
 
 #include "portable/quantizer/patch.cuh"
 
 namespace fa::portable {
 
-constexpr int kTilesPerSlot = kPackRows / kScaleRows;
-constexpr int kWidestPack = 256;
+constexpr int kTilesPerSlot = kOperandRows / kScaleRows;
+constexpr int kMaxWidth = 256;
 
 // A patch in 8 bits.
 struct RowCodes {
@@ -90,7 +90,7 @@ FA_QUANTIZER float largest_of_lanes(float amax) {
 }
 
 // Member by member: for a choice between two references, clang may copy the kernel's parameters to scratch memory.
-FA_QUANTIZER Pack either(bool first, Pack a, Pack b) {
+FA_QUANTIZER QuantizedOperand either(bool first, QuantizedOperand a, QuantizedOperand b) {
   return {first ? a.data : b.data, first ? a.scales : b.scales, first ? a.rows : b.rows,
           first ? a.row_bytes : b.row_bytes};
 }
@@ -98,19 +98,19 @@ FA_QUANTIZER Pack either(bool first, Pack a, Pack b) {
 // Every thread of the block makes the same calls. Those that pass through shared memory may follow in any order.
 struct Tile {
   PatchPlace place;
-  ColumnOrder order;
+  RowOrder order;
   int width, head;
-  int first_row;   // within the sequence
-  int packed_row;  // the same row, in the packs
+  int first_row;    // within the sequence
+  int operand_row;  // the same row, in the operands
 
-  // `first_packed_row` is the sequence's.
-  FA_QUANTIZER Tile(const PackFormat& format, const Work& work, int first_packed_row)
+  // `first_operand_row` is the sequence's.
+  FA_QUANTIZER Tile(const OperandFormat& format, const Work& work, int first_operand_row)
       : place(format.width),
         order(format.order),
         width(format.width),
         head(work.head),
-        first_row(work.tile * kPackRows + work.within * kScaleRows),
-        packed_row(first_packed_row + first_row) {}
+        first_row(work.tile * kOperandRows + work.within * kScaleRows),
+        operand_row(first_operand_row + first_row) {}
 
   static size_t shared_bytes(int width) { return kScaleRows * width; }
 
@@ -118,11 +118,13 @@ struct Tile {
     place.lane = opaque(place.lane);
     place.group = opaque(place.group);
     first_row += kScaleRows;
-    packed_row += kScaleRows;
+    operand_row += kScaleRows;
   }
 
   // Within the tile.
-  FA_QUANTIZER int row(int i) const { return row_in_column(order, place.group * kPatchRows) + row_in_column(order, i); }
+  FA_QUANTIZER int row(int i) const {
+    return unpermuted_row(order, place.group * kPatchRows) + unpermuted_row(order, i);
+  }
 
   FA_QUANTIZER PatchRows rows_in(const Problem& problem, const Work& work, const Source& source) const {
     return {problem, work, source, place, [&](int i) { return first_row + row(i); }};
@@ -139,20 +141,20 @@ struct Tile {
     return place.lane & 2 ? high : low;
   }
 
-  // Each thread gives the figure for channel threadIdx.x, and gets those of its patch.
-  FA_QUANTIZER ChannelFloats share(float figure) const {
+  // Each thread gives the statistic for channel threadIdx.x, and gets those of its patch.
+  FA_QUANTIZER ChannelFloats share(float statistic) const {
     auto* pieces = shared<FourFloats>();
-    pieces[spread_piece(threadIdx.x / 4)].value[threadIdx.x % 4] = figure;
+    pieces[swizzle(threadIdx.x / 4)].value[threadIdx.x % 4] = statistic;
     __syncthreads();
-    ChannelFloats figures;
+    ChannelFloats statistics;
 #pragma unroll
     for (int i = 0; i < kPatchChannels; i += 4) {
-      const FourFloats four = pieces[spread_piece((place.channel() + i) / 4)];
+      const FourFloats four = pieces[swizzle((place.channel() + i) / 4)];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) figures.value[i + j] = four.value[j];
+      for (int j = 0; j < 4; ++j) statistics.value[i + j] = four.value[j];
     }
     __syncthreads();
-    return figures;
+    return statistics;
   }
 
   FA_QUANTIZER float amax(const Patch& patch) const {
@@ -161,10 +163,10 @@ struct Tile {
 #pragma unroll
     for (int i = 1; i < kPatchRows; ++i) amax = larger_magnitude(amax, rows.value[i]);
     amax = largest_of_lanes<32>(amax);
-    // A block with fewer warps repeats their figures, so that every thread can read them all with no test.
-    auto* of_warps = shared<Several<float, kWidestPack / 32>>();
+    // A block with fewer warps repeats their maxima, so that every thread can read them all with no test.
+    auto* of_warps = shared<Several<float, kMaxWidth / 32>>();
     const int entry = threadIdx.x / 32 + threadIdx.x % 32 * (width / 32);
-    if (entry < kWidestPack / 32) of_warps->value[entry] = amax;
+    if (entry < kMaxWidth / 32) of_warps->value[entry] = amax;
     __syncthreads();
 
 #pragma unroll
@@ -173,25 +175,26 @@ struct Tile {
     return amax;
   }
 
-  FA_QUANTIZER void store_scale(const Pack& pack, float scale) const {
-    if (threadIdx.x == 0) *pack.scale_at(head, packed_row) = scale;
+  FA_QUANTIZER void store_scale(const QuantizedOperand& target, float scale) const {
+    if (threadIdx.x == 0) *target.scale_at(head, operand_row) = scale;
   }
 
   template <class Piece>
-  FA_QUANTIZER void store_row(const Pack& pack, int i, const Piece& piece) const {
-    reinterpret_cast<Piece*>(pack.at(head, packed_row) + row(i) * pack.row_bytes)[place.lane] = piece;
+  FA_QUANTIZER void store_row(const QuantizedOperand& target, int i, const Piece& piece) const {
+    reinterpret_cast<Piece*>(target.at(head, operand_row) + row(i) * target.row_bytes)[place.lane] = piece;
   }
 
-  FA_QUANTIZER void store(const Pack& pack, const RowCodes& codes) const {
+  FA_QUANTIZER void store(const QuantizedOperand& target, const RowCodes& codes) const {
 #pragma unroll
-    for (int i = 0; i < kPatchRows; ++i) store_row(pack, i, codes.row[i]);
+    for (int i = 0; i < kPatchRows; ++i) store_row(target, i, codes.row[i]);
   }
 
   // Shared memory holds [group][channel] words. A thread takes back 4 groups of 4 channels: 16 bytes of each channel.
-  FA_QUANTIZER void store(const Pack& pack, const ColumnCodes& codes, bool deals_channels = false) const {
+  FA_QUANTIZER void store(const QuantizedOperand& target, const ColumnCodes& codes,
+                          bool permutes_channels = false) const {
     auto* pieces = shared<FourWords>();
     const auto piece_at = [&](int group, int piece) -> FourWords& {
-      return pieces[spread_piece(group * (width / 4) + piece) ^ group / 4 * 2];
+      return pieces[swizzle(group * (width / 4) + piece) ^ group / 4 * 2];
     };
 #pragma unroll
     for (int i = 0; i < kPatchChannels; i += 4) {
@@ -203,23 +206,23 @@ struct Tile {
     FourWords groups[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) groups[i] = piece_at(4 * quarter + i, piece);
-    const int within = packed_row & (kPackRows - 1);
-    uint8_t* column = pack.at(head, packed_row - within) + within + 16 * quarter;
+    const int within = operand_row & (kOperandRows - 1);
+    uint8_t* column = target.at(head, operand_row - within) + within + 16 * quarter;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = 4 * piece + i;
       *reinterpret_cast<FourWords*>(column +
-                                    (deals_channels ? row_of_channel(order, channel) : channel) * kPackRows) = {
+                                    (permutes_channels ? permuted_channel(order, channel) : channel) * kOperandRows) = {
           {groups[0].value[i], groups[1].value[i], groups[2].value[i], groups[3].value[i]}};
     }
     __syncthreads();
   }
 
   // Stores a rotated patch under Scheme::kFp8, and returns its scale.
-  FA_QUANTIZER float store_rotated_fp8(const Pack& pack, const Patch& patch) const {
+  FA_QUANTIZER float store_rotated_fp8(const QuantizedOperand& target, const Patch& patch) const {
     const auto [scale, factor] = RotatedScale::for_fp8(amax(patch), rotation_norm(width));
-    store(pack, fp8_rows(patch, factor));
-    store_scale(pack, scale);
+    store(target, fp8_rows(patch, factor));
+    store_scale(target, scale);
     return scale;
   }
 

@@ -18,7 +18,7 @@ def instances() -> Iterator[Instance]:
         instance = _backward(arch, width, general)
         yield instance
         if (arch, width, general) == ("gfx950", 256, False):
-            # Two products fewer, with no register to spare.
+            # Two GEMMs fewer, with no register to spare.
             options = {**instance.options, "key_sweeps": 1, "read_ahead": 2}
             yield replace(instance, options=options).alternative("one_sweep")
 

@@ -7,7 +7,7 @@ from .cdna import FLAGS
 from .instance import GENERAL, PLAIN, Instance
 
 SCHEMES = {"gfx942": ("fp8", "sage"), "gfx950": ("fp8", "sage", "sage_mxfp4")}
-# Keys in a tile, by width: what the LDS has room for, and at most one block of a pack by columns.
+# Keys in a tile, by width: what the LDS has room for, and at most one block of a transposed operand.
 BLOCK_K = {"gfx942": {64: 128, 128: 64, 256: 32}, "gfx950": {64: 128, 128: 128, 256: 64}}
 
 
@@ -25,7 +25,7 @@ def instances() -> Iterator[Instance]:
 def _forward(arch: str, scheme: str, width: int, block_k: int, *, general: bool) -> Instance:
     # At 256 channels the output alone takes half of the registers that each of two waves would get.
     waves_per_simd = 2 if width < 256 or (arch == "gfx942" and scheme == "fp8" and not general) else 1
-    # Weights that are summed late even out the vector work, but stay in registers until then.
+    # Entries of P that are summed late even out the vector work, but stay in registers until then.
     if block_k == 32:
         read_ahead, late_sums = (2, 0) if waves_per_simd == 2 else (4, 8)
     else:

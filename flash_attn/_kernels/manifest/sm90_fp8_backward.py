@@ -11,7 +11,7 @@ class BackwardTile:
     head_dim: int
     passes: int  # 1: all, with dQ in bf16; 2: dK with dV, and dQ; 3: one for each.
     dq_groups: int = 2  # Consumer warpgroups in the pass for dQ.
-    take_turns: bool = True
+    ping_pong: bool = True
 
 
 def backward_instance(tile: BackwardTile) -> Instance:
@@ -32,4 +32,4 @@ def instances() -> Iterator[Instance]:
         yield backward_instance(tile)
         # The general features need the registers that a third warpgroup would take.
         yield replace(backward_instance(BackwardTile(tile.head_dim, tile.passes)), features=GENERAL)
-        yield backward_instance(replace(tile, take_turns=False)).alternative("free")
+        yield backward_instance(replace(tile, ping_pong=False)).alternative("free")

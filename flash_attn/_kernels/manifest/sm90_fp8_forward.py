@@ -11,7 +11,7 @@ class ForwardTile:
     head_dim: int
     block_q: int
     stages: int  # Of K and of V.
-    take_turns: bool = True  # The consumers start their products in strict rotation.
+    ping_pong: bool = True  # The consumers start their GEMMs in strict rotation.
 
 
 def forward_instance(tile: ForwardTile, scheme: str) -> Instance:
@@ -24,7 +24,7 @@ PLAIN_FORWARD = (ForwardTile(64, 192, stages=4), ForwardTile(128, 192, stages=4)
 GENERAL_FORWARD = tuple(replace(tile, block_q=128) for tile in PLAIN_FORWARD)
 ALTERNATIVE_FORWARD = (
     *(("short", replace(tile, block_q=128)) for tile in PLAIN_FORWARD if tile.block_q > 128),
-    *(("free", replace(tile, take_turns=False)) for tile in PLAIN_FORWARD),
+    *(("free", replace(tile, ping_pong=False)) for tile in PLAIN_FORWARD),
 )
 
 

@@ -18,19 +18,19 @@ FA_DEVICE uint32_t shared_exponent(float scale) {
 }
 
 // A step's P or dS, from their making in one step to their rounding in the next.
-struct PendingWeights {
+struct Unrounded {
   float values[2 * kAccumulatorSize] = {};
-  float peak = 0.f, column_scale = 1.f;
+  float amax = 0.f, operand_scale = 1.f;
 
   FA_DEVICE void begin_step(float scale) {
-    peak = 0.f;
-    column_scale = scale;
+    amax = 0.f;
+    operand_scale = scale;
   }
   FA_DEVICE void set_pair(int index, float first, float second) {
     values[index] = first;
     values[index + 1] = second;
-    peak = __builtin_fmaxf(__builtin_fmaxf(peak, magnitude(first)), magnitude(second));
-    pin_value(peak);
+    amax = __builtin_fmaxf(__builtin_fmaxf(amax, magnitude(first)), magnitude(second));
+    pin_value(amax);
   }
 };
 
@@ -39,20 +39,20 @@ struct PendingWeights {
 class RunningScaling {
  public:
   template <int kTiles>
-  FA_DEVICE void admit(const PendingWeights& weights, Accumulator (&sums)[kTiles]) {
-    if (__builtin_expect(any_lane(scale_.outgrown(weights.peak, weights.column_scale)), false)) {
-      const float peak = __builtin_fmaxf(weights.peak, from_other_half(weights.peak));
-      const float rescale = scale_.grow(peak, weights.column_scale);
+  FA_DEVICE void choose_scale(const Unrounded& p_or_ds, Accumulator (&sums)[kTiles]) {
+    if (__builtin_expect(any_lane(scale_.outgrown(p_or_ds.amax, p_or_ds.operand_scale)), false)) {
+      const float amax = __builtin_fmaxf(p_or_ds.amax, from_other_half(p_or_ds.amax));
+      const float rescale = scale_.grow(amax, p_or_ds.operand_scale);
       unrolled<kTiles>([&](int tile) FA_LAMBDA { sums[tile] *= rescale; });
     }
-    multiplier_ = scale_.multiplier(weights.column_scale);
+    multiplier_ = scale_.multiplier(p_or_ds.operand_scale);
   }
 
   FA_DEVICE uint32_t round(const float* four) const {
     return pack_e4m3(four[0] * multiplier_, four[1] * multiplier_, four[2] * multiplier_, four[3] * multiplier_);
   }
-  FA_DEVICE static void multiply(Accumulator& sum, ByteFragment columns, ByteFragment weights, int part) {
-    mfma8_part<Factor::kE4m3>(sum, columns, weights, part);
+  FA_DEVICE static void multiply(Accumulator& sum, ByteFragment transposed, ByteFragment p_or_ds, int part) {
+    mfma8_part<Factor::kE4m3>(sum, transposed, p_or_ds, part);
   }
   FA_DEVICE float unit() const { return scale_.unit(); }
 
@@ -63,20 +63,20 @@ class RunningScaling {
 
 // For gfx950, whose MFMA applies a power of two to each row. Every step gets its own, and no sum is ever rescaled.
 class StepScaling {
-  // The peak lands in [2^7, 2^8), the highest binade that E4M3 holds whole.
-  static constexpr uint32_t kPeakExponent = 7;
+  // The amax lands in [2^7, 2^8), the highest binade that E4M3 holds whole.
+  static constexpr uint32_t kAmaxExponent = 7;
 
  public:
-  FA_DEVICE void admit(const PendingWeights& weights, auto&) {
-    exponent_ = max_of(exponent_bits(larger_of_halves(weights.peak)), kPeakExponent + 1) - kPeakExponent;
-    column_exponent_ = shared_exponent(weights.column_scale);
+  FA_DEVICE void choose_scale(const Unrounded& p_or_ds, auto&) {
+    exponent_ = max_of(exponent_bits(larger_of_halves(p_or_ds.amax)), kAmaxExponent + 1) - kAmaxExponent;
+    operand_exponent_ = shared_exponent(p_or_ds.operand_scale);
   }
 
   FA_DEVICE uint32_t round(const float* four) const {
     return pack_e4m3_divided(four[0], four[1], four[2], four[3], bit_cast<float>(exponent_ << 23));
   }
-  FA_DEVICE void multiply(Accumulator& sum, ByteFragment columns, ByteFragment weights, int) const {
-    mfma8_scaled(sum, columns, column_exponent_, weights, exponent_);
+  FA_DEVICE void multiply(Accumulator& sum, ByteFragment transposed, ByteFragment p_or_ds, int) const {
+    mfma8_scaled(sum, transposed, operand_exponent_, p_or_ds, exponent_);
   }
   FA_DEVICE static float unit() { return 1.f; }
 
@@ -92,25 +92,25 @@ class StepScaling {
 #endif
   }
 
-  uint32_t exponent_, column_exponent_;
+  uint32_t exponent_, operand_exponent_;
 };
 
 template <class Traits>
-class ScaledSum {
+class GradientAccumulator {
  public:
   static constexpr int kWords = 2 * kAccumulatorSize / 4;
 
-  // Chooses the scale of a step's weights. All earlier steps must have been multiplied.
-  FA_DEVICE void admit(const PendingWeights& weights) { scaling_.admit(weights, tiles_); }
+  // Chooses the scale of a step's P or dS. All earlier steps must have been multiplied.
+  FA_DEVICE void choose_scale(const Unrounded& p_or_ds) { scaling_.choose_scale(p_or_ds, tiles_); }
 
-  FA_DEVICE void round(const PendingWeights& weights, int word) {
-    operand_[word] = scaling_.round(weights.values + 4 * word);
+  FA_DEVICE void round(const Unrounded& p_or_ds, int word) {
+    operand_[word] = scaling_.round(p_or_ds.values + 4 * word);
   }
   // Keeps the rounding from sinking past a branch, to where its results are used.
   FA_DEVICE void end_rounding() const { pin_value(operand_); }
 
-  FA_DEVICE void multiply(int tile, ByteFragment columns, int part) {
-    scaling_.multiply(tiles_[tile], columns, operand_, part);
+  FA_DEVICE void multiply(int tile, ByteFragment transposed, int part) {
+    scaling_.multiply(tiles_[tile], transposed, operand_, part);
   }
 
   // A row that meets no streamed row is `idle`, and is zero even if its neighbours saw a NaN.

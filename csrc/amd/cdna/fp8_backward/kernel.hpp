@@ -18,33 +18,34 @@ FA_DEVICE const QuantizedBackwardCall& reread_call() {
 
 template <class Traits>
 FA_DEVICE void add_query_head(const Sequence& sequence, int head, int first_row, Interval queries,
-                              OwnPackedRows<Traits>& own, LdsBytes lds) {
+                              OwnQuantizedRows<Traits>& own, LdsBytes lds) {
   const QuantizedBackwardCall& call = reread_call();
-  const BackwardPacks& packs = call.packs;
-  const StreamedPacks streamed{packs.q, packs.dout, packs.q_columns, packs.dout_columns, head, first_row, queries};
-  PackedHeadSteps<Traits>(call, sequence, head, first_row, streamed, own, lds).run();
+  const BackwardOperands& operands = call.operands;
+  const StreamedOperands streamed{operands.q, operands.dout, operands.q_transposed, operands.dout_transposed, head,
+                                  first_row,  queries};
+  QuantizedHeadSteps<Traits>(call, sequence, head, first_row, streamed, own, lds).run();
 }
 
 template <class Traits>
 FA_DEVICE void sum_key_gradients(const WorkItem& item, int sweep, LdsBytes lds) {
   const QuantizedBackwardCall& call = reread_call();
   const Problem& problem = call.problem;
-  const BackwardPacks& packs = call.packs;
+  const BackwardOperands& operands = call.operands;
   const Sequence& sequence = item.sequence;
   const Mask mask(problem.window, sequence);
   const int first_key = item.tile * Traits::kOwnRows;
-  OwnPackedRows<Traits> own;
+  OwnQuantizedRows<Traits> own;
   own.first = first_key + wave_index() * kMfmaRows;
   own.first_channel = sweep * Traits::kSumWidth;
 
   if (const Interval queries = mask.queries_of_any(first_key, Traits::kOwnRows); !queries.empty()) {
-    const PackedSequence packed = locate_packed(problem.geometry, nullptr, sequence.index);
-    own.scoring.load(packs.k, item.head, packed.first_row_k + own.first);
-    own.value.load(packs.v, item.head, packed.first_row_k + own.first);
+    const QuantizedSequence start = locate_quantized(problem.geometry, nullptr, sequence.index);
+    own.k_or_q.load(operands.k, item.head, start.first_row_k + own.first);
+    own.v_or_do.load(operands.v, item.head, start.first_row_k + own.first);
     const int group = problem.group_size();
     int head = item.head * group;
     do {
-      add_query_head(sequence, head, packed.first_row_q, in_scale_blocks(queries), own, lds);
+      add_query_head(sequence, head, start.first_row_q, in_scale_blocks(queries), own, lds);
     } while (++head < (item.head + 1) * group);
   }
 
@@ -54,40 +55,41 @@ FA_DEVICE void sum_key_gradients(const WorkItem& item, int sweep, LdsBytes lds) 
                       sequence.owned_k - own.first, width);
   };
   const float dv_factor = own.met_nan ? __builtin_nanf("") : BackwardModifier<Traits>::dv_factor(problem);
-  own.scoring_sum.store(rows(call.gradients.dk, problem.head_dim), own.first_channel, problem.scale, idle);
-  own.value_sum.store(rows(call.gradients.dv, problem.head_dim_v), own.first_channel, dv_factor, idle);
+  own.dk_or_dq.store(rows(call.gradients.dk, problem.head_dim), own.first_channel, problem.scale, idle);
+  own.dv.store(rows(call.gradients.dv, problem.head_dim_v), own.first_channel, dv_factor, idle);
 }
 
 template <class Traits>
 FA_DEVICE void sum_query_gradient(const QuantizedBackwardCall& call, const WorkItem& item, LdsBytes lds) {
   const Problem& problem = call.problem;
-  const BackwardPacks& packs = call.packs;
+  const BackwardOperands& operands = call.operands;
   const Sequence& sequence = item.sequence;
   const Mask mask(problem.window, sequence);
   const int first_query = item.tile * Traits::kOwnRows;
-  OwnPackedRows<Traits> own;
+  OwnQuantizedRows<Traits> own;
   own.first = first_query + wave_index() * kMfmaRows;
   own.first_channel = 0;
 
   if (const Interval keys = mask.keys_of_any(first_query, Traits::kOwnRows); !keys.empty()) {
-    const PackedSequence packed = locate_packed(problem.geometry, nullptr, sequence.index);
-    own.scoring.load(packs.q, item.head, packed.first_row_q + own.first);
-    own.value.load(packs.dout, item.head, packed.first_row_q + own.first);
-    const int head_k = item.head / problem.group_size(), first_row = packed.first_row_k;
+    const QuantizedSequence start = locate_quantized(problem.geometry, nullptr, sequence.index);
+    own.k_or_q.load(operands.q, item.head, start.first_row_q + own.first);
+    own.v_or_do.load(operands.dout, item.head, start.first_row_q + own.first);
+    const int head_k = item.head / problem.group_size(), first_row = start.first_row_k;
     const Interval steps = in_scale_blocks(keys);
-    const StreamedPacks streamed{packs.k, packs.v, packs.k_columns, packs.k_columns, head_k, first_row, steps};
-    PackedHeadSteps<Traits>(call, sequence, item.head, packed.first_row_q, streamed, own, lds).run();
+    const StreamedOperands streamed{operands.k, operands.v, operands.k_transposed, operands.k_transposed, head_k,
+                                    first_row,  steps};
+    QuantizedHeadSteps<Traits>(call, sequence, item.head, start.first_row_q, streamed, own, lds).run();
   }
 
   const ResultRows dq(call.gradients.dq, problem.dtype, sequence.batch_q, sequence.begin_q + own.first, item.head,
                       sequence.len_q - own.first, problem.head_dim);
-  own.scoring_sum.store(dq, 0, problem.scale, mask.keys_of(own.first + lane_column()).empty());
+  own.dk_or_dq.store(dq, 0, problem.scale, mask.keys_of(own.first + lane_column()).empty());
 }
 
 template <class Traits>
 FA_DEVICE void quantized_backward_block() {
-  static_assert(PackedHeadSteps<Traits>::kLdsUsed * Traits::kWavesPerSimd <= kLdsBytes);
-  __shared__ __attribute__((aligned(256))) char lds[PackedHeadSteps<Traits>::kLdsUsed];
+  static_assert(QuantizedHeadSteps<Traits>::kLdsUsed * Traits::kWavesPerSimd <= kLdsBytes);
+  __shared__ __attribute__((aligned(256))) char lds[QuantizedHeadSteps<Traits>::kLdsUsed];
   const QuantizedBackwardCall& call = first_parameter<QuantizedBackwardCall>();
   const uint32_t index = Traits::kOwnsKeys ? __builtin_amdgcn_workgroup_id_x()
                                            : item_of_block(call.order.count(), call.problem.group_size());
@@ -108,16 +110,17 @@ __global__ __launch_bounds__(Traits::kThreads,
 }
 
 template <class Config>
-void launch_quantized_backward(const Problem& problem, const Gradients& gradients, const BackwardPacks& packs,
+void launch_quantized_backward(const Problem& problem, const Gradients& gradients, const BackwardOperands& operands,
                                const Launch& launch) {
   const auto run = [&]<class Traits>(Traits, const WorkOrder& order, const char* what) {
     launch_blocks(quantized_backward_kernel<Traits>, what, order.count(), Traits::kThreads, launch,
-                  QuantizedBackwardCall{problem, gradients, packs, order});
+                  QuantizedBackwardCall{problem, gradients, operands, order});
   };
-  run(QuantizedBackwardTraits<Config, true>{}, whole_rounds(key_tile_order(problem, kPackRows, kCacheBytes), 1),
+  run(QuantizedBackwardTraits<Config, true>{}, whole_rounds(key_tile_order(problem, kOperandRows, kCacheBytes), 1),
       "the FP8 kernel for dk and dv");
   run(QuantizedBackwardTraits<Config, false>{},
-      whole_rounds(query_tile_order(problem, kPackRows, kCacheBytes), problem.group_size()), "the FP8 kernel for dq");
+      whole_rounds(query_tile_order(problem, kOperandRows, kCacheBytes), problem.group_size()),
+      "the FP8 kernel for dq");
 }
 
 }  // namespace fa::cdna

@@ -1,4 +1,4 @@
-// Brings the FP8 backward's streamed packs into LDS, and their scales into scalar registers. Every load is issued a
+// Brings the FP8 backward's streamed operands into LDS, and their scales into scalar registers. Every load is issued a
 // step before it is awaited.
 #pragma once
 
@@ -7,16 +7,16 @@
 
 namespace fa::cdna {
 
-// One head of one sequence in the packs of the streamed side.
-struct StreamedPacks {
-  const Pack &scoring, &value, &scoring_columns, &value_columns;  // dQ takes no value columns
+// One head of one sequence in the operands of the streamed side.
+struct StreamedOperands {
+  const QuantizedOperand &q_or_k, &do_or_v, &q_or_k_transposed, &do_or_v_transposed;  // dQ leaves the last unused
   int head, first_row;
   Interval rows;  // not empty, and begins at a multiple of kScaleRows
 };
 
-// A value tensor has the same scales by rows and by columns.
+// dO has the same scales in both layouts.
 struct StepScales {
-  float scoring, value, scoring_columns;
+  float q_or_k, do_or_v, q_or_k_transposed;
 };
 
 // Three lanes of a vector load fetch a step's scales: after a scalar load, every wait for LDS would have to be for all.
@@ -24,17 +24,17 @@ class ScaleLoader {
   using Global = const __attribute__((address_space(1))) float*;
 
  public:
-  FA_DEVICE explicit ScaleLoader(const StreamedPacks& packs) {
-    const auto first_scale = [&](const Pack& pack) FA_LAMBDA {
-      return (Global)pack.scale_at(packs.head, packs.first_row + packs.rows.begin);
+  FA_DEVICE explicit ScaleLoader(const StreamedOperands& operands) {
+    const auto first_scale = [&](const QuantizedOperand& operand) FA_LAMBDA {
+      return (Global)operand.scale_at(operands.head, operands.first_row + operands.rows.begin);
     };
-    const Global scoring = first_scale(packs.scoring), value = first_scale(packs.value);
-    const Global scoring_columns = first_scale(packs.scoring_columns);
-    source_ = lane_index() == 0 ? scoring : lane_index() == 1 ? value : scoring_columns;
+    const Global q_or_k = first_scale(operands.q_or_k), do_or_v = first_scale(operands.do_or_v);
+    const Global q_or_k_transposed = first_scale(operands.q_or_k_transposed);
+    source_ = lane_index() == 0 ? q_or_k : lane_index() == 1 ? do_or_v : q_or_k_transposed;
     loaded_ = *source_;
   }
 
-  // This step's scales. The last step must not look past the pack's end.
+  // This step's scales. The last step must not look past the operand's end.
   FA_DEVICE StepScales take(bool last) {
     const StepScales scales{in_lane(0), in_lane(1), in_lane(2)};
     pin_order();
@@ -52,15 +52,15 @@ class ScaleLoader {
   float loaded_;
 };
 
-// One form of kTensors tensors, scoring first, whose tiles lie side by side. A filler is one load of each thread.
+// One layout of kTensors tensors, Q or K first, whose tiles lie side by side. A filler is one load of each thread.
 template <class Tile, class Source, int kTensors, int kThreads>
-class FormLoader {
-  using Copy = PackCopy<Tile, kThreads>;
+class LayoutLoader {
+  using Copy = TileCopy8<Tile, kThreads>;
 
  public:
   static constexpr int kBytes = kTensors * Tile::kBytes, kFillers = kTensors * Copy::kParts;
 
-  FA_DEVICE FormLoader(const Source& scoring, const Source& value) : sources_{scoring, value} {}
+  FA_DEVICE LayoutLoader(const Source& q_or_k, const Source& do_or_v) : sources_{q_or_k, do_or_v} {}
 
   FA_DEVICE void request(int filler, int first, LdsBytes tiles) {
     const int tensor = filler / Copy::kParts;
@@ -87,31 +87,31 @@ class FormLoader {
   Copy copies_[kTensors];
 };
 
-// Each form is filled while the other is read. On gfx942 it has one buffer, and the next step's rows wait in registers.
-// On gfx950 they go straight into a second stage: step t's rows and columns both lie in stage t % 2.
+// Each layout is filled while the other is read. On gfx942 it has one buffer, and the next step's rows wait in
+// registers. On gfx950 they go straight into a second stage: both of step t's layouts lie in stage t % 2.
 template <class Traits>
-class PackLoader {
-  using Columns = ByteColumns<Traits::kWidth>;
-  using RowLoader = FormLoader<PackRowTile<kScaleRows, Traits::kWidth>, ByteRows, 2, Traits::kThreads>;
-  using ColumnLoader =
-      FormLoader<PackColumnTile<kScaleRows, Traits::kSumWidth>, Columns, 1 + Traits::kOwnsKeys, Traits::kThreads>;
-  static constexpr int kColumnsAt = RowLoader::kBytes, kStageBytes = kColumnsAt + ColumnLoader::kBytes;
+class OperandLoader {
+  using Transposed = TransposedBytes<Traits::kWidth>;
+  using RowMajorLoader = LayoutLoader<RowMajorTile8<kScaleRows, Traits::kWidth>, ByteRows, 2, Traits::kThreads>;
+  using TransposedLoader =
+      LayoutLoader<TransposedTile8<kScaleRows, Traits::kSumWidth>, Transposed, 1 + Traits::kOwnsKeys, Traits::kThreads>;
+  static constexpr int kTransposedAt = RowMajorLoader::kBytes, kStageBytes = kTransposedAt + TransposedLoader::kBytes;
   static constexpr int kSecondStage = kCdna4 ? kStageBytes : 0;
 
  public:
   static constexpr int kBytes = kSecondStage + kStageBytes;
-  static constexpr int kEarlyFillers = ColumnLoader::kFillers, kLateFillers = RowLoader::kFillers;
+  static constexpr int kTransposedFillers = TransposedLoader::kFillers, kRowMajorFillers = RowMajorLoader::kFillers;
 
-  // The columns of the step before the first are zeros.
-  FA_DEVICE PackLoader(LdsBytes lds, const StreamedPacks& packs, int first_channel)
+  // The transposed tiles of the step before the first are zeros.
+  FA_DEVICE OperandLoader(LdsBytes lds, const StreamedOperands& operands, int first_channel)
       : lds_(lds),
-        rows_(by_rows(packs, packs.scoring), by_rows(packs, packs.value)),
+        rows_(row_major(operands, operands.q_or_k), row_major(operands, operands.do_or_v)),
         first_rows_(rows_),
-        columns_(by_columns(packs, packs.scoring_columns, first_channel),
-                 by_columns(packs, packs.value_columns, first_channel)) {
-    first_rows_.request_all(packs.rows.begin, reading());
-    rows_.request_all(packs.rows.begin + kScaleRows, resting());
-    columns_.request_all(round_up(packs.rows.end, kScaleRows), resting() + kColumnsAt);
+        transposed_(transposed(operands, operands.q_or_k_transposed, first_channel),
+                    transposed(operands, operands.do_or_v_transposed, first_channel)) {
+    first_rows_.request_all(operands.rows.begin, reading());
+    rows_.request_all(operands.rows.begin + kScaleRows, resting());
+    transposed_.request_all(round_up(operands.rows.end, kScaleRows), resting() + kTransposedAt);
   }
 
   // A load still pending when the loop begins would make the compiler shorten that load's distance in every step.
@@ -122,53 +122,54 @@ class PackLoader {
   }
 
   // `first` is this step's first row.
-  FA_DEVICE void early_filler(int filler, int first) {
-    columns_.commit(filler, reading() + kColumnsAt);
-    columns_.request(filler, first, reading() + kColumnsAt);
+  FA_DEVICE void load_transposed(int filler, int first) {
+    transposed_.commit(filler, reading() + kTransposedAt);
+    transposed_.request(filler, first, reading() + kTransposedAt);
   }
-  FA_DEVICE void late_filler(int filler, int first) {
+  FA_DEVICE void load_row_major(int filler, int first) {
     rows_.commit(filler, resting());
     rows_.request(filler, first + 2 * kScaleRows, resting());
   }
 
   // Either barrier waits for the loads of a step ago. A step makes kOtherLoads beside this loader's.
   template <int kOtherLoads>
-  FA_DEVICE void publish_rows() const {
-    if constexpr (kCdna4) wait_for_loads<kEarlyFillers + kLateFillers + kOtherLoads>();
+  FA_DEVICE void publish_row_major() const {
+    if constexpr (kCdna4) wait_for_loads<kTransposedFillers + kRowMajorFillers + kOtherLoads>();
     lds_barrier();
   }
   template <int kOtherLoads>
-  FA_DEVICE void publish_columns() {
-    publish_rows<kOtherLoads>();
+  FA_DEVICE void publish_transposed() {
+    publish_row_major<kOtherLoads>();
     stage_ ^= kSecondStage;
   }
-  // In slot of a step after the last.
-  FA_DEVICE void publish_last_columns() {
+  // In place of a step after the last.
+  FA_DEVICE void publish_last_transposed() {
     pin_order();
-    columns_.commit_all(reading() + kColumnsAt);
+    transposed_.commit_all(reading() + kTransposedAt);
     wait_for_loads();
     lds_barrier();
     stage_ ^= kSecondStage;
   }
 
-  // Fragment `index` of a step, in the plan's order.
+  // Fragment `index` of a step, in config.hpp's order.
   FA_DEVICE Fragment fragment(int index) const {
     const int mfma = index / 2;
-    if (mfma < Traits::kRowMfmas) {
-      const int product = mfma / Traits::kDepths;
-      return RowLoader::fragment(reading(), product % 2, product / 2, index % (2 * Traits::kDepths));
+    if (mfma < Traits::kScoreMfmas) {
+      const int of_step = mfma / Traits::kDepths;
+      return RowMajorLoader::fragment(reading(), of_step % 2, of_step / 2, index % (2 * Traits::kDepths));
     }
-    const int tile = mfma - Traits::kRowMfmas;
-    return ColumnLoader::fragment(reading() + kColumnsAt, tile < Traits::kValueMfmas, tile % Traits::kSumTiles,
-                                  index % 2);
+    const int tile = mfma - Traits::kScoreMfmas;
+    return TransposedLoader::fragment(reading() + kTransposedAt, tile < Traits::kDvMfmas, tile % Traits::kSumTiles,
+                                      index % 2);
   }
 
  private:
-  FA_DEVICE static ByteRows by_rows(const StreamedPacks& packs, const Pack& pack) {
-    return ByteRows::packed(pack, packs.head, packs.first_row, packs.rows.end, Traits::kWidth);
+  FA_DEVICE static ByteRows row_major(const StreamedOperands& operands, const QuantizedOperand& operand) {
+    return ByteRows::of(operand, operands.head, operands.first_row, operands.rows.end, Traits::kWidth);
   }
-  FA_DEVICE static Columns by_columns(const StreamedPacks& packs, const Pack& pack, int first_channel) {
-    return {pack.at(packs.head, packs.first_row) + first_channel * kPackRows, packs.rows.end};
+  FA_DEVICE static Transposed transposed(const StreamedOperands& operands, const QuantizedOperand& operand,
+                                         int first_channel) {
+    return {operand.at(operands.head, operands.first_row) + first_channel * kOperandRows, operands.rows.end};
   }
 
   FA_DEVICE LdsBytes reading() const { return lds_ + stage_; }
@@ -176,8 +177,8 @@ class PackLoader {
 
   LdsBytes lds_;
   int stage_ = 0;
-  RowLoader rows_, first_rows_;
-  ColumnLoader columns_;
+  RowMajorLoader rows_, first_rows_;
+  TransposedLoader transposed_;
 };
 
 }  // namespace fa::cdna

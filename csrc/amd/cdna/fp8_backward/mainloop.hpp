@@ -9,14 +9,14 @@
 
 namespace fa::cdna {
 
-// A wave's 32 own rows of a pack by rows.
+// A wave's 32 own rows of a row-major operand.
 template <class Traits>
 struct OwnOperand {
   ByteFragment fragments[Traits::kDepths];
   float scale;
 
-  FA_DEVICE void load(const Pack& pack, int head, int row) {
-    const Buffer rows(pack.at(head, row), kMfmaRows * Traits::kWidth);
+  FA_DEVICE void load(const QuantizedOperand& operand, int head, int row) {
+    const Buffer rows(operand.at(head, row), kMfmaRows * Traits::kWidth);
     const uint32_t lane_offset = lane_column() * Traits::kWidth + 16 * lane_half();
     unrolled<Traits::kDepths>([&](int depth) FA_LAMBDA {
       const uint32_t offset = lane_offset + depth * kMfma8Depth;
@@ -25,27 +25,27 @@ struct OwnOperand {
     if constexpr (Traits::kWavesPerSimd == 1) {
       unrolled<Traits::kDepths>([&](int depth) FA_LAMBDA { keep_in_agprs(fragments[depth]); });
     }
-    scale = *pack.scale_at(head, row);
+    scale = *operand.scale_at(head, row);
   }
 };
 
-// What a wave keeps for its own rows from first to last of a sweep. Only one that owns keys uses value_sum.
+// What a wave keeps for its own rows from first to last of a sweep. Only one that owns keys uses dv.
 template <class Traits>
-struct OwnPackedRows {
+struct OwnQuantizedRows {
   int first, first_channel;
-  OwnOperand<Traits> scoring, value;
-  ScaledSum<Traits> scoring_sum, value_sum;
+  OwnOperand<Traits> k_or_q, v_or_do;
+  GradientAccumulator<Traits> dk_or_dq, dv;
   uint64_t met_nan = 0;  // the lanes that saw one in a query's offset
 };
 
 // The steps of one query head.
 template <class Traits>
-class PackedHeadSteps {
+class QuantizedHeadSteps {
   static constexpr bool kOwnsKeys = Traits::kOwnsKeys;
   static constexpr int kAhead = Traits::kAhead, kSums = 1 + kOwnsKeys;
-  // Of each step, beside the packs': the scales, and the terms of streamed queries.
+  // Of each step, beside the operands': the scales, and the terms of streamed queries.
   static constexpr int kOtherLoads = 1 + kOwnsKeys;
-  static constexpr int kRoundingFillers = kSums * ScaledSum<Traits>::kWords;
+  static constexpr int kRoundingFillers = kSums * GradientAccumulator<Traits>::kWords;
   // A score passes through two fillers, so that no instruction waits for the one before. Each pair's dS is one more.
   static constexpr int kExponentialFillers = kAccumulatorSize + 1,
                        kHalfFillers = kExponentialFillers + kAccumulatorSize / 2;
@@ -57,28 +57,28 @@ class PackedHeadSteps {
   using Statistics = std::conditional_t<kOwnsKeys, StatisticsLoader<Traits, kScaleRows, true>, OwnStatistics<true>>;
 
  public:
-  static constexpr int kLdsUsed = Statistics::kBytes + PackLoader<Traits>::kBytes;
+  static constexpr int kLdsUsed = Statistics::kBytes + OperandLoader<Traits>::kBytes;
 
-  FA_DEVICE PackedHeadSteps(const QuantizedBackwardCall& call, const Sequence& sequence, int head, int first_row_q,
-                            const StreamedPacks& streamed, OwnPackedRows<Traits>& own, LdsBytes lds)
+  FA_DEVICE QuantizedHeadSteps(const QuantizedBackwardCall& call, const Sequence& sequence, int head, int first_row_q,
+                               const StreamedOperands& streamed, OwnQuantizedRows<Traits>& own, LdsBytes lds)
       : own_(own),
         first_(streamed.rows.begin),
         end_(streamed.rows.end),
         loader_(lds + Statistics::kBytes, streamed, own.first_channel),
         scale_loader_(streamed),
         modifier_(call.problem, sequence, head, own.first),
-        statistics_(lds, call.packs.offset.at(head, first_row_q), call.packs.delta.at(head, first_row_q),
-                    round_up(sequence.len_q, kPackRows), kOwnsKeys ? first_ : own.first, -1.f) {}
+        statistics_(lds, call.operands.offset.at(head, first_row_q), call.operands.delta.at(head, first_row_q),
+                    round_up(sequence.len_q, kOperandRows), kOwnsKeys ? first_ : own.first, -1.f) {}
 
   FA_DEVICE void run() {
-    if constexpr (kScalesDp) own_value_exponent_ = shared_exponent(own_.value.scale);
+    if constexpr (kScalesDp) own_exponent_ = shared_exponent(own_.v_or_do.scale);
     loader_.prime();
     statistics_.prime();
     lds_barrier();
     unrolled<kAhead>([&](int index) FA_LAMBDA { read(Traits::kFragments + index); });
     do {
       unrolled<kAhead>([&](int index) FA_LAMBDA { fragments_[index] = fragments_[Traits::kFragments + index]; });
-      admit();
+      choose_scale();
       statistics_.advance();
       unrolled<Traits::kSlots>([&](auto slot) FA_LAMBDA { issue(slot); });
       first_ += kScaleRows;
@@ -89,21 +89,26 @@ class PackedHeadSteps {
  private:
   template <int kSlot>
   FA_DEVICE void issue(Constant<kSlot> slot) {
-    fill<PackLoader<Traits>::kEarlyFillers, Traits::kEarly>(
-        slot, [&](int filler) FA_LAMBDA { loader_.early_filler(filler, first_); });
-    fill<PackLoader<Traits>::kLateFillers, Traits::kLate>(
-        slot, [&](int filler) FA_LAMBDA { loader_.late_filler(filler, first_); });
-    if constexpr (kSlot == Traits::kLate.begin) statistics_.refill();
+    // Later tiles move towards LDS.
+    fill<OperandLoader<Traits>::kTransposedFillers, Traits::kLoadTransposed>(
+        slot, [&](int filler) FA_LAMBDA { loader_.load_transposed(filler, first_); });
+    fill<OperandLoader<Traits>::kRowMajorFillers, Traits::kLoadRowMajor>(
+        slot, [&](int filler) FA_LAMBDA { loader_.load_row_major(filler, first_); });
+    if constexpr (kSlot == Traits::kLoadRowMajor.begin) statistics_.refill();
+    // Round P and dS of the step before to E4M3.
     fill<kRoundingFillers, Traits::kRounding>(slot, [&](int filler) FA_LAMBDA { round(filler); });
     if constexpr (kSlot == Traits::kScales) take_scales();
     if constexpr (kSlot == Traits::kRounding.end) end_rounding();
+    // P = exp2(S - LSE) and dS = P (dP - delta).
     work_on_half<0>(slot);
     work_on_half<1>(slot);
-    if constexpr (kSlot == Traits::kFirstBarrier) loader_.template publish_columns<kOtherLoads>();
-    if constexpr (kSlot == Traits::kLastBarrier) loader_.template publish_rows<kOtherLoads>();
+    // Pass the barriers, and read the fragments of later MFMAs.
+    if constexpr (kSlot == Traits::kFirstBarrier) loader_.template publish_transposed<kOtherLoads>();
+    if constexpr (kSlot == Traits::kLastBarrier) loader_.template publish_row_major<kOtherLoads>();
     constexpr int kRead = Traits::read_before(kSlot);
     unrolled<Traits::read_before(kSlot + 1) - kRead>([&](int index) FA_LAMBDA { read(kRead + index); });
     pin_order();
+    // S and dP of this step, then the gradients of the step before.
     multiply<kSlot>();
     pin_order();
   }
@@ -129,44 +134,45 @@ class PackedHeadSteps {
     constexpr int kMfma = kSlot / Traits::kParts, kPart = kSlot % Traits::kParts;
     const ByteFragment streamed =
         join(fragments_[Traits::first_fragment(kSlot)], fragments_[Traits::last_fragment(kSlot)]);
-    if constexpr (kMfma < Traits::kRowMfmas) {
-      constexpr int kProduct = kMfma / Traits::kDepths;
-      Accumulator& product = (kProduct % 2 ? dp_ : scores_)[kProduct / 2];
-      const ByteFragment own = (kProduct % 2 ? own_.value : own_.scoring).fragments[kMfma % Traits::kDepths];
-      if constexpr (kScalesDp && kProduct % 2) {
-        mfma8_scaled(product, streamed, value_exponent_, own, own_value_exponent_);
+    if constexpr (kMfma < Traits::kScoreMfmas) {
+      // S = Q K' and dP = dO V' alternate.
+      constexpr int kGemm = kMfma / Traits::kDepths;
+      Accumulator& result = (kGemm % 2 ? dp_ : scores_)[kGemm / 2];
+      const ByteFragment own = (kGemm % 2 ? own_.v_or_do : own_.k_or_q).fragments[kMfma % Traits::kDepths];
+      if constexpr (kScalesDp && kGemm % 2) {
+        mfma8_scaled(result, streamed, streamed_exponent_, own, own_exponent_);
       } else {
-        if constexpr (kSlot % Traits::kGemmSlots == 0) product = Accumulator{};
-        mfma8_part<Factor::kE4m3>(product, streamed, own, kPart);
+        if constexpr (kSlot % Traits::kGemmSlots == 0) result = Accumulator{};
+        mfma8_part<Factor::kE4m3>(result, streamed, own, kPart);
       }
     } else {
-      constexpr int kTile = kMfma - Traits::kRowMfmas;
-      (kTile < Traits::kValueMfmas ? own_.value_sum : own_.scoring_sum)
-          .multiply(kTile % Traits::kSumTiles, streamed, kPart);
+      // dV += P' dO and dK += dS' Q, or dQ += dS K.
+      constexpr int kTile = kMfma - Traits::kScoreMfmas;
+      (kTile < Traits::kDvMfmas ? own_.dv : own_.dk_or_dq).multiply(kTile % Traits::kSumTiles, streamed, kPart);
     }
   }
 
-  FA_DEVICE void admit() {
-    if constexpr (kOwnsKeys) own_.value_sum.admit(p_);
-    own_.scoring_sum.admit(ds_);
+  FA_DEVICE void choose_scale() {
+    if constexpr (kOwnsKeys) own_.dv.choose_scale(p_);
+    own_.dk_or_dq.choose_scale(ds_);
   }
 
   FA_DEVICE void round(int filler) {
-    filler % kSums ? own_.value_sum.round(p_, filler / kSums) : own_.scoring_sum.round(ds_, filler / kSums);
+    filler % kSums ? own_.dv.round(p_, filler / kSums) : own_.dk_or_dq.round(ds_, filler / kSums);
   }
 
   FA_DEVICE void end_rounding() const {
-    if constexpr (kOwnsKeys) own_.value_sum.end_rounding();
-    own_.scoring_sum.end_rounding();
+    if constexpr (kOwnsKeys) own_.dv.end_rounding();
+    own_.dk_or_dq.end_rounding();
   }
 
   FA_DEVICE void take_scales() {
     const StepScales scales = scale_loader_.take(first_ + kScaleRows >= end_);
-    score_unit_ = own_.scoring.scale * scales.scoring * modifier_.exponent_scale();
-    dp_unit_ = own_.value.scale * scales.value;
-    if constexpr (kScalesDp) value_exponent_ = shared_exponent(scales.value);
-    p_.begin_step(scales.value);
-    ds_.begin_step(scales.scoring_columns);
+    score_unit_ = own_.k_or_q.scale * scales.q_or_k * modifier_.exponent_scale();
+    dp_unit_ = own_.v_or_do.scale * scales.do_or_v;
+    if constexpr (kScalesDp) streamed_exponent_ = shared_exponent(scales.do_or_v);
+    p_.begin_step(scales.do_or_v);
+    ds_.begin_step(scales.q_or_k_transposed);
     if constexpr (kOwnsKeys) some_score_term_ = statistics_.some_score_term();
   }
 
@@ -203,20 +209,21 @@ class PackedHeadSteps {
   FA_DEVICE void exponentiate(int half, int filler) {
     if (filler < kAccumulatorSize) {
       const float score = scores_[half][filler];
-      weights_[filler] =
+      p_of_half_[filler] =
           Traits::kGeneral ? score : __builtin_fmaf(score, score_unit_, score_terms_[half][filler / 4][filler % 4]);
     }
-    if (filler > 0) weights_[filler - 1] = __builtin_amdgcn_fmed3f(fast_exp2(weights_[filler - 1]), 0.f, 1.f);
+    if (filler > 0) p_of_half_[filler - 1] = __builtin_amdgcn_fmed3f(fast_exp2(p_of_half_[filler - 1]), 0.f, 1.f);
   }
 
   FA_DEVICE void differentiate(int half, int element) {
     const auto ds = [&](int index) FA_LAMBDA {
       const float dp = dp_[half][index];
-      return weights_[index] *
+      return p_of_half_[index] *
              (Traits::kGeneral || kScalesDp ? dp : __builtin_fmaf(dp, dp_unit_, dp_terms_[index / 4][index % 4]));
     };
     ds_.set_pair(half * kAccumulatorSize + element, ds(element), ds(element + 1));
-    if constexpr (kOwnsKeys) p_.set_pair(half * kAccumulatorSize + element, weights_[element], weights_[element + 1]);
+    if constexpr (kOwnsKeys)
+      p_.set_pair(half * kAccumulatorSize + element, p_of_half_[element], p_of_half_[element + 1]);
   }
 
   FA_DEVICE void drop(int half) {
@@ -227,28 +234,28 @@ class PackedHeadSteps {
 
   // Leaves LDS free, and no load in flight.
   FA_DEVICE void add_last_step() {
-    admit();
+    choose_scale();
     unrolled<kRoundingFillers>([&](int filler) FA_LAMBDA { round(filler); });
-    loader_.publish_last_columns();
-    constexpr int kFirstSlot = Traits::kRowMfmas * Traits::kParts;
-    unrolled<Traits::kFragments - 2 * Traits::kRowMfmas>([&](int index)
-                                                             FA_LAMBDA { read(2 * Traits::kRowMfmas + index); });
+    loader_.publish_last_transposed();
+    constexpr int kFirstSlot = Traits::kScoreMfmas * Traits::kParts;
+    unrolled<Traits::kFragments - 2 * Traits::kScoreMfmas>([&](int index)
+                                                               FA_LAMBDA { read(2 * Traits::kScoreMfmas + index); });
     unrolled<Traits::kSlots - kFirstSlot>([&](auto slot) FA_LAMBDA { multiply<kFirstSlot + slot()>(); });
     lds_barrier();
   }
 
-  OwnPackedRows<Traits>& own_;
+  OwnQuantizedRows<Traits>& own_;
   int first_, end_;  // of this step's streamed rows, and of all
-  PackLoader<Traits> loader_;
+  OperandLoader<Traits> loader_;
   ScaleLoader scale_loader_;
   BackwardModifier<Traits> modifier_;
   Statistics statistics_;
   Fragment fragments_[Traits::kFragments + kAhead];
   Accumulator scores_[2], dp_[2];
   TermQuad score_terms_[2][kAccumulatorSize / 4], dp_terms_[kAccumulatorSize / 4];
-  float score_unit_, dp_unit_, some_score_term_, weights_[kAccumulatorSize];
-  uint32_t own_value_exponent_, value_exponent_;
-  PendingWeights p_, ds_;
+  float score_unit_, dp_unit_, some_score_term_, p_of_half_[kAccumulatorSize];
+  uint32_t own_exponent_, streamed_exponent_;
+  Unrounded p_, ds_;
 };
 
 }  // namespace fa::cdna

@@ -18,7 +18,7 @@ FA_DEVICE void multiply_fragment(AccumulatorOf<kFactor>& sum, const Fragment* a,
 }
 
 template <class Config>
-class KeyProducts {
+class QkGemm {
   using Traits = QuantizedForwardTraits<Config>;
   static constexpr Factor kFactor = Traits::kInt8 ? Factor::kInt8 : Factor::kE4m3;
   using Exponents = Words<max_of(Traits::kExponentBytes / 4, 1)>;
@@ -32,7 +32,7 @@ class KeyProducts {
   // That saves a conversion for each score, and costs 16 registers.
   static constexpr float kZero = Traits::kInt8 ? 0x1.8p23f : 0.f;
 
-  // A product plus kZero.
+  // A dot product plus kZero.
   FA_DEVICE static float value(Element element) { return bit_cast<float>(element); }
   FA_DEVICE static Element larger(Element first, Element second) { return __builtin_elementwise_max(first, second); }
 
@@ -41,7 +41,7 @@ class KeyProducts {
     Exponents exponents;  // of this lane's key, as they were read
   };
 
-  FA_DEVICE void load_queries(const PackedHead<Config>& head, int first_query) {
+  FA_DEVICE void load_queries(const QuantizedHead<Config>& head, int first_query) {
     load_row(q_, head.queries().tile(first_query, kMfmaRows));
     if constexpr (Config::kWavesPerSimd == 1)
       unrolled<Traits::kDepth>([&](int index) FA_LAMBDA { keep_in_agprs(q_[index]); });
@@ -52,8 +52,8 @@ class KeyProducts {
     if constexpr (Traits::kInt8) refresh(zeros_);
   }
 
-  // A whole product, with keys that come straight from global memory.
-  FA_DEVICE Sum from_memory(const PackedHead<Config>& head, int first_key) const {
+  // A whole GEMM, with keys that come straight from global memory.
+  FA_DEVICE Sum from_memory(const QuantizedHead<Config>& head, int first_key) const {
     Fragment keys[Traits::kDepth];
     load_row(keys, head.keys().tile(first_key, kMfmaRows));
     Group group{zeros_};
@@ -68,7 +68,7 @@ class KeyProducts {
     return group.sum;
   }
 
-  // What the products of a stage's keys from 32 * row_tile on start from.
+  // What the dot products of a stage's keys from 32 * row_tile on start from.
   FA_DEVICE Group begin(const auto& loader, int row_tile) const {
     if constexpr (Traits::kMxfp4) {
       const Lds<char>* biases = loader.biases() + row_tile * kMfmaRows * 4;

@@ -1,7 +1,7 @@
 // How the quantized forward's tiles pass through a Pipeline. A stage holds
 //
 //   K                        one step ahead of V
-//   V                        by columns
+//   V                        transposed
 //   K's biases, exponents    under MXFP4 only; each wave loads 256 bytes of them, or of zeros that nobody reads
 #pragma once
 
@@ -13,8 +13,8 @@ namespace fa::cdna {
 template <class Config>
 class QuantizedLoader {
   using Traits = QuantizedForwardTraits<Config>;
-  using KeyCopy = PackCopy<typename Traits::Keys, Traits::kThreads>;
-  using ValueCopy = PackCopy<typename Traits::Values, Traits::kThreads>;
+  using KeyCopy = TileCopy8<typename Traits::Keys, Traits::kThreads>;
+  using ValueCopy = TileCopy8<typename Traits::Values, Traits::kThreads>;
   static constexpr int kBlockK = Config::kBlockK, kWaveBytes = kWaveSize * 4;
   static constexpr int kValuesAt = Traits::Keys::kBytes, kBiasesAt = kValuesAt + Traits::Values::kBytes;
   static constexpr int kBiasWaves = kBlockK * 4 / kWaveBytes, kExponentsAt = kBiasesAt + kBlockK * 4;
@@ -26,7 +26,7 @@ class QuantizedLoader {
   using Stages = Pipeline<kStageBytes, KeyCopy::kDirect, kFillers>;
 
   // Requests the tile whose values begin at `origin`, a multiple of the tile's size.
-  FA_DEVICE QuantizedLoader(LdsBytes lds, const PackedHead<Config>& head, int origin)
+  FA_DEVICE QuantizedLoader(LdsBytes lds, const QuantizedHead<Config>& head, int origin)
       : stages_(lds), keys_(head.keys()), values_(head.values()), next_(origin) {
     if constexpr (Traits::kMxfp4) {
       const bool loads_biases = key_copy_.wave < kBiasWaves;
@@ -51,7 +51,7 @@ class QuantizedLoader {
 
   // Every wave does each filler once for each tile, and then calls advance() after its last read of the stage.
   template <int kFiller>
-  FA_DEVICE void work() {
+  FA_DEVICE void load(Constant<kFiller>) {
     const LdsBytes stage = stages_.filling();
     if constexpr (kFiller < KeyCopy::kParts) {
       key_copy_.commit(kFiller, stage);
@@ -66,8 +66,8 @@ class QuantizedLoader {
   FA_DEVICE void drain() const { stages_.drain(); }
 
   // A tile that this wave does not read.
-  FA_DEVICE void pass() {
-    unrolled<kFillers>([&](auto filler) FA_LAMBDA { work<filler()>(); });
+  FA_DEVICE void skip_tile() {
+    unrolled<kFillers>([&](auto filler) FA_LAMBDA { load(filler); });
     stages_.skip();
   }
 
@@ -88,7 +88,7 @@ class QuantizedLoader {
 
   Stages stages_;
   ByteRows keys_, extras_;
-  ByteColumns<Traits::kWidth> values_;
+  TransposedBytes<Traits::kWidth> values_;
   int next_;  // the first value of the tile to be requested
   uint32_t key_lane_ = Traits::Keys::lane_offset(), value_lane_ = kValuesAt + Traits::Values::lane_offset();
   uint32_t extra_offset_;

@@ -17,18 +17,18 @@ namespace fa::cdna {
 template <class Config>
 class QuantizedSoftmax {
   using Traits = QuantizedForwardTraits<Config>;
-  using Products = KeyProducts<Config>;
-  using Sum = typename Products::Sum;
-  static constexpr float kLift = weight_exponent(Config::kDType), kZero = Products::kZero;
-  // The rounding of an addend up to this size moves a weight by less than 2^-9 of itself.
+  using Qk = QkGemm<Config>;
+  using Sum = typename Qk::Sum;
+  static constexpr float kLift = p_exponent(Config::kDType), kZero = Qk::kZero;
+  // The rounding of an addend up to this size moves P by less than 2^-9 of itself.
   static constexpr float kAddendLimit = 0x1p15f;
-  // A row is spread once its sum is this many times its largest weight. Scores may then outgrow its maximum by kRoom.
-  static constexpr float kSpread = 16.f, kRoom = 1.75f;
+  // A row is spread once its sum is this many times its largest P. Scores may then outgrow its maximum by kHeadroom.
+  static constexpr float kSpread = 16.f, kHeadroom = 1.75f;
 
  public:
   using Modifier = ScoreModifier<Config::kGeneral, Traits::kKeysInStep>;
 
-  float sum = 0.f;  // of this lane's weights, before they are rounded
+  float sum = 0.f;  // of this lane's P, before it is rounded
 
   // What update_maximum() needs to know of a step, apart from its products.
   struct Step {
@@ -46,14 +46,14 @@ class QuantizedSoftmax {
 
   // Takes a step's products, of which `top_product` is the largest in this lane. `out` must be up to date.
   FA_DEVICE void update_maximum(const Step& step, const Sum (&products)[Traits::kGroups],
-                                typename Products::Element top_product, const Modifier& modifier,
+                                typename Qk::Element top_product, const Modifier& modifier,
                                 Accumulator (&out)[Traits::kOutTiles]) {
     unrolled<Traits::kGroups * kAccumulatorSize>([&](int index) FA_LAMBDA {
       scores_[index / kAccumulatorSize][index % kAccumulatorSize] =
-          Products::value(products[index / kAccumulatorSize][index % kAccumulatorSize]);
+          Qk::value(products[index / kAccumulatorSize][index % kAccumulatorSize]);
     });
     const float scale = scale_ = step.scale;
-    float top = scaled(Products::value(top_product), scale);
+    float top = scaled(Qk::value(top_product), scale);
     addend_ = step.addend;
     if (__builtin_expect(!any_lane(!(top <= step.bar)), true)) return;
 
@@ -71,7 +71,7 @@ class QuantizedSoftmax {
       scale_ = 1.f;
       zero_scale = 0.f;
     }
-    if (any_lane(top > trigger_)) raise(top, out);
+    if (any_lane(top > trigger_)) rescale_rows(top, out);
     addend_ = addend_for(reference_, zero_scale);
     // A huge reference is subtracted here, from scores that the first branch has scaled. A row without keys has one.
     if (any_lane(huge(addend_))) {
@@ -80,7 +80,7 @@ class QuantizedSoftmax {
     }
   }
 
-  // A weight is exp2 of this.
+  // P is exp2 of this.
   FA_DEVICE float exponent(int index) const {
     return __builtin_fmaf(scores_[index / kAccumulatorSize][index % kAccumulatorSize], scale_, addend_);
   }
@@ -97,12 +97,12 @@ class QuantizedSoftmax {
   }
   FA_DEVICE static bool huge(float value, float limit = kAddendLimit) { return magnitude(value) > limit; }
 
-  FA_DEVICE void raise(float top, Accumulator (&out)[Traits::kOutTiles]) {
+  FA_DEVICE void rescale_rows(float top, Accumulator (&out)[Traits::kOutTiles]) {
     const float before = reference_, total = row_sum();
     maximum_ = __builtin_fmaxf(__builtin_fmaxf(maximum_, top), from_other_half(top));
     const bool spread = (total > kSpread * fast_exp2(maximum_ - before + kLift)) & !huge(maximum_);
     reference_ = maximum_ + (spread ? 1.f : 0.f);
-    trigger_ = maximum_ + (spread ? kRoom : 0.f);
+    trigger_ = maximum_ + (spread ? kHeadroom : 0.f);
     const float rescale = fast_exp2(before - offset_for(reference_));
     sum *= rescale;
     unrolled<Traits::kOutTiles>([&](int tile) FA_LAMBDA { out[tile] *= rescale; });
@@ -115,7 +115,7 @@ class QuantizedSoftmax {
   float maximum_ = -kInfinity, reference_ = -kInfinity, trigger_ = -kInfinity;
 };
 
-// Turns a step's scores into the operand of the product with V, in fillers like those of Probabilities.
+// Turns a step's scores into the operand of P V, in fillers like those of Probabilities.
 template <int kGroups, int kLateSums>
 struct QuantizedProbabilities {
   static constexpr int kCount = kGroups * kAccumulatorSize, kFillers = kCount + 2;

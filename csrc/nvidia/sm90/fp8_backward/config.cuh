@@ -1,8 +1,8 @@
 // The FP8 backward kernel's passes, arguments and shared memory.
 //
-// As in backward_layout.cuh, a pass keeps 64 rows of one side resident for each warpgroup, and streams the other side
-// past them. The streamed side comes twice: by rows, a step of 64 at a time, for S and dP; and by columns, two steps at
-// a time, for the gradients.
+// As in backward/config.cuh, a pass keeps 64 rows of one side resident for each warpgroup, and streams the other side
+// past them. The streamed side comes twice: row-major, a step of 64 at a time, for S and dP; and transposed, two steps
+// at a time, for the gradients.
 #pragma once
 
 #include "nvidia/sm90/backward/config.cuh"
@@ -17,36 +17,36 @@ struct QuantizedPass {
   static constexpr bool kAddsDq = kOutputs == Outputs::kAll;
   static constexpr bool kNeedsDs = kOutputs != Outputs::kDv;
   static constexpr bool kWritesDv = kKeysResident && kOutputs != Outputs::kDk;
-  static constexpr int kStreamedRows = kPackRows;
+  static constexpr int kStreamedRows = kOperandRows;
   static constexpr int kWidth = Config::kHeadDim;
   static constexpr int kGroups = kKeysResident ? 2 : Config::kDqGroups, kResidentRows = kGroups * kGroupRows;
-  using Work = std::conditional_t<kAddsDq, WithDqShare<PackedWork>, PackedWork>;
+  using Work = std::conditional_t<kAddsDq, WithDqShare<QuantizedWork>, QuantizedWork>;
   static_assert(Config::kHeadDimV == kWidth && (!kAddsDq || kWidth == 2 * kPanelChannels));
 };
 
 constexpr int kStepRows = kScaleRows;
-constexpr int kStepsPerTile = kPackRows / kStepRows;
+constexpr int kStepsPerTile = kOperandRows / kStepRows;
 
-// One of the packs, and its map.
-struct MappedPack {
+// An operand and its tensor map.
+struct MappedOperand {
   CUtensorMap map;
-  Pack pack;
+  QuantizedOperand operand;
 };
 
 struct QuantizedBackwardArguments {
-  MappedPack resident_left, resident_right, streamed_left, streamed_right, left_columns, right_columns;
+  MappedOperand resident_qk, resident_dov, streamed_qk, streamed_dov, qk_transposed, dov_transposed;
   PerRow<float> offset, delta;
   Problem problem;
   Gradients gradients;
   StaggeredSchedule schedule;
   // Only for the pass that does everything.
-  CUtensorMap wide_keys;
+  CUtensorMap k_bf16;
   DqSums dq_sums;
 };
 
-// The scales of a warpgroup's four products in one step. A plain kernel's `score` leads to log2 units.
+// The scales of a warpgroup's four GEMMs in one step. A plain kernel's `score` leads to log2 units.
 struct alignas(16) StepScales {
-  float score, dp, left_columns, right_columns;
+  float score, dp, qk_transposed, dov_transposed;
 };
 
 template <class Pass>
@@ -55,16 +55,16 @@ struct QuantizedBackwardStorage {
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
   static constexpr int kConsumerWarps = kGroups * kGroupWarps;
 
-  using ResidentTile = TileByRows<Pass::kResidentRows, Pass::kWidth>;
-  using RowTile = TileByRows<kStepRows, Pass::kWidth>;
-  using ColumnTile = TileByColumns<Pass::kWidth>;
-  static constexpr int kSides = 1 + Pass::kNeedsDs;               // left, then right
+  using ResidentTile = RowMajorTile<Pass::kResidentRows, Pass::kWidth>;
+  using StreamedTile = RowMajorTile<kStepRows, Pass::kWidth>;
+  using StreamedTransposedTile = TransposedTile<Pass::kWidth>;
+  static constexpr int kSides = 1 + Pass::kNeedsDs;               // Q or K, then dO or V
   static constexpr int kSums = Pass::kNeedsDs + Pass::kWritesDv;  // dK or dQ, then dV
 
   struct DqTiles {
     Tile<Pass::kResidentRows, Pass::kWidth> keys;
     Tile<Pass::kResidentRows, kStepRows> ds[2];
-    DqTile pieces[kGroups];
+    DqTile staged[kGroups];
   };
   struct DqBarriers {
     Pipeline<1> key_pipeline;
@@ -72,11 +72,11 @@ struct QuantizedBackwardStorage {
     DqHandover handover[kGroups];
   };
 
-  // Tiles get 224 KB. Two stages of each stream come first, then a second resident one, then more steps by rows.
-  static constexpr int kColumnStages = 2;
-  static constexpr int kResidentBytes = kSides * ResidentTile::kBytes, kStepBytes = kSides * RowTile::kBytes;
+  // Tiles get 224 KB. Two stages of each stream come first, then a second resident one, then more row-major steps.
+  static constexpr int kTransposedStages = 2;
+  static constexpr int kResidentBytes = kSides * ResidentTile::kBytes, kStepBytes = kSides * StreamedTile::kBytes;
   static constexpr int kSpareBytes =
-      224 * 1024 - kColumnStages * kSums * ColumnTile::kBytes - Pass::kAddsDq * sizeof(DqTiles);
+      224 * 1024 - kTransposedStages * kSums * StreamedTransposedTile::kBytes - Pass::kAddsDq * sizeof(DqTiles);
   static constexpr int kResidentStages = 2 * (kResidentBytes + kStepBytes) <= kSpareBytes ? 2 : 1;
   static constexpr int kStepStages = min_of((kSpareBytes - kResidentStages * kResidentBytes) / kStepBytes, 4);
 
@@ -86,23 +86,23 @@ struct QuantizedBackwardStorage {
   };
 
   ResidentTile resident[kResidentStages][kSides];
-  RowTile rows[kStepStages][kSides];
-  ColumnTile columns[kColumnStages][kSums];
+  StreamedTile rows[kStepStages][kSides];
+  StreamedTransposedTile transposed[kTransposedStages][kSums];
   PresentIf<Pass::kAddsDq, DqTiles> dq;
   StepTerms terms[kStepStages];
   DqBarriers dq_barriers;
   Pipeline<kResidentStages> resident_pipeline;
   Pipeline<kStepStages> step_pipeline;
-  Pipeline<kColumnStages> column_pipeline;
+  Pipeline<kTransposedStages> transposed_pipeline;
   WorkQueue<typename Pass::Work> queue;
 
-  // Counts steps. Every ring's cursor repeats after 24.
+  // Counts steps. Every pipeline's state repeats after 24.
   FA_DEVICE static uint32_t step_after(uint32_t step) { return kStepStages == 3 && step == 23 ? 0 : step + 1; }
 
   FA_DEVICE void init() {
     resident_pipeline.init(1, kConsumerWarps);
     step_pipeline.init(2, kConsumerWarps);
-    column_pipeline.init(1, kConsumerWarps);
+    transposed_pipeline.init(1, kConsumerWarps);
     if constexpr (Pass::kAddsDq) {
       dq_barriers.key_pipeline.init(1, kConsumerWarps);
       dq_barriers.exchanged.init(kConsumerWarps);
@@ -112,10 +112,10 @@ struct QuantizedBackwardStorage {
   }
 };
 
-// `row` counts in the pack.
-FA_DEVICE QueryTerms read_packed_terms(const QuantizedBackwardArguments& arguments, const PackedWork& work, int head,
-                                       int row) {
-  if (!work.has_packs()) return {-kInfinity, 0.f};
+// `row` counts in the operands.
+FA_DEVICE QueryTerms read_query_terms(const QuantizedBackwardArguments& arguments, const QuantizedWork& work, int head,
+                                      int row) {
+  if (!work.has_operands()) return {-kInfinity, 0.f};
   return {-*arguments.offset.at(head, row), -*arguments.delta.at(head, row)};
 }
 

@@ -1,7 +1,7 @@
 // dQ in the FP8 pass that does everything.
 //
 // dQ sums over the resident keys, so it needs dS transposed, and wgmma transposes only 16-bit operands. This one
-// product is therefore made in bf16. Each warpgroup finds 64 channels from the dS of both, one step late.
+// GEMM is therefore made in bf16. Each warpgroup finds 64 channels from the dS of both, one step late.
 #pragma once
 
 #include "nvidia/sm90/fp8_backward/config.cuh"
@@ -11,17 +11,17 @@ namespace fa::sm90 {
 
 // `part` is a step's place in its tile, and so also its buffer of dS and the parity of its barriers.
 template <class Pass>
-class WideDq {
+class Bf16Dq {
   using Storage = QuantizedBackwardStorage<Pass>;
 
  public:
-  FA_DEVICE WideDq(const Problem& problem, Storage& shared, int warp)
+  FA_DEVICE Bf16Dq(const Problem& problem, Storage& shared, int warp)
       : problem_(problem),
         tiles_(shared.dq),
         barriers_(shared.dq_barriers),
         warp_(warp),
         group_(warp / kGroupWarps),
-        rows_(tiles_.pieces[group_], warp % kGroupWarps * kWarpRows) {}
+        rows_(tiles_.staged[group_], warp % kGroupWarps * kWarpRows) {}
 
   FA_DEVICE void open_item(const DqPlace& place, uint32_t item) {
     place_ = {uniform(place.first_from), uniform(place.last_before)};
@@ -32,9 +32,9 @@ class WideDq {
   // Must have passed before share() and start().
   FA_DEVICE BarrierPhase exchange(int part) const { return {barriers_.exchanged, part ^ 1u}; }
 
-  FA_DEVICE void share(const WideOperands& ds, int part) { tiles_.ds[part].store_operands(ds, warp_ * kWarpRows); }
+  FA_DEVICE void share(const Bf16Fragments& ds, int part) { tiles_.ds[part].store_operands(ds, warp_ * kWarpRows); }
 
-  // Starts dQ of the step before. An item's first step has none, but the assembler would take the products one at a
+  // Starts dQ of the step before. An item's first step has none, but the assembler would take the GEMMs one at a
   // time around a branch.
   FA_DEVICE void start(StepTile& dq, int part) {
     // Unless K's place seems to change, its descriptors stay in uniform registers and crowd out the others.
@@ -43,11 +43,11 @@ class WideDq {
     begin_gemms();
     start_gemm_ss<DType::kBf16, Pass::kResidentRows>(dq, tiles_.ds[part ^ 1].mn_major(),
                                                      tiles_.keys.mn_major(group_ + (unknown >> 1)));
-    // Waiting here also keeps the assembler from putting the arithmetic that follows before the product.
+    // Waiting here also keeps the assembler from putting the arithmetic that follows before the GEMM.
     barriers_.handover[group_].offered.wait(part ^ (owed_query_ >= 0));
   }
 
-  // Once the product has ended. `first_query` is that of this step's tile.
+  // Once the GEMM has ended. `first_query` is that of this step's tile.
   FA_DEVICE void end_step(const StepTile& dq, int first_query) {
     fence_for_async_readers();
     __syncwarp();

@@ -23,40 +23,42 @@ __global__ __launch_bounds__(QuantizedBackwardStorage<Pass>::kThreads, 1) void q
 }
 
 template <class Pass>
-void launch_quantized_pass(const Problem& problem, const Gradients& gradients, const BackwardPacks& packs,
+void launch_quantized_pass(const Problem& problem, const Gradients& gradients, const BackwardOperands& operands,
                            uint32_t* work_counter, const Launch& launch, const DqSums& dq_sums = {}) {
   using Storage = QuantizedBackwardStorage<Pass>;
   constexpr bool kKeysResident = Pass::kKeysResident;
   const int resident_heads = kKeysResident ? problem.heads_k : problem.heads;
   const int streamed_heads = kKeysResident ? problem.heads : problem.heads_k;
-  const auto resident = [&](const Pack& pack) {
-    return MappedPack{map_by_rows(pack, resident_heads, Pass::kResidentRows), pack};
+  const auto resident = [&](const QuantizedOperand& operand) {
+    return MappedOperand{row_major_map(operand, resident_heads, Pass::kResidentRows), operand};
   };
-  const auto streamed = [&](const Pack& pack) {
-    return MappedPack{map_by_rows(pack, streamed_heads, kStepRows), pack};
+  const auto streamed = [&](const QuantizedOperand& operand) {
+    return MappedOperand{row_major_map(operand, streamed_heads, kStepRows), operand};
   };
-  const auto columns = [&](const Pack& pack) { return MappedPack{map_by_columns(pack, streamed_heads), pack}; };
-  const MappedPack left_columns = columns(kKeysResident ? packs.q_columns : packs.k_columns);
-  // As in backward.cuh, key tiles that add in order want more heads together.
+  const auto transposed = [&](const QuantizedOperand& operand) {
+    return MappedOperand{transposed_map(operand, streamed_heads), operand};
+  };
+  const MappedOperand qk_transposed = transposed(kKeysResident ? operands.q_transposed : operands.k_transposed);
+  // As in backward/kernel.cuh, key tiles that add in order want more heads together.
   const int64_t cache_bytes = cache_share(launch) * (Pass::kAddsDq ? 3 : 1);
   WorkOrder order =
       (kKeysResident ? key_tile_order : query_tile_order)(in_bytes(problem), Pass::kResidentRows, cache_bytes);
   if (order.count() == 0) return;
   if (uneven_work(problem) && (Pass::kAddsDq || !kKeysResident)) order.end_evenly(launch.multiprocessors);
-  QuantizedBackwardArguments arguments{resident(kKeysResident ? packs.k : packs.q),
-                                       resident(kKeysResident ? packs.v : packs.dout),
-                                       streamed(kKeysResident ? packs.q : packs.k),
-                                       streamed(kKeysResident ? packs.dout : packs.v),
-                                       left_columns,
-                                       kKeysResident ? columns(packs.dout_columns) : left_columns,
-                                       packs.offset,
-                                       packs.delta,
+  QuantizedBackwardArguments arguments{resident(kKeysResident ? operands.k : operands.q),
+                                       resident(kKeysResident ? operands.v : operands.dout),
+                                       streamed(kKeysResident ? operands.q : operands.k),
+                                       streamed(kKeysResident ? operands.dout : operands.v),
+                                       qk_transposed,
+                                       kKeysResident ? transposed(operands.dout_transposed) : qk_transposed,
+                                       operands.offset,
+                                       operands.delta,
                                        problem,
                                        gradients,
                                        {order, work_counter}};
   arguments.schedule.draws_first = true;
   if constexpr (Pass::kAddsDq) {
-    arguments.wide_keys = map_by_rows(packs.k_wide, problem.heads_k, Pass::kResidentRows);
+    arguments.k_bf16 = row_major_map(operands.k_bf16, problem.heads_k, Pass::kResidentRows);
     arguments.schedule.stagger(problem, kStepRows * 25 / 8, launch);  // a little over three steps
     arguments.dq_sums = dq_sums;
     arguments.gradients.deterministic = true;
@@ -67,22 +69,22 @@ void launch_quantized_pass(const Problem& problem, const Gradients& gradients, c
 }
 
 template <class Config>
-void launch_quantized_backward(const Problem& problem, const Gradients& gradients, const BackwardPacks& packs,
+void launch_quantized_backward(const Problem& problem, const Gradients& gradients, const BackwardOperands& operands,
                                const Launch& launch) {
   if constexpr (Config::kPasses == 1) {
-    const DqWorkspace workspace = new_dq_workspace(problem, gradients.dq, kPackRows, launch);
-    open_backward<kPackRows>(problem, gradients, workspace.counters, workspace.counter_count, 0, true, launch);
-    launch_quantized_pass<QuantizedPass<Config, Outputs::kAll>>(problem, gradients, packs, workspace.counters, launch,
-                                                                workspace.sums);
+    const DqWorkspace workspace = new_dq_workspace(problem, gradients.dq, kOperandRows, launch);
+    open_backward<kOperandRows>(problem, gradients, workspace.counters, workspace.counter_count, 0, true, launch);
+    launch_quantized_pass<QuantizedPass<Config, Outputs::kAll>>(problem, gradients, operands, workspace.counters,
+                                                                launch, workspace.sums);
   } else {
     uint32_t* counters = new_counters(Config::kPasses, launch);
     if constexpr (Config::kPasses == 2) {
-      launch_quantized_pass<QuantizedPass<Config, Outputs::kDkDv>>(problem, gradients, packs, counters + 1, launch);
+      launch_quantized_pass<QuantizedPass<Config, Outputs::kDkDv>>(problem, gradients, operands, counters + 1, launch);
     } else {
-      launch_quantized_pass<QuantizedPass<Config, Outputs::kDv>>(problem, gradients, packs, counters + 2, launch);
-      launch_quantized_pass<QuantizedPass<Config, Outputs::kDk>>(problem, gradients, packs, counters + 1, launch);
+      launch_quantized_pass<QuantizedPass<Config, Outputs::kDv>>(problem, gradients, operands, counters + 2, launch);
+      launch_quantized_pass<QuantizedPass<Config, Outputs::kDk>>(problem, gradients, operands, counters + 1, launch);
     }
-    launch_quantized_pass<QuantizedPass<Config, Outputs::kDq>>(problem, gradients, packs, counters, launch);
+    launch_quantized_pass<QuantizedPass<Config, Outputs::kDq>>(problem, gradients, operands, counters, launch);
   }
 }
 

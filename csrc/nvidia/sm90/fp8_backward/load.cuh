@@ -1,5 +1,5 @@
 // The FP8 backward kernel's producer warpgroup: one warp schedules work and loads the resident tiles, one streams tiles
-// with their terms and scales, and two may take the consumers' pieces of dQ to memory.
+// with their terms and scales, and two may take the consumers' tiles of dQ to memory.
 #pragma once
 
 #include "nvidia/sm90/fp8_backward/config.cuh"
@@ -26,31 +26,31 @@ class QuantizedBackwardProducer {
   }
 
  private:
-  FA_DEVICE static int resident_row(const PackedWork& work) {
-    return (kKeysResident ? work.packed.first_row_k : work.packed.first_row_q) + work.first_row;
+  FA_DEVICE static int resident_row(const QuantizedWork& work) {
+    return (kKeysResident ? work.start.first_row_k : work.start.first_row_q) + work.first_row;
   }
 
   FA_DEVICE void schedule() {
     uint32_t items = 0;
     const auto describe = [&](typename Pass::Work& work) {
       const Mask mask(problem_.window, work.sequence);
-      work.stream_packs(kKeysResident ? mask.queries_of_any(work.first_row, Pass::kResidentRows)
-                                      : mask.keys_of_any(work.first_row, Pass::kResidentRows),
-                        problem_.geometry, nullptr);
-      if constexpr (Pass::kAddsDq) work.template join_sums<kPackRows, Pass::kResidentRows>(problem_);
+      work.stream_operands(kKeysResident ? mask.queries_of_any(work.first_row, Pass::kResidentRows)
+                                         : mask.keys_of_any(work.first_row, Pass::kResidentRows),
+                           problem_.geometry, nullptr);
+      if constexpr (Pass::kAddsDq) work.template join_sums<kOperandRows, Pass::kResidentRows>(problem_);
     };
-    const auto load = [&](const PackedWork& work) {
+    const auto load = [&](const QuantizedWork& work) {
       const auto at = PipelineState<Storage::kResidentStages>::after(items);
-      const Origin origin = origin_by_rows(resident_row(work), work.head);
+      const Origin origin = row_major_origin(resident_row(work), work.head);
       if constexpr (Pass::kAddsDq) {
-        prefetch_tile<typename Storage::ResidentTile>(arguments_.resident_left.map, origin);
-        prefetch_tile<typename Storage::ResidentTile>(arguments_.resident_right.map, origin);
-        prefetch_tile<decltype(shared_.dq.keys)>(arguments_.wide_keys, origin);
+        prefetch_tile<typename Storage::ResidentTile>(arguments_.resident_qk.map, origin);
+        prefetch_tile<typename Storage::ResidentTile>(arguments_.resident_dov.map, origin);
+        prefetch_tile<decltype(shared_.dq.keys)>(arguments_.k_bf16, origin);
       }
-      fetch_sides(shared_.resident[at.stage], arguments_.resident_left, arguments_.resident_right, origin,
+      fetch_sides(shared_.resident[at.stage], arguments_.resident_qk, arguments_.resident_dov, origin,
                   shared_.resident_pipeline.producer_acquire(at));
       if constexpr (Pass::kAddsDq) {
-        fetch_tile(shared_.dq.keys, arguments_.wide_keys, origin,
+        fetch_tile(shared_.dq.keys, arguments_.k_bf16, origin,
                    shared_.dq_barriers.key_pipeline.producer_acquire(PipelineState<1>::after(items)));
       }
       ++items;
@@ -61,18 +61,18 @@ class QuantizedBackwardProducer {
   }
 
   template <class Tile, int kCount>
-  FA_DEVICE static void fetch_sides(Tile (&tiles)[kCount], const MappedPack& first, const MappedPack& second,
+  FA_DEVICE static void fetch_sides(Tile (&tiles)[kCount], const MappedOperand& first, const MappedOperand& second,
                                     const Origin& origin, Barrier& filled) {
     filled.arrive_expecting(kCount * Tile::kBytes);
     load_tile(tiles[0], first.map, origin, filled);
     if constexpr (kCount > 1) load_tile(tiles[1], second.map, origin, filled);
   }
 
-  // Calls visit(head, row) for each streamed tile of an item, with its place in the packs.
+  // Calls visit(head, row) for each streamed tile of an item, with its place in the operands.
   template <class Visit>
-  FA_DEVICE void for_each_tile(const PackedWork& work, Visit visit) const {
+  FA_DEVICE void for_each_tile(const QuantizedWork& work, Visit visit) const {
     const int group_size = problem_.group_size();
-    const int first_row = kKeysResident ? work.packed.first_row_q : work.packed.first_row_k;
+    const int first_row = kKeysResident ? work.start.first_row_q : work.start.first_row_k;
     const int head_k = kKeysResident ? work.head : work.head / group_size;
     for_each_step<Pass>(work, group_size, [&](int head, int first_column) {
       visit(kKeysResident ? head : head_k, first_row + first_column);
@@ -82,55 +82,55 @@ class QuantizedBackwardProducer {
   // Lane 4 g + i works out field i of warpgroup g's StepScales: a streamed scale, for S and dP times a resident one.
   FA_DEVICE void stream() {
     const int field = lane_index() % 4, group = lane_index() / 4 % Storage::kGroups;
-    const Pack& streamed = (field == 0   ? arguments_.streamed_left
-                            : field == 1 ? arguments_.streamed_right
-                            : field == 2 ? arguments_.left_columns
-                                         : arguments_.right_columns)
-                               .pack;
-    const Pack& resident = (field == 0 ? arguments_.resident_left : arguments_.resident_right).pack;
+    const QuantizedOperand& streamed = (field == 0   ? arguments_.streamed_qk
+                                        : field == 1 ? arguments_.streamed_dov
+                                        : field == 2 ? arguments_.qk_transposed
+                                                     : arguments_.dov_transposed)
+                                           .operand;
+    const QuantizedOperand& resident = (field == 0 ? arguments_.resident_qk : arguments_.resident_dov).operand;
     uint32_t steps = 0;
     for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
-      const PackedWork& work = shared_.queue[number];
+      const QuantizedWork& work = shared_.queue[number];
       float factor = field == 0 && !Pass::Config::kGeneral ? problem_.scale * kLog2e : 1.f;
-      // A third warpgroup's rows may lie past the end of the pack.
+      // A third warpgroup's rows may lie past the end of the operand.
       const int own_row = min(resident_row(work) + group * kGroupRows, resident.rows - 1);
-      if (field < 2 && work.has_packs()) factor *= *resident.scale_at(work.head, own_row);
+      if (field < 2 && work.has_operands()) factor *= *resident.scale_at(work.head, own_row);
       const int64_t tiles = int64_t{work.tiles} * (kKeysResident ? problem_.group_size() : 1);
       int until_asking = static_cast<int>(clamp_to<int64_t>(tiles - shared_.queue.kLeadTiles, 0, INT32_MAX));
       for_each_tile(work, [&](int head, int first_row) {
         if (until_asking-- == 0 && elected()) shared_.queue.ask_for_more();
 #pragma unroll 1
-        for (int row = first_row; row < first_row + kPackRows; row += kStepRows) {
-          fetch_step(work, head, row, factor * (work.has_packs() ? *streamed.scale_at(head, row) : 1.f),
+        for (int row = first_row; row < first_row + kOperandRows; row += kStepRows) {
+          fetch_step(work, head, row, factor * (work.has_operands() ? *streamed.scale_at(head, row) : 1.f),
                      PipelineState<Storage::kStepStages>::after(steps));
           if (row == first_row)
-            fetch_columns(head, row, PipelineState<Storage::kColumnStages>::after(steps / kStepsPerTile));
+            fetch_transposed(head, row, PipelineState<Storage::kTransposedStages>::after(steps / kStepsPerTile));
           steps = Storage::step_after(steps);
         }
       });
     }
   }
 
-  FA_DEVICE void fetch_columns(int head, int row, const PipelineState<Storage::kColumnStages>& at) {
-    Barrier& filled = shared_.column_pipeline.producer_acquire(at);
+  FA_DEVICE void fetch_transposed(int head, int row, const PipelineState<Storage::kTransposedStages>& at) {
+    Barrier& filled = shared_.transposed_pipeline.producer_acquire(at);
     if (elected()) {
-      fetch_sides(shared_.columns[at.stage], Pass::kNeedsDs ? arguments_.left_columns : arguments_.right_columns,
-                  arguments_.right_columns, origin_by_columns(row, head), filled);
+      fetch_sides(shared_.transposed[at.stage], Pass::kNeedsDs ? arguments_.qk_transposed : arguments_.dov_transposed,
+                  arguments_.dov_transposed, transposed_origin(row, head), filled);
     }
   }
 
-  FA_DEVICE void fetch_step(const PackedWork& work, int head, int row, float scale,
+  FA_DEVICE void fetch_step(const QuantizedWork& work, int head, int row, float scale,
                             const PipelineState<Storage::kStepStages>& at) {
     constexpr int kRounds = kKeysResident ? kStepRows / kWarpSize : 0;
     QueryTerms queries[max_of(kRounds, 1)];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      queries[round] = read_packed_terms(arguments_, work, head, row + round * kWarpSize + lane_index());
+      queries[round] = read_query_terms(arguments_, work, head, row + round * kWarpSize + lane_index());
     }
     Barrier& filled = shared_.step_pipeline.producer_acquire(at);
     if (elected()) {
-      fetch_sides(shared_.rows[at.stage], arguments_.streamed_left, arguments_.streamed_right,
-                  origin_by_rows(row, head), filled);
+      fetch_sides(shared_.rows[at.stage], arguments_.streamed_qk, arguments_.streamed_dov, row_major_origin(row, head),
+                  filled);
     }
     auto& terms = shared_.terms[at.stage];
     if (lane_index() < 4 * Storage::kGroups) reinterpret_cast<float*>(terms.scales)[lane_index()] = scale;
@@ -145,9 +145,9 @@ class QuantizedBackwardProducer {
   }
 
   FA_DEVICE void write_dq(int group) {
-    DqWriter<kPackRows, Pass::kResidentRows, kStepsPerTile, true> writer(problem_, arguments_.gradients,
-                                                                         arguments_.dq_sums, shared_.dq.pieces[group],
-                                                                         shared_.dq_barriers.handover[group]);
+    DqWriter<kOperandRows, Pass::kResidentRows, kStepsPerTile, true> writer(
+        problem_, arguments_.gradients, arguments_.dq_sums, shared_.dq.staged[group],
+        shared_.dq_barriers.handover[group]);
     for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
       const auto& work = shared_.queue[number];
       for_each_step<Pass>(work, problem_.group_size(), [&](int head, int first_query) {

@@ -7,9 +7,9 @@
 namespace fa::sm90 {
 
 using StepTile = Accumulator[kScaleRows / 8];
-using WideOperands = Fragment[kScaleRows / 16];
+using Bf16Fragments = Fragment[kScaleRows / 16];
 
-constexpr int kLeastPeakExponent = -118;  // keeps a row's unit and its inverse normal
+constexpr int kLeastAmaxExponent = -118;  // keeps a row's unit and its inverse normal
 
 // The largest exponent of P that a lane has in each of its two rows, or any that is not negative.
 struct TopExponents {
@@ -17,7 +17,7 @@ struct TopExponents {
 
   // Of negative floats the largest has the least bits, and integers compare three at a time.
   FA_DEVICE static TopExponents of(const StepTile& exponents) {
-    const uint32_t least = __float_as_uint(static_cast<float>(kLeastPeakExponent));
+    const uint32_t least = __float_as_uint(static_cast<float>(kLeastAmaxExponent));
     TopExponents tops{{least, least}};
 #pragma unroll
     for (int i = 0; i < 2 * kScaleRows / 8; ++i) {
@@ -31,16 +31,16 @@ struct TopExponents {
 };
 
 // The largest magnitudes in a lane's two rows, as a pair of bf16. Only their exponents count.
-struct RowPeaks {
+struct RowAmax {
   uint32_t pair;
 
-  FA_DEVICE static RowPeaks of(const TopExponents& tops) {
+  FA_DEVICE static RowAmax of(const TopExponents& tops) {
     const auto weight = [&](int half) { return __float_as_uint(fast_exp2(__uint_as_float(tops.bits[half]))); };
     return over_quad(__byte_perm(weight(0), weight(1), 0x7632));
   }
 
-  FA_DEVICE static RowPeaks of(const WideOperands& values) {
-    constexpr uint32_t kLeastPair = ((127 + kLeastPeakExponent) << 7) * 0x10001;
+  FA_DEVICE static RowAmax of(const Bf16Fragments& values) {
+    constexpr uint32_t kLeastPair = ((127 + kLeastAmaxExponent) << 7) * 0x10001;
     uint32_t tops[2] = {values[0].word[0], values[0].word[1]};
 #pragma unroll
     for (int i = 2; i < 4 * kScaleRows / 16; ++i) tops[i % 2] = larger(tops[i % 2], values[i / 4].word[i % 4]);
@@ -48,7 +48,7 @@ struct RowPeaks {
     return over_quad(larger(own, kLeastPair));
   }
 
-  // The power of two at or below a row's peak.
+  // The power of two at or below a row's amax.
   FA_DEVICE uint32_t power_bits(int half) const { return (half ? pair : pair << 16) & 0x7f800000; }
 
  private:
@@ -58,7 +58,7 @@ struct RowPeaks {
     return a;
   }
 
-  FA_DEVICE static RowPeaks over_quad(uint32_t own) {
+  FA_DEVICE static RowAmax over_quad(uint32_t own) {
     const uint32_t of_two = larger(own, __shfl_xor_sync(kAllLanes, own, 1));
     return {larger(of_two, __shfl_xor_sync(kAllLanes, of_two, 2))};
   }
@@ -66,18 +66,18 @@ struct RowPeaks {
 
 // P or dS, as an operand.
 struct RoundedRows {
-  Fragment operands[kScaleRows / kByteTerms];
-  float unit[2];  // what a product with a half's row stands for
+  Fragment operands[kScaleRows / kWgmma8Depth];
+  float unit[2];  // what a GEMM's result for a half's row stands for
 
-  // Brings each row's peak to between 128 and 256.
-  FA_DEVICE void round(const StepTile& tile, const RowPeaks& peaks, float column_scale) {
+  // Brings each row's amax to between 128 and 256.
+  FA_DEVICE void round(const StepTile& tile, const RowAmax& amax, float operand_scale) {
     constexpr uint32_t kShift = 7 << 23, kTwiceTheBias = 254 << 23;
     float factor[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t row_unit = peaks.power_bits(half) - kShift;
+      const uint32_t row_unit = amax.power_bits(half) - kShift;
       factor[half] = __uint_as_float(kTwiceTheBias - row_unit);
-      unit[half] = __uint_as_float(row_unit) * column_scale;
+      unit[half] = __uint_as_float(row_unit) * operand_scale;
     }
     pack_e4m3_tile(operands, [&](int block, int index) { return tile[block].value[index] * factor[index / 2]; });
     pin(operands);

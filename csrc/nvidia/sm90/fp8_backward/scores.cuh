@@ -1,4 +1,4 @@
-// PingPong a warp's share of a step's S and dP into P and dS, in the FP8 backward.
+// Turns a warp's share of a step's S and dP into P and dS, in the FP8 backward.
 #pragma once
 
 #include "nvidia/sm90/fp8_backward/config.cuh"
@@ -19,7 +19,7 @@ class QuantizedScores {
   FA_DEVICE QuantizedScores(const Problem& problem, int warp)
       : problem_(problem), group_(warp / kGroupWarps), warp_row_(warp * kWarpRows) {}
 
-  FA_DEVICE void open_item(const QuantizedBackwardArguments& arguments, const PackedWork& work) {
+  FA_DEVICE void open_item(const QuantizedBackwardArguments& arguments, const QuantizedWork& work) {
     const Mask mask(problem_.window, work.sequence);
     const int first_row = work.first_row + warp_row_;
     const Interval unmasked =
@@ -30,13 +30,13 @@ class QuantizedScores {
       for (int half = 0; half < 2; ++half) {
         const int query = first_row + lane_row(half);
         rows_[half] = query < work.sequence.len_q
-                          ? read_packed_terms(arguments, work, work.head, work.packed.first_row_q + query)
+                          ? read_query_terms(arguments, work, work.head, work.start.first_row_q + query)
                           : QueryTerms{-kInfinity, 0.f};
       }
     }
   }
 
-  // Before the products start, since shared memory answers slowly while they run.
+  // Before the GEMMs start, since shared memory answers slowly while they run.
   FA_DEVICE void read_terms(const StepTerms& terms) {
     scales_ = terms.scales[group_];
     if constexpr (kPreloads) {
@@ -75,17 +75,17 @@ class QuantizedScores {
     tops_ = TopExponents::of(s);
   }
 
-  // Once dP has ended, leaves P and dS in the tiles, and returns the peaks of P. P comes out dropped; dV is rescaled at
+  // Once dP has ended, leaves P and dS in the tiles, and returns the amax of P. P comes out dropped; dV is rescaled at
   // the end.
-  FA_DEVICE RowPeaks differentiate(const StepTerms& terms, StepTile& p, StepTile& ds) const {
-    const RowPeaks peaks = RowPeaks::of(tops_);
+  FA_DEVICE RowAmax differentiate(const StepTerms& terms, StepTile& p, StepTile& ds) const {
+    const RowAmax amax = RowAmax::of(tops_);
     if constexpr (Pass::kNeedsDs && !Config::kGeneral) add_terms<true>(terms, ds, scales_.dp);
     for_each_value<kBlocks>([&](int block, int index) {
       p[block].value[index] = fast_exp2(p[block].value[index]);
       if constexpr (Pass::kNeedsDs) ds[block].value[index] *= p[block].value[index];
     });
     if (Pass::kWritesDv && drops()) survivors_.keep_or_fill(p, 0.f);
-    return peaks;
+    return amax;
   }
 
  private:
@@ -107,7 +107,7 @@ class QuantizedScores {
     }
   }
 
-  // Waits for both products. Leaves the scores in `s`, and in `dp` what P is multiplied by to give dS.
+  // Waits for both GEMMs. Leaves the scores in `s`, and in `dp` what P is multiplied by to give dS.
   FA_DEVICE void apply_features(const BackwardStep& step, const StepTerms& terms, StepTile& s, StepTile& dp) {
     const Sequence& sequence = step.work.sequence;
     const int first_row = step.work.first_row + warp_row_;

@@ -9,18 +9,18 @@ namespace fa::sm90 {
 
 struct QuantizedForwardArguments {
   CUtensorMap q, k, v;
-  ValuePacking packing;
+  VTransposeArguments transpose;
   Problem problem;
-  ForwardPacks packs;
+  ForwardOperands operands;
   Schedule schedule;
 };
 
-struct QuantizedForwardWork : PackedWork {
+struct QuantizedForwardWork : QuantizedWork {
   ScoreTransform transform;
   EpilogueParams epilogue;
 };
 
-// A ring whose stages have two parts. They are filled together, but one is released early.
+// A pipeline whose stages have two parts. They are filled together, but one is released early.
 template <int kStages>
 struct SplitPipeline : Pipeline<kStages> {
   using Place = PipelineState<kStages>;
@@ -46,7 +46,7 @@ struct QuantizedForwardStorage {
   static constexpr int kItemStages = 2;
   // With stages to spare, K has no release of its own: it is held until the V of the same keys is released.
   static constexpr bool kHoldsKeys = Config::kStages > 2;
-  static_assert(Config::kBlockK == kPackRows && Config::kHeadDimV == kWidth);
+  static_assert(Config::kBlockK == kOperandRows && Config::kHeadDimV == kWidth);
 
   // What an item needs beside its tiles. It is kept until the item's rows are stored.
   struct alignas(16) Terms {
@@ -57,10 +57,10 @@ struct QuantizedForwardStorage {
     int tiles;                   // 0 ends the work
   };
 
-  TileByRows<Config::kBlockQ, kWidth> q[kItemStages];
-  TileByRows<kPackRows, kWidth> k[Config::kStages];
-  TileByColumns<kWidth> v[Config::kStages];
-  ValuePacker<kWidth> packer;
+  RowMajorTile<Config::kBlockQ, kWidth> q[kItemStages];
+  RowMajorTile<kOperandRows, kWidth> k[Config::kStages];
+  TransposedTile<kWidth> v[Config::kStages];
+  VTransposer<kWidth> transposer;
   Terms terms[kItemStages];
   float2 k_scales[Config::kStages];
   SplitPipeline<kItemStages> items;      // Q, early, and the terms
@@ -70,7 +70,7 @@ struct QuantizedForwardStorage {
   FA_DEVICE void init() {
     items.init(2, kWarps);
     steps.init(1, kWarps);
-    packer.init();
+    transposer.init();
     queue.init();
   }
 };

@@ -1,4 +1,4 @@
-// Writes a warp's 16 rows of P V to global memory. row_of_channel() has dealt V's channels so that a lane holds 8
+// Writes a warp's 16 rows of P V to global memory. permuted_channel() orders V's channels so that a lane holds 8
 // neighbours in every 4 blocks, which it stores as they lie.
 #pragma once
 
@@ -8,8 +8,8 @@ namespace fa::sm90 {
 
 // `channel_scales` is in shared memory. Rows come first: a plain sum times a large scale of V could overflow.
 template <int kBlocks>
-FA_DEVICE void scale_dealt_rows(Accumulator (&tile)[kBlocks], const float (&row_scales)[2],
-                                const float* channel_scales) {
+FA_DEVICE void scale_permuted_rows(Accumulator (&tile)[kBlocks], const float (&row_scales)[2],
+                                   const float* channel_scales) {
   const uint32_t first = shared_address(channel_scales + 4 * lane_column());
 #pragma unroll
   for (int block = 0; block < kBlocks; block += 2) {
@@ -25,14 +25,14 @@ FA_DEVICE void scale_dealt_rows(Accumulator (&tile)[kBlocks], const float (&row_
 // Fills the first `rows` rows and `channels` channels from `offset` elements into the tensor on. A row whose scale was
 // 0 becomes zeros, whatever it holds.
 template <DType kDType, int kBlocks>
-FA_DEVICE void store_dealt_rows(const Accumulator (&tile)[kBlocks], const float (&row_scales)[2], const Strided& tensor,
-                                int64_t offset, int rows, int channels) {
-  constexpr int kBytes = element_bytes(kDType), kPieces = kBytes / 2;
+FA_DEVICE void store_permuted_rows(const Accumulator (&tile)[kBlocks], const float (&row_scales)[2],
+                                   const Strided& tensor, int64_t offset, int rows, int channels) {
+  constexpr int kBytes = element_bytes(kDType), kChunks = kBytes / 2;
   const int first_channel = 4 * lane_column();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int64_t start = offset + lane_row(half) * tensor.row_stride + first_channel;
-    auto* pieces = reinterpret_cast<uint4*>(static_cast<uint8_t*>(tensor.data) + start * kBytes);
+    auto* chunks = reinterpret_cast<uint4*>(static_cast<uint8_t*>(tensor.data) + start * kBytes);
     const int live_channels = lane_row(half) < rows ? channels - first_channel : 0;
     const int summed_channels = row_scales[half] != 0.f ? live_channels : 0;
 #pragma unroll
@@ -46,27 +46,27 @@ FA_DEVICE void store_dealt_rows(const Accumulator (&tile)[kBlocks], const float 
         }
       };
 #pragma unroll
-      for (int piece = 0; piece < kPieces; ++piece) {
-        const uint4 words{word(4 * piece), word(4 * piece + 1), word(4 * piece + 2), word(4 * piece + 3)};
-        if (8 * first < summed_channels) pieces[kPieces * first + piece] = words;
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const uint4 words{word(4 * chunk), word(4 * chunk + 1), word(4 * chunk + 2), word(4 * chunk + 3)};
+        if (8 * first < summed_channels) chunks[kChunks * first + chunk] = words;
       }
     }
 #pragma unroll 1
     for (int first = 0; 8 * first < live_channels - summed_channels; first += 4) {
-      for (int piece = 0; piece < kPieces; ++piece) pieces[kPieces * first + piece] = {};
+      for (int chunk = 0; chunk < kChunks; ++chunk) chunks[kChunks * first + chunk] = {};
     }
   }
 }
 
 // For a dtype that is known only at run time.
 template <class... Arguments>
-FA_DEVICE void store_dealt_rows_as(DType dtype, const Arguments&... arguments) {
+FA_DEVICE void store_permuted_rows_as(DType dtype, const Arguments&... arguments) {
   if (dtype == DType::kBf16) {
-    store_dealt_rows<DType::kBf16>(arguments...);
+    store_permuted_rows<DType::kBf16>(arguments...);
   } else if (dtype == DType::kFp16) {
-    store_dealt_rows<DType::kFp16>(arguments...);
+    store_permuted_rows<DType::kFp16>(arguments...);
   } else {
-    store_dealt_rows<DType::kFp32>(arguments...);
+    store_permuted_rows<DType::kFp32>(arguments...);
   }
 }
 

@@ -27,21 +27,21 @@ inline Schedule quantized_schedule(const Problem& problem, int block, const Laun
 }
 
 template <class Config>
-void launch_quantized_forward(const Problem& problem, const ForwardPacks& packs, const Launch& launch) {
+void launch_quantized_forward(const Problem& problem, const ForwardOperands& operands, const Launch& launch) {
   using Storage = QuantizedForwardStorage<Config>;
   const Schedule schedule = quantized_schedule(problem, Config::kBlockQ, launch);
-  const ValuePacking packing = value_packing(problem, packs, schedule.order, launch);
-  const CUtensorMap v = map_by_columns(packs.v, problem.heads_k);
-  QuantizedForwardArguments arguments{{}, {}, v, packing, problem, packs, schedule};
-  if (packs.in_place) {
+  const VTransposeArguments transpose = v_transpose_arguments(problem, operands, schedule.order, launch);
+  const CUtensorMap v = transposed_map(operands.v, problem.heads_k);
+  QuantizedForwardArguments arguments{{}, {}, v, transpose, problem, operands, schedule};
+  if (operands.in_place) {
     arguments.q = query_map(problem, in_pairs(problem.q), problem.head_dim / 2, Config::kBlockQ);
-    arguments.k = key_map(problem, in_pairs(problem.k), problem.head_dim / 2, kPackRows);
+    arguments.k = key_map(problem, in_pairs(problem.k), problem.head_dim / 2, kOperandRows);
   } else {
-    arguments.q = map_by_rows(packs.q, problem.heads, Config::kBlockQ);
-    arguments.k = map_by_rows(packs.k, problem.heads_k, kPackRows);
+    arguments.q = row_major_map(operands.q, problem.heads, Config::kBlockQ);
+    arguments.k = row_major_map(operands.k, problem.heads_k, kOperandRows);
   }
-  // Blocks without an item can still pack V.
-  const int blocks = packs.left_empty ? launch.multiprocessors : schedule.blocks(launch);
+  // Blocks without an item can still transpose V.
+  const int blocks = operands.kernel_transposes_v ? launch.multiprocessors : schedule.blocks(launch);
   launch_kernel<quantized_forward_kernel<Config>, Storage::kThreads, sizeof(Storage)>("the quantized forward kernel",
                                                                                       blocks, launch, arguments);
 }

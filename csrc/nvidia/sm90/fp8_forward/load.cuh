@@ -1,5 +1,5 @@
 // The quantized forward kernel's producer warpgroup: one warp schedules work and loads Q, one streams K and V, one
-// fetches each item's terms, and one may pack V.
+// fetches each item's terms, and one may transpose V.
 #pragma once
 
 #include "nvidia/sm90/fp8_forward/config.cuh"
@@ -13,13 +13,13 @@ class QuantizedForwardProducer {
 
  public:
   FA_DEVICE QuantizedForwardProducer(const QuantizedForwardArguments& arguments, Storage& shared)
-      : arguments_(arguments), problem_(arguments.problem), packs_(arguments.packs), shared_(shared) {}
+      : arguments_(arguments), problem_(arguments.problem), operands_(arguments.operands), shared_(shared) {}
 
   FA_DEVICE void run(int warp) {
     if (warp == 2) {
       fetch_terms();
     } else if (warp == 3) {
-      if (left_empty()) shared_.packer.run(problem_, packs_.v, arguments_.packing);
+      if (kernel_transposes_v()) shared_.transposer.run(problem_, operands_.v, arguments_.transpose);
     } else if (elected()) {
       if (warp == 0) schedule();
       if (warp == 1) stream_tiles();
@@ -27,13 +27,15 @@ class QuantizedForwardProducer {
   }
 
  private:
-  FA_DEVICE bool left_empty() const { return Config::kScheme == Scheme::kFp8 && packs_.left_empty; }
-  FA_DEVICE bool has_scales(const Work& work) const { return work.has_packs() && !left_empty(); }
+  FA_DEVICE bool kernel_transposes_v() const {
+    return Config::kScheme == Scheme::kFp8 && operands_.kernel_transposes_v;
+  }
+  FA_DEVICE bool has_scales(const Work& work) const { return work.has_operands() && !kernel_transposes_v(); }
 
   FA_DEVICE void schedule() {
     PipelineState<Storage::kItemStages> at;
     const auto serves = [&](const Sequence& sequence) {
-      return sequence.len_k == 0 || !packs_.paged_rows_k || packs_.paged_rows_k[sequence.index] >= 0;
+      return sequence.len_k == 0 || !operands_.paged_rows_k || operands_.paged_rows_k[sequence.index] >= 0;
     };
     const auto describe = [&](Work& work) {
       // A sequence's first tile is its short one: under a causal mask, that has the fewest keys to waste its rows on.
@@ -41,14 +43,14 @@ class QuantizedForwardProducer {
       const int rows = Config::kBlockQ - (work.first_row == 0 ? spare : 0);
       work.first_row = max(work.first_row - spare, 0);
       const Interval keys = Mask(problem_.window, work.sequence).keys_of_any(work.first_row, rows);
-      work.stream_packs(keys, problem_.geometry, packs_.paged_rows_k);
+      work.stream_operands(keys, problem_.geometry, operands_.paged_rows_k);
       work.transform = ScoreTransform(problem_, work.sequence.index, work.head);
       work.epilogue = epilogue_params(problem_, work);
       work.epilogue.rows = min(work.epilogue.rows, rows);
     };
     const auto load = [&](const Work& work) {
-      const Origin origin = packs_.in_place ? query_origin(work.sequence, work.first_row, work.head)
-                                            : origin_by_rows(work.packed.first_row_q + work.first_row, work.head);
+      const Origin origin = operands_.in_place ? query_origin(work.sequence, work.first_row, work.head)
+                                               : row_major_origin(work.start.first_row_q + work.first_row, work.head);
       fetch_tile(shared_.q[at.stage], arguments_.q, origin, shared_.items.wait_until_early_part_is_free(at));
       at.advance();
     };
@@ -58,7 +60,7 @@ class QuantizedForwardProducer {
   // Each item's key tiles go from the last to the first. The block's first step has zeros for V, and its last for K.
   FA_DEVICE void stream_tiles() {
     uint32_t step = 0;
-    Origin values = origin_by_columns(Work::kBeyondPacks, 0);
+    Origin values = transposed_origin(Work::kBeyondOperands, 0);
     const auto fetch = [&](const Origin& keys, float2 scales) {
       const auto at = PipelineState<Config::kStages>::after(step);
       shared_.steps.wait_until_early_part_is_free(at.after(step++ + Storage::kHoldsKeys));
@@ -75,14 +77,14 @@ class QuantizedForwardProducer {
 #pragma unroll 1
       for (int tile = work.tiles - 1; tile >= 0; --tile) {
         if (tile == min(work.tiles, shared_.queue.kLeadTiles) - 1) shared_.queue.ask_for_more();
-        const int key = (work.first_tile + tile) * kPackRows, row = work.packed.first_row_k + key;
-        fetch(packs_.in_place ? key_origin(work.sequence, key, head) : origin_by_rows(row, head),
-              has_scales(work) ? *reinterpret_cast<const float2*>(packs_.k.scale_at(head, row)) : float2{1.f, 1.f});
-        if (left_empty() && work.has_packs()) arguments_.packing.wait_for(packs_.v, head, row);
-        values = origin_by_columns(row, head);
+        const int key = (work.first_tile + tile) * kOperandRows, row = work.start.first_row_k + key;
+        fetch(operands_.in_place ? key_origin(work.sequence, key, head) : row_major_origin(row, head),
+              has_scales(work) ? *reinterpret_cast<const float2*>(operands_.k.scale_at(head, row)) : float2{1.f, 1.f});
+        if (kernel_transposes_v() && work.has_operands()) arguments_.transpose.wait_for(operands_.v, head, row);
+        values = transposed_origin(row, head);
       }
     }
-    if (step > 0) fetch(origin_by_rows(Work::kBeyondPacks, 0), {});
+    if (step > 0) fetch(row_major_origin(Work::kBeyondOperands, 0), {});
   }
 
   FA_DEVICE void fetch_terms() {
@@ -103,7 +105,7 @@ class QuantizedForwardProducer {
 
   FA_DEVICE void fill_terms(const Work& work, typename Storage::Terms& terms) const {
     const int rows = has_scales(work) ? work.epilogue.rows : 0;
-    const fa::QueryTerms* source = packs_.terms.at(work.head, work.packed.first_row_q + work.first_row);
+    const fa::QueryTerms* source = operands_.terms.at(work.head, work.start.first_row_q + work.first_row);
     const int64_t pair = int64_t{work.sequence.index} * problem_.heads_k + work.head / problem_.group_size();
     const float product_scale = work.transform.product_scale;
 #pragma unroll
@@ -115,20 +117,21 @@ class QuantizedForwardProducer {
 #pragma unroll
     for (int first = 0; first < Storage::kWidth; first += kWarpSize) {
       const int channel = first + lane_index();
-      terms.v_scales[channel] = rows > 0 ? packs_.v_scales[pair * Storage::kWidth + channel] : 1.f;
+      terms.v_scales[channel] = rows > 0 ? operands_.v_scales[pair * Storage::kWidth + channel] : 1.f;
     }
     const int group = lane_index(), first_row = work.first_row + group * kGroupRows;
     if (group >= Storage::kGroups) return;
     const Mask mask(problem_.window, work.sequence);
     const Interval all = mask.keys_of_all(first_row, kGroupRows), any = mask.keys_of_any(first_row, kGroupRows);
-    terms.unmasked[group] = {ceil_div(all.begin, kPackRows) - work.first_tile, all.end / kPackRows - work.first_tile};
+    terms.unmasked[group] = {ceil_div(all.begin, kOperandRows) - work.first_tile,
+                             all.end / kOperandRows - work.first_tile};
     const bool live = group * kGroupRows < work.epilogue.rows;
-    terms.seen_tiles[group] = live ? max(ceil_div(any.end, kPackRows) - work.first_tile, 1) : 0;
+    terms.seen_tiles[group] = live ? max(ceil_div(any.end, kOperandRows) - work.first_tile, 1) : 0;
   }
 
   const QuantizedForwardArguments& arguments_;
   const Problem& problem_;
-  const ForwardPacks& packs_;
+  const ForwardOperands& operands_;
   Storage& shared_;
 };
 

@@ -1,10 +1,11 @@
 // The quantized forward kernel's consumer warpgroups, one for every 64 queries.
 //
-// In its turn, a warpgroup makes P V for one key tile and starts Q K^T for the next. Each P V starts from zero, and is
-// added to the fp32 sums. It is made in pieces that fit the registers of the scores.
+// The warpgroups ping-pong: while one runs P V for a key tile and starts Q K^T for the next, the others exponentiate.
+// The tensor cores sum FP8 in about 13 bits, so each P V starts from zero and is then added to O in fp32. It is made in
+// parts that fit the registers which S has just left.
 //
-// While a product runs, other instructions issue at half their rate, so the time of a step follows their count. Tiles
-// that need no maximum therefore have a loop of their own.
+// While a GEMM runs, other instructions issue at half their rate, so the time of a step follows their count. Most tiles
+// therefore speculate that they need no new maximum, in a loop of their own; softmax.cuh says how that is checked.
 #pragma once
 
 #include <type_traits>
@@ -17,23 +18,22 @@ namespace fa::sm90 {
 template <class Config>
 class QuantizedForwardConsumer {
   using Storage = QuantizedForwardStorage<Config>;
-  using GroupPingPong = PingPong<Storage::kGroups, Config::kTakeTurns>;
+  using GroupPingPong = PingPong<Storage::kGroups, Config::kPingPong>;
   static constexpr int kWidth = Storage::kWidth;
-  static constexpr int kScoreBlocks = kPackRows / 8;
+  static constexpr int kScoreBlocks = kOperandRows / 8;
   using ScoreTile = Accumulator[kScoreBlocks];
-  using ProductTile =
-      std::conditional_t<Config::kScheme == Scheme::kSage, IntegerAccumulator, Accumulator>[kScoreBlocks];
-  static constexpr int kPieceChannels = min_of(kWidth, kPackRows);
-  static constexpr int kPieces = kWidth / kPieceChannels;
-  static constexpr bool kSharesRegisters = kPieceChannels == kPackRows;
-  using Piece = std::conditional_t<kSharesRegisters, ProductTile, Accumulator[kPieceChannels / 8]>;
-  // Beside 64 sums, three consumers have too few registers to keep their scores and still overlap the exponentials.
-  // After a failed try they make the scores again.
-  static constexpr bool kRemakesScores = Storage::kGroups > 2 && kWidth > 64;
-  static constexpr bool kPaced = kRemakesScores;
-  static_assert(Storage::kHoldsKeys || !kRemakesScores);
-  // Sharp rows set records often, and one failed try costs as much as several maxima.
-  static constexpr int kWaryTiles = 6;
+  using QkTile = std::conditional_t<Config::kScheme == Scheme::kSage, IntegerAccumulator, Accumulator>[kScoreBlocks];
+  static constexpr int kPartChannels = min_of(kWidth, kOperandRows);
+  static constexpr int kParts = kWidth / kPartChannels;
+  static constexpr bool kSharesRegisters = kPartChannels == kOperandRows;
+  using PartialO = std::conditional_t<kSharesRegisters, QkTile, Accumulator[kPartChannels / 8]>;
+  // Beside 64 registers of O, three consumers have too few to keep S and still overlap the exponentials. After a failed
+  // speculation they compute Q K^T again.
+  static constexpr bool kRecomputesQk = Storage::kGroups > 2 && kWidth > 64;
+  static constexpr bool kPaced = kRecomputesQk;
+  static_assert(Storage::kHoldsKeys || !kRecomputesQk);
+  // Peaked rows often meet a new maximum, and one failed speculation costs as much as several maxima.
+  static constexpr int kBackOffTiles = 6;
 
  public:
   FA_DEVICE QuantizedForwardConsumer(const Problem& problem, Storage& shared, int warp)
@@ -44,11 +44,11 @@ class QuantizedForwardConsumer {
     for (; open_item(); ++item_) {
       skip_unseen_tiles();
       if (tile_ >= 0) {
-        sum_tiles();
-        store_rows();
+        mainloop();
+        epilogue();
       } else {
-        shared_.items.release_early_part(item_at());
-        shared_.items.consumer_release(item_at());
+        shared_.items.release_early_part(item_state());
+        shared_.items.consumer_release(item_state());
       }
     }
   }
@@ -56,17 +56,17 @@ class QuantizedForwardConsumer {
  private:
   FA_DEVICE const QuantizedForwardWork& work() const { return shared_.queue[item_]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
-  FA_DEVICE int first_key() const { return (work().first_tile + tile_) * kPackRows; }
-  FA_DEVICE auto step_at(int later = 0) const { return PipelineState<Config::kStages>::after(step_ + later); }
-  FA_DEVICE auto item_at() const { return PipelineState<Storage::kItemStages>::after(item_); }
-  FA_DEVICE const auto& terms() const { return shared_.terms[item_at().stage]; }
+  FA_DEVICE int first_key() const { return (work().first_tile + tile_) * kOperandRows; }
+  FA_DEVICE auto step_state(int later = 0) const { return PipelineState<Config::kStages>::after(step_ + later); }
+  FA_DEVICE auto item_state() const { return PipelineState<Storage::kItemStages>::after(item_); }
+  FA_DEVICE const auto& terms() const { return shared_.terms[item_state().stage]; }
   FA_DEVICE const Interval& unmasked() const { return terms().unmasked[group_]; }
 
-  // The four warps must run the very same product, so they take every branch together.
+  // The four warps must run the very same GEMM, so they take every branch together.
   FA_DEVICE bool any(bool vote) const { return any_in_group(group_, vote); }
 
   // Unless they are the very same variable, the assembler gives each registers of its own.
-  FA_DEVICE static ProductTile& registers_for_products(Piece& partial, ProductTile& own) {
+  FA_DEVICE static QkTile& registers_for_qk(PartialO& partial, QkTile& own) {
     if constexpr (kSharesRegisters) {
       return partial;
     } else {
@@ -75,85 +75,92 @@ class QuantizedForwardConsumer {
   }
 
   FA_DEVICE bool open_item() {
-    shared_.items.consumer_wait(item_at());
+    shared_.items.consumer_wait(item_state());
     tile_ = uniform(terms().tiles) - 1;
     if (tile_ < 0) return false;
     if (item_ == 0) {
       // The first step has no V.
-      shared_.steps.consumer_wait(step_at());
-      shared_.steps.release_early_part(step_at());
+      shared_.steps.consumer_wait(step_state());
+      shared_.steps.release_early_part(step_state());
     }
     return true;
   }
 
-  FA_DEVICE void sum_tiles() {
+  FA_DEVICE void mainloop() {
     for (Accumulator& block : out_) block = {};
     softmax_ = {};
     for (int half = 0; half < 2; ++half) row_scales_[half] = terms().rows[warp_row_ + lane_row(half)].scale;
-    Piece partial;
-    ProductTile own_products;
-    ProductTile& products = registers_for_products(partial, own_products);
+    PartialO partial;
+    QkTile own_qk;
+    QkTile& qk = registers_for_qk(partial, own_qk);
     const int top_unmasked = uniform(unmasked().end) - 1, lowest_unmasked = max(uniform(unmasked().begin), 0);
-    wary_from_ = min(tile_, top_unmasked + 1);
+    speculate_below_ = min(tile_, top_unmasked + 1);
     ScoreScales scales = read_scales();
-    start_scores(products);
-    end_scores(products);
+    // S = Q K^T for the first tile.
+    start_qk(qk);
+    finish_qk(qk);
 #pragma unroll 1
     for (;;) {
-      float shrink[2] = {1.f, 1.f};
-      if (Config::kGeneral || tile_ < lowest_unmasked || tile_ >= wary_from_) {
-        weigh(products, scales, shrink);
+      // P = exp2(S - offset). A failed speculation is done again with the maximum.
+      float rescale[2] = {1.f, 1.f};
+      if (Config::kGeneral || tile_ < lowest_unmasked || tile_ >= speculate_below_) {
+        exponentiate_with_maximum(qk, scales, rescale);
       } else {
-        try_tiles(partial, products, scales, tile_ == top_unmasked ? tile_ : lowest_unmasked);
+        speculate_on_tiles(partial, qk, scales, tile_ == top_unmasked ? tile_ : lowest_unmasked);
         if (any(softmax_.may_have_overflowed())) {
-          if constexpr (kRemakesScores) {
-            start_scores(products);
-            wait_for_gemms<0>(products);
+          if constexpr (kRecomputesQk) {
+            start_qk(qk);
+            wait_for_gemms<0>(qk);
           }
-          wary_from_ = tile_;
+          speculate_below_ = tile_;
           continue;
         }
       }
-      softmax_.add_sums(shrink);
-      if (tile_ == 0) shared_.items.release_early_part(item_at());
-      shared_.steps.consumer_wait(step_at(1));
-      add_values(partial, scales, [&](float sum, float term, int half) { return fmaf(sum, shrink[half], term); });
+      softmax_.add_sums(rescale);
+      if (tile_ == 0) shared_.items.release_early_part(item_state());
+      // Wait for V and the next K. O = rescale * O + P V.
+      shared_.steps.consumer_wait(step_state(1));
+      add_pv(partial, scales, [&](float sum, float term, int half) { return fmaf(sum, rescale[half], term); });
       if (tile_ < 0) break;
-      start_scores(products);
+      // S = Q K^T for the next tile. Meanwhile the offsets move, if they must.
+      start_qk(qk);
       GroupPingPong::signal(group_);
       // A masked tile says little about the sums of whole ones.
-      softmax_.make_room(out_, tile_ + 1 == top_unmasked);
-      end_scores(products);
+      softmax_.move_offsets(out_, tile_ + 1 == top_unmasked);
+      finish_qk(qk);
     }
     GroupPingPong::signal(group_);
   }
 
-  // Stops once it has tried tile `lowest`, or one whose weights crowd their range.
-  FA_DEVICE void try_tiles(Piece& partial, ProductTile& products, ScoreScales& scales, int lowest) {
+  // Stops once it has exponentiated tile `lowest`, or one after which an offset may have to move.
+  FA_DEVICE void speculate_on_tiles(PartialO& partial, QkTile& qk, ScoreScales& scales, int lowest) {
 #pragma unroll 1
     for (;;) {
-      softmax_.template try_weighing<kPaced>(products, scales, weights_);
+      // P = exp2(S - offset), with the offset as it is.
+      softmax_.template speculate<kPaced>(qk, scales, p_);
       // Here the wait hides behind the last exponentials, but only pacing keeps it from splitting them.
-      if (kPaced) shared_.steps.consumer_wait(step_at(1));
-      if (any(softmax_.crowded() | (tile_ == lowest))) break;
-      if (!kPaced) shared_.steps.consumer_wait(step_at(1));
+      if (kPaced) shared_.steps.consumer_wait(step_state(1));
+      if (any(softmax_.needs_new_offset() | (tile_ == lowest))) break;
+      if (!kPaced) shared_.steps.consumer_wait(step_state(1));
+      // O += P V.
       softmax_.add_sums({1.f, 1.f});
-      add_values(partial, scales, [](float sum, float term, int) { return sum + term; });
-      start_scores(products);
+      add_pv(partial, scales, [](float sum, float term, int) { return sum + term; });
+      // S = Q K^T for the next tile.
+      start_qk(qk);
       GroupPingPong::signal(group_);
-      end_scores(products);
+      finish_qk(qk);
     }
   }
 
-  FA_DEVICE void weigh(const ProductTile& products, ScoreScales scales, float (&shrink)[2]) {
+  FA_DEVICE void exponentiate_with_maximum(const QkTile& qk, ScoreScales scales, float (&rescale)[2]) {
     const bool masked = !unmasked().contains(tile_);
     ScoreTile scores;
-    take_scores(products, masked, scores, scales);
-    const bool unsettled = softmax_.weigh(scores, scales, weights_, shrink);
+    to_scores(qk, masked, scores, scales);
+    const bool unsettled = softmax_.exponentiate_with_maximum(scores, scales, p_, rescale);
     if (Config::kGeneral) {
-      if (problem_.dropout.rng_state) drop_weights();
-    } else if (tile_ <= wary_from_ && any(unsettled)) {
-      wary_from_ = tile_ - (uniform(masked) ? 1 : kWaryTiles);
+      if (problem_.dropout.rng_state) apply_dropout();
+    } else if (tile_ <= speculate_below_ && any(unsettled)) {
+      speculate_below_ = tile_ - (uniform(masked) ? 1 : kBackOffTiles);
     }
   }
 
@@ -161,38 +168,38 @@ class QuantizedForwardConsumer {
   FA_DEVICE void skip_unseen_tiles() {
 #pragma unroll 1
     for (const int seen = uniform(terms().seen_tiles[group_]); tile_ >= seen; --tile_) {
-      if (!Storage::kHoldsKeys) shared_.steps.consumer_release(step_at());
+      if (!Storage::kHoldsKeys) shared_.steps.consumer_release(step_state());
       ++step_;
-      shared_.steps.consumer_wait(step_at());
+      shared_.steps.consumer_wait(step_state());
       GroupPingPong::wait(group_);
-      shared_.steps.release_early_part(step_at());
+      shared_.steps.release_early_part(step_state());
       GroupPingPong::signal(group_);
     }
   }
 
-  FA_DEVICE void start_scores(ProductTile& products) {
-    start_row_product<kWidth>(products, false, shared_.q[item_at().stage].k_major(group_ * kGroupRows),
-                              shared_.k[step_at().stage].k_major());
+  FA_DEVICE void start_qk(QkTile& qk) {
+    start_gemm8_ss<kWidth>(qk, false, shared_.q[item_state().stage].k_major(group_ * kGroupRows),
+                           shared_.k[step_state().stage].k_major());
   }
 
-  FA_DEVICE void end_scores(ProductTile& products) {
-    wait_for_gemms<0>(products);
+  FA_DEVICE void finish_qk(QkTile& qk) {
+    wait_for_gemms<0>(qk);
     if (Storage::kHoldsKeys) return;
-    shared_.steps.consumer_release(step_at());
+    shared_.steps.consumer_release(step_state());
     // Without this, the assembler treats the loops that end here as divergent.
     __syncwarp();
   }
 
   FA_DEVICE ScoreScales read_scales() const {
-    const float2 keys = shared_.k_scales[step_at().stage];
+    const float2 keys = shared_.k_scales[step_state().stage];
     return {{{row_scales_[0] * keys.x, row_scales_[0] * keys.y}, {row_scales_[1] * keys.x, row_scales_[1] * keys.y}}};
   }
 
   // Transforms and masks Q K^T. General kernels apply the scales here, so their softmax sees scores.
-  FA_DEVICE void take_scores(const ProductTile& products, bool masked, ScoreTile& scores, ScoreScales& scales) const {
+  FA_DEVICE void to_scores(const QkTile& qk, bool masked, ScoreTile& scores, ScoreScales& scales) const {
     for_each_value<kScoreBlocks>([&](int block, int index) {
-      const float product = static_cast<float>(products[block].value[index]);
-      scores[block].value[index] = Config::kGeneral ? product * scales.of(block, index) : product;
+      const float dot = static_cast<float>(qk[block].value[index]);
+      scores[block].value[index] = Config::kGeneral ? dot * scales.of(block, index) : dot;
     });
     if constexpr (Config::kGeneral) {
       const int diagonal = work().first_row + warp_row_ + mask().diagonal();
@@ -207,55 +214,55 @@ class QuantizedForwardConsumer {
     }
   }
 
-  FA_DEVICE void drop_weights() {
+  FA_DEVICE void apply_dropout() {
     const DropoutStream stream(problem_.dropout, work().sequence.index, work().head);
     for_each_draw<kScoreBlocks>(stream, work().first_row + warp_row_, first_key(),
                                 [&](int block, int index, bool keep) {
-                                  if (!keep) clear_e4m3(weights_, block, index);
+                                  if (!keep) clear_e4m3(p_, block, index);
                                 });
   }
 
-  // Takes the turn, and moves on to the next tile. Its scales are read here: a load behind Q K^T would wait for its
-  // end.
+  // O += P V, in this warpgroup's turn of the ping-pong. It moves on to the next tile, whose scales are read here: a
+  // load behind Q K^T would wait for that GEMM's end.
   template <class Add>
-  FA_DEVICE void add_values(Piece& partial, ScoreScales& scales, Add add) {
+  FA_DEVICE void add_pv(PartialO& partial, ScoreScales& scales, Add add) {
     --tile_, ++step_;
     GroupPingPong::wait(group_);
-    pin(weights_);
+    pin(p_);
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      start_column_product(partial, false, weights_, shared_.v[step_at().stage].k_major(piece * kPieceChannels));
-      wait_for_gemms<0>(partial, weights_);
-      if (piece == kPieces - 1) {
+    for (int part = 0; part < kParts; ++part) {
+      start_gemm8_rs(partial, false, p_, shared_.v[step_state().stage].k_major(part * kPartChannels));
+      wait_for_gemms<0>(partial, p_);
+      if (part == kParts - 1) {
         scales = read_scales();
         for (auto& row : scales.scale) pin(row[0]), pin(row[1]);
       }
-      for_each_value<kPieceChannels / 8>([&](int block, int index) {
-        float& sum = out_[piece * kPieceChannels / 8 + block].value[index];
+      for_each_value<kPartChannels / 8>([&](int block, int index) {
+        float& sum = out_[part * kPartChannels / 8 + block].value[index];
         sum = add(sum, bit_cast<float>(partial[block].value[index]), index / 2);
         pin(sum);
       });
     }
-    shared_.steps.release_early_part(step_at());
+    shared_.steps.release_early_part(step_state());
   }
 
-  FA_DEVICE void store_rows() {
-    const EpilogueParams epilogue = work().epilogue;
+  FA_DEVICE void epilogue() {
+    const EpilogueParams params = work().epilogue;
     const int rows[2] = {warp_row_ + lane_row(0), warp_row_ + lane_row(1)};
     RowResult results[2];
-    softmax_.finish({terms().rows[rows[0]].shift, terms().rows[rows[1]].shift}, epilogue.finisher, results);
-    float* lse = problem_.lse.data + epilogue.lse_offset;
+    softmax_.finish({terms().rows[rows[0]].shift, terms().rows[rows[1]].shift}, params.finisher, results);
+    float* lse = problem_.lse.data + params.lse_offset;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (lane_column() == 0 && rows[half] < epilogue.rows) lse[rows[half]] = results[half].lse;
+      if (lane_column() == 0 && rows[half] < params.rows) lse[rows[half]] = results[half].lse;
     }
     const float out_scales[2] = {results[0].out_scale, results[1].out_scale};
-    scale_dealt_rows(out_, out_scales, terms().v_scales);
+    scale_permuted_rows(out_, out_scales, terms().v_scales);
     __syncwarp();
-    shared_.items.consumer_release(item_at());
-    store_dealt_rows_as(problem_.dtype, out_, out_scales, problem_.out,
-                        epilogue.out_offset + warp_row_ * problem_.out.row_stride, epilogue.rows - warp_row_,
-                        problem_.head_dim_v);
+    shared_.items.consumer_release(item_state());
+    store_permuted_rows_as(problem_.dtype, out_, out_scales, problem_.out,
+                           params.out_offset + warp_row_ * problem_.out.row_stride, params.rows - warp_row_,
+                           problem_.head_dim_v);
     __syncwarp();
   }
 
@@ -263,12 +270,12 @@ class QuantizedForwardConsumer {
   Storage& shared_;
   const int group_, warp_row_;
   uint32_t item_ = 0;
-  uint32_t step_ = 0;  // whose K is the tile's
-  int tile_ = 0;       // counts down to the item's lowest
-  int wary_from_ = 0;  // tiles from this one up take their maximum at once
+  uint32_t step_ = 0;        // whose K is the tile's
+  int tile_ = 0;             // counts down to the item's lowest
+  int speculate_below_ = 0;  // tiles from this one up take their maximum at once
   float row_scales_[2];
   Accumulator out_[kWidth / 8];
-  QuantizedSoftmax::Weights weights_;
+  QuantizedSoftmax::P p_;
   QuantizedSoftmax softmax_;
 };
 

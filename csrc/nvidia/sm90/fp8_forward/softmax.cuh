@@ -18,80 +18,82 @@ constexpr int kScaleBlocks = kScaleRows / 8;
 
 // A score is value * of(block, index): each row has a positive scale for each run of kScaleRows keys.
 struct ScoreScales {
-  static constexpr int kRuns = kPackRows / kScaleRows;
+  static constexpr int kRuns = kOperandRows / kScaleRows;
   float scale[2][kRuns];
 
   FA_DEVICE float of(int block, int index) const { return scale[index / 2][block / kScaleBlocks]; }
 };
 
-// For each tile, the whole warp calls try_weighing() or weigh() or both, and then add_sums(). If the tile was
-// crowded(), it calls make_room() before the next.
+// For each tile, the whole warp calls speculate() or exponentiate_with_maximum() or both, and then add_sums(). If the
+// tile was needs_new_offset(), it calls move_offsets() before the next.
 class QuantizedSoftmax {
-  static constexpr int kBlocks = kPackRows / 8;
+  static constexpr int kBlocks = kOperandRows / 8;
   using Values = Accumulator[kBlocks];
 
  public:
-  using Weights = Fragment[kPackRows / kByteTerms];
+  using P = Fragment[kOperandRows / kWgmma8Depth];
 
-  // Takes no maximum. The last weigh() must have found the rows settled.
+  // Takes no maximum. The last exponentiate_with_maximum() must have found the rows settled.
   template <bool kPaced, class Block>
-  FA_DEVICE void try_weighing(const Block (&tile)[kBlocks], const ScoreScales& scales, Weights& weights) {
-    exponentiate<kPaced>(tile, scales, offset_, weights);
+  FA_DEVICE void speculate(const Block (&tile)[kBlocks], const ScoreScales& scales, P& p) {
+    exponentiate<kPaced>(tile, scales, offset_, p);
   }
 
-  // Earlier sums must be multiplied by `shrink`. Says whether one of the lane's rows is unsettled: it has no usable
-  // offset, or has just met a score that stands alone.
-  FA_DEVICE bool weigh(Values& tile, ScoreScales scales, Weights& weights, float (&shrink)[2]) {
-    float tops[2][ScoreScales::kRuns];
+  // Earlier sums must be multiplied by `rescale`. Says whether one of the lane's rows is unsettled: it has no usable
+  // offset, or has just met a maximum that stands alone.
+  FA_DEVICE bool exponentiate_with_maximum(Values& tile, ScoreScales scales, P& p, float (&rescale)[2]) {
+    float maxima[2][ScoreScales::kRuns];
     for_each_value<kBlocks>([&](int block, int index) {
-      float& top = tops[index / 2][block / kScaleBlocks];
-      top =
-          block % kScaleBlocks == 0 && index % 2 == 0 ? tile[block].value[index] : fmaxf(top, tile[block].value[index]);
+      float& maximum = maxima[index / 2][block / kScaleBlocks];
+      maximum = block % kScaleBlocks == 0 && index % 2 == 0 ? tile[block].value[index]
+                                                            : fmaxf(maximum, tile[block].value[index]);
     });
     float offsets[2];
-    bool record[2];
+    bool new_maximum[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float* scale = scales.scale[half];
-      const float top = quad_maximum(fmaxf(tops[half][0] * scale[0], tops[half][1] * scale[1]));
-      const float before = offset_[half], after = huge(top - kTopExponent) ? top : top - kTopExponent;
-      record[half] = top - before > kRoom + lift(before);
-      shrink[half] = record[half] ? fast_exp2(before - after + (lift(before) - lift(after))) : 1.f;
-      if (record[half]) offset_[half] = after;
+      const float maximum = quad_maximum(fmaxf(maxima[half][0] * scale[0], maxima[half][1] * scale[1]));
+      const float before = offset_[half], after = huge(maximum - kTopExponent) ? maximum : maximum - kTopExponent;
+      new_maximum[half] = maximum - before > kHeadroom + lift(before);
+      rescale[half] = new_maximum[half] ? fast_exp2(before - after + (lift(before) - lift(after))) : 1.f;
+      if (new_maximum[half]) offset_[half] = after;
       offsets[half] = offset_for(offset_[half]);
     }
     if (__builtin_expect(__any_sync(kAllLanes, huge(offsets[0]) || huge(offsets[1])), false)) {
       subtract_early(tile, scales, offsets);
     }
-    exponentiate<false>(tile, scales, offsets, weights);
-    const auto unsettled = [&](int half) { return huge(offset_[half]) | (record[half] & (sums_[half] < kSparseSum)); };
+    exponentiate<false>(tile, scales, offsets, p);
+    const auto unsettled = [&](int half) {
+      return huge(offset_[half]) | (new_maximum[half] & (sums_[half] < kPeakedSum));
+    };
     return unsettled(0) | unsettled(1);
   }
 
-  FA_DEVICE bool crowded() const { return sums_pass(kCrowdedSum); }
+  FA_DEVICE bool needs_new_offset() const { return sums_pass(kHighSum); }
   FA_DEVICE bool may_have_overflowed() const { return sums_pass(kLargestSum); }
 
-  FA_DEVICE void add_sums(const float (&shrink)[2]) {
-    for (int half = 0; half < 2; ++half) totals_[half] = fmaf(totals_[half], shrink[half], sums_[half]);
+  FA_DEVICE void add_sums(const float (&rescale)[2]) {
+    for (int half = 0; half < 2; ++half) totals_[half] = fmaf(totals_[half], rescale[half], sums_[half]);
   }
 
   // `out` must include the latest tile. If `early`, rows need not be crowded yet. A row whose sum may be mostly one
   // weight keeps its offset, and with it the range for its small weights.
   template <int kOutBlocks>
-  FA_DEVICE void make_room(Accumulator (&out)[kOutBlocks], bool early) {
-    if (!early && !__any_sync(kAllLanes, crowded())) return;
-    float shrink[2];
+  FA_DEVICE void move_offsets(Accumulator (&out)[kOutBlocks], bool early) {
+    if (!early && !__any_sync(kAllLanes, needs_new_offset())) return;
+    float rescale[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int exponent = (bit_cast<int32_t>(quad_sum(sums_[half])) >> 23) - 127;
       const float before = offset_[half], after = before + (exponent + 1 - kTopExponent);
-      const bool due = early | any_in_quad(sums_[half] > kCrowdedSum), spread = !any_in_quad(sums_[half] < kSparseSum);
+      const bool due = early | any_in_quad(sums_[half] > kHighSum), spread = !any_in_quad(sums_[half] < kPeakedSum);
       const bool rises = due & (exponent + spread > kTopExponent) & !huge(before) & !huge(after);
-      shrink[half] = rises ? fast_exp2(before - after) : 1.f;
+      rescale[half] = rises ? fast_exp2(before - after) : 1.f;
       offset_[half] = rises ? after : before;
-      totals_[half] *= shrink[half];
+      totals_[half] *= rescale[half];
     }
-    if (__any_sync(kAllLanes, (shrink[0] != 1.f) | (shrink[1] != 1.f))) scale_rows(out, shrink);
+    if (__any_sync(kAllLanes, (rescale[0] != 1.f) | (rescale[1] != 1.f))) scale_rows(out, rescale);
   }
 
   // A shift is what all of a row's scores have lacked.
@@ -107,10 +109,10 @@ class QuantizedSoftmax {
 
  private:
   static constexpr int kTopExponent = 8;
-  // 256 * exp2(kRoom) is 431: between kLargestSum and E4M3's 448, with a margin for rounding on both sides.
-  static constexpr float kRoom = 0.75f;
-  // Of one lane's weights in a tile.
-  static constexpr float kLargestSum = 400.f, kCrowdedSum = 200.f, kSparseSum = 32.f;
+  // 256 * exp2(kHeadroom) is 431: between kLargestSum and E4M3's 448, with a margin for rounding on both sides.
+  static constexpr float kHeadroom = 0.75f;
+  // Of one lane's P in a tile.
+  static constexpr float kLargestSum = 400.f, kHighSum = 200.f, kPeakedSum = 32.f;
 
   // A huge offset would lose kTopExponent to rounding, so it is the maximum itself.
   FA_DEVICE static bool huge(float offset) { return fabsf(offset) > kFusedOffsetLimit; }
@@ -125,9 +127,9 @@ class QuantizedSoftmax {
   // kPaced holds it to a pipeline: each stage works on the value that lies its lag behind the one being converted.
   template <bool kPaced, class Block>
   FA_DEVICE void exponentiate(const Block (&tile)[kBlocks], const ScoreScales& scales, const float (&offsets)[2],
-                              Weights& weights) {
+                              P& p) {
     constexpr int kValues = 4 * kBlocks, kScaleLag = 1, kPowerLag = 3, kSumLag = 8, kRun = 16;
-    // Values are numbered as they lie in the weights' bytes.
+    // Values are numbered as they lie in P's bytes.
     const auto block = [](int value) { return value / 8 * 2 + value / 2 % 2; };
     const auto index = [](int value) { return value / 4 % 2 * 2 + value % 2; };
     float values[kValues];
@@ -148,7 +150,7 @@ class QuantizedSoftmax {
         sum += values[i];
         if (kPaced) pin(sum);
         if (i % 4 == 3) {
-          uint32_t& word = weights[i / 16].word[i / 4 % 4];
+          uint32_t& word = p[i / 16].word[i / 4 % 4];
           word = pack_e4m3(values[i - 3], values[i - 2], values[i - 1], values[i]);
           if (kPaced) asm volatile("" : "+r"(word));
         }
@@ -173,7 +175,7 @@ class QuantizedSoftmax {
 
   float offset_[2] = {-kInfinity, -kInfinity};
   float totals_[2] = {};  // this lane's share
-  float sums_[2] = {};    // of this lane's weights in the latest tile
+  float sums_[2] = {};    // of this lane's P in the latest tile
 };
 
 }  // namespace fa::sm90
