@@ -36,6 +36,7 @@ def run(rules):
         ("two_loads", INPUT[:64] + INPUT[64:] + 1),
         ("load_to_lds", 63 - INPUT[:64]),
         ("copy", INPUT),
+        ("wrapped_offset", INPUT[:64]),
         ("unknown", INPUT),
         ("read_lds", torch.full((64,), POISON)),
         ("read_register", torch.full((64,), POISON)),

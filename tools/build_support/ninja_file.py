@@ -45,6 +45,8 @@ ISA_FLAGS = {
 
 # ROCm has a ck_tile of its own among its system headers: -I puts ours ahead of it.
 HIP_FLAGS = [f"-I{CK}", "--system-header-prefix=ck_tile/", "-Rpass-analysis=kernel-resource-usage", f"-I{HIPIFIED}"]
+# gfx950 executes one form of v_pk_fma_f32 wrongly. The portable kernels are bound by memory, and need no packed fp32.
+NO_PACKED_FP32 = ["-Xclang", "-target-feature", "-Xclang", "-packed-fp32-ops"]
 # A device compiler's report of registers and spills goes to a log beside its output; warnings are shown as well.
 DEVICE_COMMAND = (
     "$launcher $device_compiler $flags $depend $in -o $out 2> $out.log "
@@ -127,7 +129,7 @@ def instance_flags(toolkit: Toolkit, instance: Instance) -> list[str]:
 
 
 def portable_flags(toolkit: Toolkit) -> list[str]:
-    return _device_flags(toolkit)
+    return [*_device_flags(toolkit), *(NO_PACKED_FP32 if toolkit.vendor == "hip" else [])]
 
 
 def portable_sources(toolkit: Toolkit) -> list[Path]:

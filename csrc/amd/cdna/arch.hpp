@@ -1,8 +1,7 @@
 // What differs between gfx90a, gfx942 and gfx950, and the wave-level operations that every kernel uses.
 #pragma once
 
-#include <ck_tile/core.hpp>
-
+#include "amd/common/composable_kernel.hpp"
 #include "core/util/dtype.h"
 
 #define FA_DEVICE __attribute__((device)) inline __attribute__((always_inline))
@@ -111,11 +110,21 @@ FA_DEVICE void wait_for_lds() {
   ck_tile::s_waitcnt<ck_tile::waitcnt_arg::kMaxVmCnt, ck_tile::waitcnt_arg::kMaxExpCnt, 0>();
 }
 
-// A block-wide barrier after this wave's LDS accesses. Unlike __syncthreads(), it leaves global loads in flight.
-FA_DEVICE void lds_barrier() {
+// The compiler moves no access to memory across this point. It emits no instruction.
+FA_DEVICE void pin_memory() { asm volatile("" : : : "memory"); }
+
+// A block-wide barrier, once at most so many of this wave's global loads and LDS accesses are in flight. Composable
+// Kernel's barrier alone does not order memory for the compiler, and newer ones move LDS stores past it.
+template <int kPendingLoads, int kPendingLds = ck_tile::waitcnt_arg::kMaxLgkmCnt>
+FA_DEVICE void barrier_after() {
   pin_order();
-  ck_tile::block_sync_lds();
+  pin_memory();
+  ck_tile::s_waitcnt_barrier<kPendingLoads, ck_tile::waitcnt_arg::kMaxExpCnt, kPendingLds>();
+  pin_memory();
   pin_order();
 }
+
+// A barrier after all of this wave's LDS accesses. Unlike __syncthreads(), it leaves global loads in flight.
+FA_DEVICE void lds_barrier() { barrier_after<ck_tile::waitcnt_arg::kMaxVmCnt, 0>(); }
 
 }  // namespace fa::cdna

@@ -8,8 +8,6 @@
 // operand for rows 16t to 16t + 15 with no exchange between lanes; MnMajorTile deals the other operand to match.
 #pragma once
 
-#include <ck_tile/ops/gemm/warp/warp_gemm_attribute_mfma_impl.hpp>
-
 #include "amd/cdna/arch.hpp"
 
 namespace fa::cdna {

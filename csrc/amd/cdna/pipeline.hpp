@@ -25,9 +25,7 @@ class Pipeline {
   // Follows the wave's share of the filling, and its last read of the stage.
   FA_DEVICE void advance() {
     if constexpr (kDirect) {
-      pin_order();
-      ck_tile::s_waitcnt_barrier<kLoads>();
-      pin_order();
+      barrier_after<kLoads>();
     } else {
       lds_barrier();
     }

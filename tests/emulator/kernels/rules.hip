@@ -114,6 +114,16 @@ __global__ void store_hazard_kernel(int*, int* output, int mistake) {
     asm volatile("buffer_store_dwordx4 v[8:11], off, %0, %1\n v_mov_b32 v9, 0" ::"s"(buffer), "s"(0) : "v9", "v11");
 }
 
+// Lane i's offsets add up to 2^32 + 4 * (i - 1).
+__global__ void wrapped_offset_kernel(int* input, int* output, int) {
+  const auto buffer = __builtin_amdgcn_make_buffer_rsrc(input + 1, 0, 256, 0x00020000);
+  int value;
+  asm volatile("buffer_load_dword %0, %1, %2, 0 offen offset:1024\n s_waitcnt vmcnt(0)"
+               : "=v"(value)
+               : "v"(threadIdx.x * 4 - 1028), "s"(buffer));
+  output[threadIdx.x] = value;
+}
+
 __global__ void strided_read_kernel(int*, int* output, int stride) {
   __shared__ volatile int shared[64 * 32];
   output[threadIdx.x] = shared[threadIdx.x * stride];
@@ -142,6 +152,7 @@ LAUNCHER(read_lds, 64)
 LAUNCHER(read_register, 64)
 LAUNCHER(unknown, 128)
 LAUNCHER(store_hazard, 64)
+LAUNCHER(wrapped_offset, 64)
 LAUNCHER(strided_read, 64)
 
 extern "C" int arrival(int* order, int blocks) {

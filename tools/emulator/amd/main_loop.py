@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from flash_attn._kernels.architectures import ARCHITECTURES
+
 from . import schedule
 from .api import Kernel, Line, Profile
 
 SCORE_BLOCK = 32 * 32
 REGISTERS_PER_SIMD = 512
 MOST_WAVES_PER_SIMD = 8
-LDS_BYTES = {"gfx90a": 64 << 10, "gfx942": 64 << 10, "gfx950": 160 << 10}
 
 
 class Workload(NamedTuple):
@@ -99,7 +100,7 @@ def resident_blocks(profile: Profile, arch: str) -> int:
     """How many blocks fit in one compute unit."""
     registers = -(-profile.kernel.vgprs // 8) * 8
     waves = min(REGISTERS_PER_SIMD // registers, MOST_WAVES_PER_SIMD) * schedule.SIMDS
-    return min(waves // len(profile.traces), LDS_BYTES[arch] // max(profile.lds_bytes, 1))
+    return min(waves // len(profile.traces), ARCHITECTURES[arch].shared_kb * 1024 // max(profile.lds_bytes, 1))
 
 
 def _load_leads(

@@ -39,7 +39,11 @@ FA_DEVICE void DecodeWave<Traits>::epilogue(const Split& split, LdsBytes lds) co
     });
     lds_barrier();
     Run total{};
-    unrolled<kDecodeWaves>([&](int other) FA_LAMBDA { total += rescale[other] * lds_read<Run>(address(other, wave)); });
+    unrolled<kDecodeWaves>([&](int other) FA_LAMBDA {
+      // Channel by channel, since gfx950 executes one form of the packed multiply-add wrongly.
+      const Run run = lds_read<Run>(address(other, wave));
+      unrolled<4>([&](int index) FA_LAMBDA { total[index] += rescale[other] * run[index]; });
+    });
     // A row without keys is zero even if its neighbours saw a NaN.
     if (sum == 0.f) total = Run{};
     const int channel = DecodeLoader<Traits>::value_channel(tile * 32 + 16 * lane_half() + 4 * wave);

@@ -1,0 +1,30 @@
+// The parts of Composable Kernel that the kernels use, with what the pinned release needs to compile from clang 23 on.
+#pragma once
+
+// Clang's HIP headers no longer declare these.
+extern "C" {
+__attribute__((device)) float __ocml_exp_f32(float);
+__attribute__((device)) _Float16 __ocml_exp_f16(_Float16);
+__attribute__((device)) _Float16 __ocml_log_f16(_Float16);
+__attribute__((device)) _Float16 __ocml_ceil_f16(_Float16);
+__attribute__((device)) _Float16 __ocml_floor_f16(_Float16);
+}
+
+#include <ck_tile/core.hpp>
+
+// These builtins take bf16 values as shorts, and no longer convert other vectors of the same size.
+#define FA_ON_SHORTS(builtin)                                                                   \
+  [](auto a, auto b, auto sum, int, int, int) __attribute__((always_inline)) {                  \
+    using Shorts = ck_tile::ext_vector_t<short, 4>;                                             \
+    return builtin(__builtin_bit_cast(Shorts, a), __builtin_bit_cast(Shorts, b), sum, 0, 0, 0); \
+  }
+#define __builtin_amdgcn_mfma_f32_32x32x8bf16_1k FA_ON_SHORTS(__builtin_amdgcn_mfma_f32_32x32x8bf16_1k)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k FA_ON_SHORTS(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k)
+#define __builtin_amdgcn_mfma_f32_4x4x4bf16_1k FA_ON_SHORTS(__builtin_amdgcn_mfma_f32_4x4x4bf16_1k)
+
+#include <ck_tile/ops/gemm/warp/warp_gemm_attribute_mfma_impl.hpp>
+
+#undef __builtin_amdgcn_mfma_f32_32x32x8bf16_1k
+#undef __builtin_amdgcn_mfma_f32_16x16x16bf16_1k
+#undef __builtin_amdgcn_mfma_f32_4x4x4bf16_1k
+#undef FA_ON_SHORTS
