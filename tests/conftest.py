@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.launch_log import LaunchLog
 from tests.support import backends
 
 os.environ["FLASH_ATTN_TUNING_FILE"] = ""  # The tests expect the planner's own choices.
@@ -27,16 +28,32 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--require-kernels", action="store_true", help="fail, not skip, where a kernel is not built")
+    parser.addoption("--run-every-kernel", action="store_true", help="fail if an emulated kernel ran in no test")
     parser.addoption("--kernel", metavar="REGEX", help="skip the cases that use no kernel with a matching name")
 
 
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    backends.Backend.must_be_built = config.getoption("--require-kernels")
+    built = _emulated_kernels()
+    # A filter that matches nothing would skip every test.
+    backends.Backend.must_be_built = config.getoption("--require-kernels") or built == ()
+    if config.getoption("--run-every-kernel") and not hasattr(config, "workerinput"):
+        if not built:
+            raise pytest.UsageError("--run-every-kernel needs tools/emulate, and a FLASH_ATTN_KERNELS that matches")
+        config.pluginmanager.register(LaunchLog(built))
     backends.Backend.kernel_pattern = config.getoption("--kernel")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(torch.get_num_threads() // int(workers), 1))
+
+
+def _emulated_kernels():
+    """None outside an emulator, where the tests of the tools run without the library."""
+    if not os.environ.get("FLASH_ATTN_EMULATED_ARCH"):
+        return None
+    from flash_attn._dispatch import library
+
+    return library.build_info().kernels
 
 
 def pytest_generate_tests(metafunc):

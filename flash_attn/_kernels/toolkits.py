@@ -57,7 +57,7 @@ def find_cuda() -> Toolkit:
     home = _cuda_home()
     # conda keeps the headers and libraries under targets/, and Debian its libraries under a triple.
     header = _first(home, "include/cuda_runtime_api.h", "targets/*/include/cuda_runtime_api.h")
-    runtime = _first(home, *(f"{folder}/libcudart_static.a" for folder in ("lib64", "lib", "targets/*/lib", "lib/*")))
+    runtime = _first(home, *(f"{folder}/libcudart_static.a" for folder in ("lib64", "targets/*/lib", "lib", "lib/*")))
     if header is None or runtime is None:
         raise BuildError(
             f"{home} has nvcc but no {'libcudart_static.a' if header else 'cuda_runtime_api.h'}. Complete the toolkit "

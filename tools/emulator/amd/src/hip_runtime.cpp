@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -219,7 +220,11 @@ hipError_t hipLaunchKernel(const void* stub, dim3 grid, dim3 block, void** argum
                                  .seed = (seed ? std::strtoull(seed, nullptr, 0) << 32 : 0) + launches++,
                                  .profile = runtime().recording,
                                  .tolerate_races = tolerate_races});
-    if (runtime().recording) runtime().profiles.push_back(std::move(profile));
+    if (runtime().recording) {
+      runtime().profiles.push_back(std::move(profile));
+    } else if (const char* log = std::getenv("FLASH_ATTN_EMULATOR_LOG")) {
+      std::ofstream(log, std::ios::app) << function.name << '\n';
+    }
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <fstream>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -177,6 +178,8 @@ cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arg
       std::memcpy(&launch.parameters[parameter.offset], *arguments++, parameter.bytes);
     }
     run(kernel, launch);
+    if (const char* log = std::getenv("FLASH_ATTN_EMULATOR_LOG"))
+      std::ofstream(log, std::ios::app) << function.name << '\n';
   });
 }
 
