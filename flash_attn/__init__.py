@@ -25,6 +25,7 @@ from flash_attn._api.training import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from flash_attn._dispatch import vmap as _vmap  # noqa: F401  (registers the rules)
 from flash_attn._integrations import sdpa as _sdpa
 from flash_attn._integrations.transformers import register_with_transformers
 from flash_attn._kernels import tuning as _tuning

@@ -11,7 +11,7 @@ constexpr int kThreads = 256;
 template <class Job, int kWidth>
 __global__ __launch_bounds__(kThreads) void move_rows_kernel(const Job job) {
   const int64_t number = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (number < job.move(blockIdx.y).template spans<kWidth>()) job.template run<kWidth>(blockIdx.y, number);
+  if (number < job.template spans<kWidth>(blockIdx.y)) job.template run<kWidth>(blockIdx.y, number);
 }
 
 }  // namespace
@@ -19,7 +19,7 @@ __global__ __launch_bounds__(kThreads) void move_rows_kernel(const Job job) {
 template <class Job, int kWidth>
 void move_rows(const Job& job, const Launch& launch) {
   int64_t most = 0;
-  for (int which = 0; which < Job::kMoves; ++which) most = max_of(most, job.move(which).template spans<kWidth>());
+  for (int which = 0; which < Job::kMoves; ++which) most = max_of(most, job.template spans<kWidth>(which));
   if (most == 0) return;
   const dim3 grid(checked_grid(ceil_div<int64_t>(most, kThreads), kThreads), Job::kMoves);
   move_rows_kernel<Job, kWidth><<<grid, kThreads, 0, static_cast<cudaStream_t>(launch.stream)>>>(job);

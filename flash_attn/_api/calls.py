@@ -6,24 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn._api.dropout_mask import dropout_mask
-from flash_attn._dispatch.arguments import (
-    Descale,
-    Length,
-    Options,
-    Window,
-    autocast,
-    descale_tensors,
-    draw_seed,
-    length_hint,
-    unpack,
-    window_bounds,
-)
+from flash_attn._api.dropout_mask import dropout_mask, sized_for_mask
+from flash_attn._dispatch.arguments import Length, Window, autocast, draw_seed, read_options, unpack
 from flash_attn._dispatch.autograd import attend
-from flash_attn._dispatch.fake import empty_out
-from flash_attn._dispatch.no_gradient import without_gradient
-
-NO_PAGED_GRADIENT = "attention with a block_table is for inference and has no gradient"
+from flash_attn._dispatch.options import Options
 
 Ragged = tuple[Tensor, Tensor, Length, Length]  # cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
 
@@ -31,57 +17,45 @@ Ragged = tuple[Tensor, Tensor, Length, Length]  # cu_seqlens_q, cu_seqlens_k, ma
 def make_options(
     inputs: Sequence[Tensor],
     ragged: Ragged | None,
-    dropout_p: float,
+    dropout_p: float | None,
     softmax_scale: float | None,
     causal: bool,
     window_size: Window,
-    softcap: float,
+    softcap: float | None,
     alibi_slopes: Tensor | None,
     deterministic: bool,
     return_attn_probs: bool,
-    sink: Tensor | None = None,
+    **others: Any,
 ) -> Options:
-    left, right = window_bounds(window_size)
-    rng_state = draw_seed(inputs[0].device) if dropout_p > 0 else None
-    dense = softmax_scale, bool(causal), left, right, softcap, alibi_slopes, sink, dropout_p, rng_state
-    if ragged is None:
-        return Options(*dense, bool(deterministic))
-    cu_seqlens_q, cu_seqlens_k, max_q, max_k = ragged
-    if return_attn_probs and dropout_p > 0:
-        max_q, max_k = int(max_q), int(max_k)  # They size S_dmask.
-    max_q, max_k = length_hint(max_q), length_hint(max_k)
-    return Options(*dense, bool(deterministic), cu_seqlens_q, cu_seqlens_k, max_q, max_k)
+    """From upstream's arguments in their order, and any `others` under the option table's names."""
+    dropout = dropout_p is not None and dropout_p > 0
+    if ragged is not None:
+        ragged = sized_for_mask(*ragged) if dropout and return_attn_probs else ragged
+        others["cu_seqlens_q"], others["cu_seqlens_k"], others["max_seqlen_q"], others["max_seqlen_k"] = ragged
+    return read_options(
+        inputs[0],
+        window_size,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        dropout_p=dropout_p,
+        rng_state=draw_seed(inputs[0].device) if dropout else None,
+        deterministic=deterministic,
+        **others,
+    )
 
 
-def attend_into_new(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    out = empty_out(q, v)
-    return out, torch.ops.flash_attn._fwd_into.default(q, k, v, out, *rest)
-
-
-def run(
-    inputs: Sequence[Tensor],
-    options: Options,
-    return_attn_probs: bool,
-    descales: tuple[Descale, Descale, Descale] = (None, None, None),
-    block_table: Tensor | None = None,
-    quantization: str | None = None,
-) -> Any:
+def run(inputs: Sequence[Tensor], options: Options, return_attn_probs: bool) -> Any:
     """`inputs` are (q, k, v), (q, kv) or (qkv,). Returns out, or (out, lse, S_dmask)."""
+    if type(inputs[0]) is not Tensor and hasattr(inputs[0], "device_mesh"):
+        from flash_attn._dispatch.dtensor import run_on_shards  # torch.distributed.tensor is slow to import.
+
+        return run_on_shards(run, inputs, options, return_attn_probs)
     if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
         inputs = autocast(*inputs)
-    factors = descale_tensors(inputs[0], *descales)
-    if block_table is None and not factors:
-        out, lse = attend(inputs, options, quantization)
-    else:
-        arguments = *inputs, *options, *(factors or (None, None, None))
-        if block_table is None:
-            out, lse = torch.ops.flash_attn.fwd.default(*arguments, quantization)
-        elif return_attn_probs and options.dropout_p > 0:
-            raise RuntimeError("return_attn_probs with dropout cannot be combined with block_table")
-        else:
-            paging = None, block_table, 0, quantization
-            out, lse = without_gradient(NO_PAGED_GRADIENT, attend_into_new, *arguments, *paging)
+    out, lse = attend(inputs, options)
     if not return_attn_probs:
         return out
     q, k, _ = unpack(inputs)
-    return out, lse, dropout_mask(q, k, options, *factors[:2])
+    return out, lse, dropout_mask(q, k, options)

@@ -5,14 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn._dispatch.arguments import OPTIONS_SCHEMA, Options, split_options
+from flash_attn._dispatch.arguments import Length
 from flash_attn._dispatch.fake import out_dtype
 from flash_attn._dispatch.library import registry
+from flash_attn._dispatch.options import Options, schema
 from flash_attn._reference.attention import Attention
 
-registry.define(
-    f"_dropout_mask(Tensor q, Tensor k, {OPTIONS_SCHEMA}, Tensor? q_descale=None, Tensor? k_descale=None) -> Tensor"
-)
+registry.define(f"_dropout_mask(Tensor q, Tensor k, {schema()}) -> Tensor")
 
 
 def round_multiple(x: int, m: int) -> int:
@@ -21,7 +20,7 @@ def round_multiple(x: int, m: int) -> int:
 
 @torch.library.register_fake("flash_attn::_dropout_mask", lib=registry)
 def empty_mask(q: Tensor, k: Tensor, *arguments: Any) -> Tensor:
-    options, _ = split_options(arguments)
+    options = Options(*arguments)
     if options.cu_seqlens_q is None:
         batch, rows, columns = q.shape[0], q.shape[1], k.shape[1]
     else:
@@ -34,8 +33,7 @@ def empty_mask(q: Tensor, k: Tensor, *arguments: Any) -> Tensor:
 def _signed_probabilities(q: Tensor, k: Tensor, *arguments: Any) -> Tensor:
     """exp(score - the row's largest), negated where dropped, and 0 where masked."""
     mask = empty_mask(q, k, *arguments).zero_()
-    names = *Options._fields, "q_descale", "k_descale"
-    call = Attention.from_arguments(q=q, k=k, v=k, **dict(zip(names, arguments, strict=False)))
+    call = Attention.from_arguments(q=q, k=k, v=k, **Options(*arguments)._asdict())
     # A dropped score that rounded to -0 would read as kept.
     smallest = torch.finfo(mask.dtype).tiny * (torch.finfo(mask.dtype).eps if mask.dtype == torch.float16 else 1)
     for sequence in call.sequences():
@@ -52,9 +50,20 @@ def _signed_probabilities(q: Tensor, k: Tensor, *arguments: Any) -> Tensor:
     return mask
 
 
-def dropout_mask(q: Tensor, k: Tensor, options: Options, *descales: Tensor | None) -> Tensor:
-    """Upstream's third result: empty without dropout. `descales` are those of q and k."""
+def sized_for_mask(
+    cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, max_seqlen_q: Length, max_seqlen_k: Length
+) -> tuple[Tensor, Tensor, int, int]:
+    """A ragged batch with its longest lengths on the host, where they size S_dmask."""
+
+    def longest(cu_seqlens: Tensor, stated: Length) -> int:
+        return max(cu_seqlens.cummax(0).values.diff().tolist(), default=0) if stated is None else int(stated)
+
+    return cu_seqlens_q, cu_seqlens_k, longest(cu_seqlens_q, max_seqlen_q), longest(cu_seqlens_k, max_seqlen_k)
+
+
+def dropout_mask(q: Tensor, k: Tensor, options: Options) -> Tensor:
+    """Upstream's third result: empty without dropout."""
     if not options.dropout_p > 0:
         return q.new_empty(0, dtype=out_dtype(q))
     with torch.no_grad():
-        return torch.ops.flash_attn._dropout_mask.default(q, k, *options, *descales)
+        return torch.ops.flash_attn._dropout_mask.default(q, k, *options)

@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from flash_attn._dispatch.arguments import Window, window_bounds
-from flash_attn._dispatch.library import Question, ask_planner
+from flash_attn._dispatch.library import OptionValue, Query, ask_planner
+from flash_attn._dispatch.options import TABLE, Option, Options
 from flash_attn._kernels.architectures import find_architecture
 
 SCHEMES = ("fp8", "sage", "sage_mxfp4")  # The values of `quantization`.
@@ -60,6 +62,19 @@ def native_fp8(arch: str) -> torch.dtype:
     return torch.float8_e4m3fnuz if architecture and architecture.fp8 == "e4m3fnuz" else torch.float8_e4m3fn
 
 
+def _bounded(number: Any) -> Any:
+    """ctypes would wrap a larger integer around into a plausible one."""
+    return max(-(1 << 62), min(number, 1 << 62))
+
+
+def _option_value(option: Option, value: Any) -> OptionValue:
+    if value is None or option.schema_type == "Tensor?":
+        return OptionValue(given=value is not None and value is not False)
+    if option.schema_type == "str?":
+        return OptionValue(given=True, text=str(value).encode("unicode_escape"))
+    return OptionValue(given=True, number=value if isinstance(value, float) else _bounded(value))
+
+
 def explain(
     arch: str,
     *,
@@ -72,17 +87,12 @@ def explain(
     seqlen_k: int | None = None,
     heads: int = 16,
     heads_k: int | None = None,
-    causal: bool = False,
     window_size: Window = (-1, -1),
-    softcap: float = 0.0,
     alibi: bool = False,
-    dropout_p: float = 0.0,
     varlen: bool = False,
     page_size: int | None = None,
-    deterministic: bool = False,
-    num_splits: int = 0,
     backward: bool = False,
-    quantization: str | None = None,
+    **options: Any,
 ) -> Explanation:
     """Which kernels a call would get on an architecture, or why none. It needs neither tensors nor a GPU.
 
@@ -91,13 +101,17 @@ def explain(
         head_dim_v, kv_dtype, seqlen_k, heads_k: by default, the same as the queries'.
         page_size: for keys that are reached through a block_table.
         backward: asks about the backward pass instead of the forward.
-        quantization: "fp8" for the FP8 functions, "sage" or "sage_mxfp4" for sageattn, or as in unified_attention.
+        options: any argument of torch.ops.flash_attn.fwd, such as causal, softcap, dropout_p, attention_chunk or
+            quantization. True stands for a tensor.
     """
     kv_dtype = dtype if kv_dtype is None else kv_dtype
     for name, value in (("dtype", dtype), ("kv_dtype", kv_dtype)):
         if value not in _DTYPES:
             return Explanation(reason=f"{name} is {value!r}; kernels exist only for {', '.join(map(str, _DTYPES))}")
-    window_left, window_right = window_bounds(window_size)
+    left, right = window_bounds(window_size)
+    implied = {"window_left": left, "window_right": right, "alibi_slopes": bool(alibi), "rng_state": True}
+    implied |= {"cu_seqlens_q": bool(varlen), "cu_seqlens_k": bool(varlen), "block_table": bool(page_size)}
+    values = list(map(_option_value, TABLE, Options(**implied | options)))
     fields = {
         "backward": bool(backward),
         "dtype": _DTYPES.index(dtype),
@@ -109,22 +123,11 @@ def explain(
         "heads_k": heads if heads_k is None else heads_k,
         "head_dim": head_dim,
         "head_dim_v": head_dim if head_dim_v is None else head_dim_v,
-        "causal": bool(causal),
-        "window_left": window_left,
-        "window_right": window_right,
-        "softcap": softcap > 0,
-        "alibi": bool(alibi),
-        "dropout": dropout_p > 0,
-        "varlen": bool(varlen),
         "page_size": page_size or 0,
-        "deterministic": bool(deterministic),
-        "num_splits": num_splits,
     }
-    # ctypes would wrap a larger number around into a plausible one.
-    question = Question(**{name: max(-(1 << 62), min(value, 1 << 62)) for name, value in fields.items()})
-    question.quantization = None if quantization is None else str(quantization).encode("unicode_escape")
+    query = Query(options=(OptionValue * len(values))(*values), **{name: _bounded(x) for name, x in fields.items()})
     kernels = []
-    for line in ask_planner(arch, question):
+    for line in ask_planner(arch, query):
         kind, _, rest = line.partition(" ")
         if kind == "refused":
             return Explanation(reason=rest)

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from flash_attn._api.calls import make_options, run
-from flash_attn._dispatch.arguments import Descale, Length, Options, Window
+from flash_attn._dispatch.arguments import Descale, Length, Window
+from flash_attn._dispatch.options import Options
 
 _SAGE_SCHEMES = {"int8": "sage", "mxfp4": "sage_mxfp4"}
 
@@ -24,6 +25,9 @@ def flash_attn_fp8_func(
     return_attn_probs: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
@@ -31,8 +35,11 @@ def flash_attn_fp8_func(
     """flash_attn_func with FP8 products in both passes. Tensors go in and come out as fp16, bf16 or fp32."""
     inputs = q, k, v
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, None, *tail, learnable_sink)
-    return run(inputs, options, return_attn_probs, (q_descale, k_descale, v_descale), quantization="fp8")
+    options = make_options(
+        inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
+        seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, quantization="fp8",
+    )  # fmt: skip
+    return run(inputs, options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_fp8_func(
@@ -47,12 +54,15 @@ def flash_attn_qkvpacked_fp8_func(
     return_attn_probs: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
 ) -> Any:
     """flash_attn_qkvpacked_func with FP8 products in both passes."""
     inputs = (qkv,)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, None, *tail, learnable_sink)
-    return run(inputs, options, return_attn_probs, quantization="fp8")
+    options = make_options(
+        inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk, quantization="fp8"
+    )
+    return run(inputs, options, return_attn_probs)
 
 
 def flash_attn_varlen_fp8_func(
@@ -74,6 +84,9 @@ def flash_attn_varlen_fp8_func(
     block_table: Tensor | None = None,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
@@ -82,8 +95,12 @@ def flash_attn_varlen_fp8_func(
     inputs = q, k, v
     ragged = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, ragged, *tail, learnable_sink)
-    return run(inputs, options, return_attn_probs, (q_descale, k_descale, v_descale), block_table, quantization="fp8")
+    options = make_options(
+        inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
+        seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, block_table=block_table,
+        quantization="fp8",
+    )  # fmt: skip
+    return run(inputs, options, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_fp8_func(
@@ -100,13 +117,16 @@ def flash_attn_varlen_qkvpacked_fp8_func(
     return_attn_probs: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
 ) -> Any:
     """flash_attn_varlen_qkvpacked_func with FP8 products in both passes."""
     inputs = (qkv,)
     ragged = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, ragged, *tail, learnable_sink)
-    return run(inputs, options, return_attn_probs, quantization="fp8")
+    options = make_options(
+        inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk, quantization="fp8"
+    )
+    return run(inputs, options, return_attn_probs)
 
 
 def sageattn(
@@ -144,6 +164,6 @@ def sageattn(
         raise RuntimeError(f"v has shape {tuple(v.shape)}; it must be {(*k.shape[:-1], v.shape[-1])}")
     if tensor_layout == "HND":
         inputs = [tensor.transpose(1, 2) for tensor in inputs]
-    out, lse, _ = run(inputs, Options(sm_scale, bool(is_causal)), True, quantization=_SAGE_SCHEMES[qk_format])
+    out, lse, _ = run(inputs, Options(sm_scale, bool(is_causal), quantization=_SAGE_SCHEMES[qk_format]), True)
     out = out.transpose(1, 2) if tensor_layout == "HND" else out
     return (out, lse) if return_lse else out

@@ -5,16 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn._dispatch.arguments import (
-    Descale,
-    Length,
-    Options,
-    Window,
-    descale_tensors,
-    length_hint,
-    window_bounds,
-)
+from flash_attn._dispatch.arguments import Descale, Length, Window, read_options
 from flash_attn._dispatch.no_gradient import without_gradient
+from flash_attn._dispatch.ops import launch
+from flash_attn._dispatch.options import Options
 
 _NO_CACHE_GRADIENT = "attention over a KV cache has no gradient; train with flash_attn_func or flash_attn_varlen_func"
 
@@ -22,7 +16,8 @@ _fwd_kvcache = torch.ops.flash_attn._fwd_kvcache.default
 _fwd_into = torch.ops.flash_attn._fwd_into.default
 
 
-def _equal_lengths(length: int, q: Tensor, k_cache: Tensor, k: Tensor | None, block_table: Tensor | None) -> Tensor:
+def equal_lengths(length: int, batch: int, k_cache: Tensor, k: Tensor | None, block_table: Tensor | None) -> Tensor:
+    """The tensor for an int cache_seqlens. `k` holds the keys to append."""
     # The op reports tensors of the wrong rank.
     if k_cache.dim() == 4 and (k is None or k.dim() == 4) and (block_table is None or block_table.dim() == 2):
         capacity = k_cache.shape[1] * (1 if block_table is None else block_table.shape[1])
@@ -33,7 +28,16 @@ def _equal_lengths(length: int, q: Tensor, k_cache: Tensor, k: Tensor | None, bl
                 f"{'' if block_table is None else ' that block_table addresses'} has a capacity of {capacity} tokens "
                 f"for each sequence, and {appended} are appended"
             )
-    return torch.full(q.shape[:1], length, dtype=torch.int32, device=q.device)
+    return torch.full((batch,), length, dtype=torch.int32, device=k_cache.device)
+
+
+def _append_and_attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    return launch(_fwd_kvcache, q, k_cache, v_cache, k, *rest, writes=() if k is None else (k_cache, v_cache))
+
+
+def attend_to_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: tuple[Any, ...], options: Options) -> Any:
+    """(out, lse). `new` is (k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)."""
+    return without_gradient(_NO_CACHE_GRADIENT, _append_and_attend, q, k_cache, v_cache, *new, *options)
 
 
 def flash_attn_with_kvcache(
@@ -58,6 +62,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
@@ -72,7 +77,7 @@ def flash_attn_with_kvcache(
             block_table; in q's dtype, or in FP8 with k_descale and v_descale.
         k, v: (batch, new, heads_k, head size), stored from position cache_seqlens on.
         rotary_cos, rotary_sin: (capacity, rotary_dim / 2), to rotate q and the new keys. Query t sits at
-            cache_seqlens + t if the call is causal or windowed, and at cache_seqlens otherwise.
+            cache_seqlens + t if the call is causal, windowed or chunked, and at cache_seqlens otherwise.
         cache_seqlens: an int, or int32 (batch,): the tokens already cached, left padding included. It is not advanced.
             Without it, the whole cache counts.
         cache_batch_idx: int32 (batch,), the cache entry of each sequence.
@@ -85,13 +90,15 @@ def flash_attn_with_kvcache(
         out (batch, seqlen_q, heads, head_dim_v), or (out, lse) with return_softmax_lse.
     """
     if cache_seqlens is not None and not isinstance(cache_seqlens, Tensor):
-        cache_seqlens = _equal_lengths(cache_seqlens, q, k_cache, k, block_table)
-    cache = k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, cache_batch_idx, cache_leftpad, block_table
-    scores = softmax_scale, bool(causal), *window_bounds(window_size), softcap, bool(rotary_interleaved), alibi_slopes
-    descales = descale_tensors(q, q_descale, k_descale, v_descale)
-    out, lse = without_gradient(
-        _NO_CACHE_GRADIENT, _fwd_kvcache, q, *cache, *scores, num_splits, learnable_sink, *descales
-    )
+        cache_seqlens = equal_lengths(cache_seqlens, q.shape[0], k_cache, k, block_table)
+    options = read_options(
+        q, window_size, softmax_scale=softmax_scale, causal=causal, softcap=softcap, alibi_slopes=alibi_slopes,
+        sink=learnable_sink, attention_chunk=attention_chunk, seqused_k=cache_seqlens, leftpad_k=cache_leftpad,
+        block_table=block_table, cache_batch_idx=cache_batch_idx, num_splits=num_splits, q_descale=q_descale,
+        k_descale=k_descale, v_descale=v_descale,
+    )  # fmt: skip
+    new = k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved)
+    out, lse = attend_to_cache(q, k_cache, v_cache, new, options)
     return (out, lse) if return_softmax_lse else out
 
 
@@ -118,6 +125,7 @@ def unified_attention(
     qq_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     *,
+    attention_chunk: int = 0,
     quantization: str | None = None,
 ) -> Tensor:
     """Prefill and decode requests in one call over a paged cache, with AITER's arguments. It has no gradient.
@@ -129,7 +137,7 @@ def unified_attention(
         cu_seqlens_q: int32 (batch + 1,).
         seqused_k: int32 (batch,), each request's keys.
         block_table: int32 (batch, pages per request).
-        sinks: flash_attn_func's learnable_sink.
+        sinks, attention_chunk: flash_attn_func's learnable_sink and attention_chunk.
         q_scales, output_scale, qq_bias: must be None.
         quantization: "fp8", "sage" or "sage_mxfp4" multiplies in that format for the requests of more than 16 queries.
             The cache stays as it is.
@@ -141,24 +149,16 @@ def unified_attention(
             raise NotImplementedError(f"unified_attention does not support {name}, which must be None")
     if block_table is None or seqused_k is None:
         raise RuntimeError("unified_attention needs both block_table and seqused_k, but one is None")
-    options = Options(
-        softmax_scale,
-        bool(causal),
-        *window_bounds(window_size),
-        softcap,
-        alibi_slopes,
-        sinks,
-        cu_seqlens_q=cu_seqlens_q,
-        max_seqlen_q=length_hint(max_seqlen_q),
-        max_seqlen_k=length_hint(max_seqlen_k),
-        seqused_k=seqused_k,
-    )
-    descales = descale_tensors(q, q_descale, k_descale, v_descale) or (None, None, None)
-    paging = None, block_table, 0, quantization
-    (result,) = without_gradient(_NO_CACHE_GRADIENT, _overwrite, q, k, v, out, *options, *descales, *paging)
+    options = read_options(
+        q, window_size, softmax_scale=softmax_scale, causal=causal, softcap=softcap, alibi_slopes=alibi_slopes,
+        sink=sinks, attention_chunk=attention_chunk, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
+        max_seqlen_k=max_seqlen_k, seqused_k=seqused_k, block_table=block_table, q_descale=q_descale,
+        k_descale=k_descale, v_descale=v_descale, quantization=quantization,
+    )  # fmt: skip
+    (result,) = without_gradient(_NO_CACHE_GRADIENT, _overwrite, q, k, v, out, *options)
     return out if result is out else out.copy_(result)  # The copy hands the refusal on to the caller's tensor.
 
 
 def _overwrite(q: Tensor, k: Tensor, v: Tensor, out: Tensor, *rest: Any) -> tuple[Tensor]:
-    _fwd_into(q, k, v, out, *rest)
+    launch(_fwd_into, q, k, v, out, *rest, writes=(out,))
     return (out,)

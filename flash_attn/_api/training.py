@@ -22,6 +22,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
@@ -39,12 +42,16 @@ def flash_attn_func(
         dropout_p: the share of probabilities to drop. Pass 0 for evaluation.
         softmax_scale: head_dim ** -0.5 by default.
         causal: hides the keys after c.
-        window_size: (left, right) shows only the keys from c - left to c + right. A negative side is open.
+        window_size: (left, right) shows only the keys from c - left to c + right. A side that is negative or
+            None is open.
         softcap: if positive, scores become softcap * tanh(score / softcap).
         alibi_slopes: fp32 (heads,) or (batch, heads); adds -slope * |key - c| to each score.
         deterministic: makes the gradient of q repeat bit for bit, as every other result always does.
         return_attn_probs: also returns the LSE and S_dmask.
         learnable_sink: (heads,) logits that join each softmax's denominator.
+        attention_chunk: if positive, cuts the keys into chunks of this size, and shows only the chunk that holds c.
+        seqused_q, seqused_k: int32 (batch,); only so many of each sequence's first queries and keys count, also for c.
+            The other queries see no key.
         q_descale, k_descale, v_descale: factors on the stored values: a number, or fp32 () or (batch, heads_k).
             Such a call has no gradient.
 
@@ -54,8 +61,11 @@ def flash_attn_func(
     """
     inputs = q, k, v
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, None, *tail, learnable_sink)
-    return run(inputs, options, return_attn_probs, (q_descale, k_descale, v_descale))
+    options = make_options(
+        inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
+        seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+    )  # fmt: skip
+    return run(inputs, options, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -71,11 +81,12 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
 ) -> Any:
     """flash_attn_func on kv (batch, seqlen_k, 2, heads_k, head_dim), whose gradient is written as one tensor."""
     inputs = q, kv
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, None, *tail, learnable_sink)
+    options = make_options(inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk)
     return run(inputs, options, return_attn_probs)
 
 
@@ -91,11 +102,12 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
 ) -> Any:
     """flash_attn_func on qkv (batch, seqlen, 3, heads, head_dim), whose gradient is written as one tensor."""
     inputs = (qkv,)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, None, *tail, learnable_sink)
+    options = make_options(inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk)
     return run(inputs, options, return_attn_probs)
 
 
@@ -118,6 +130,9 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
@@ -128,7 +143,7 @@ def flash_attn_varlen_func(
         q: (total_q, heads, head_dim).
         k, v: (total_k, heads_k, head size), or (pages, page_size, heads_k, head size) with block_table.
         cu_seqlens_q, cu_seqlens_k: int32 (batch + 1,); sequence b has the rows from entry b up to entry b + 1.
-        max_seqlen_q, max_seqlen_k: the longest lengths.
+        max_seqlen_q, max_seqlen_k: the longest lengths, or None. They only help to choose kernels.
         block_table: int32 (batch, pages per sequence). Such a call has no gradient.
 
     Returns:
@@ -138,8 +153,11 @@ def flash_attn_varlen_func(
     inputs = q, k, v
     ragged = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, ragged, *tail, learnable_sink)
-    return run(inputs, options, return_attn_probs, (q_descale, k_descale, v_descale), block_table)
+    options = make_options(
+        inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
+        seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, block_table=block_table,
+    )  # fmt: skip
+    return run(inputs, options, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -159,12 +177,13 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
 ) -> Any:
     """flash_attn_varlen_func on kv (total_k, 2, heads_k, head_dim), whose gradient is written as one tensor."""
     inputs = q, kv
     ragged = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, ragged, *tail, learnable_sink)
+    options = make_options(inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk)
     return run(inputs, options, return_attn_probs)
 
 
@@ -182,10 +201,11 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
     *,
     learnable_sink: Tensor | None = None,
+    attention_chunk: int = 0,
 ) -> Any:
     """flash_attn_varlen_func on qkv (total, 3, heads, head_dim), whose gradient is written as one tensor."""
     inputs = (qkv,)
     ragged = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, ragged, *tail, learnable_sink)
+    options = make_options(inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk)
     return run(inputs, options, return_attn_probs)

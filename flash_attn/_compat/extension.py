@@ -7,10 +7,12 @@ element of every result is written.
 import torch
 from torch import Tensor
 
-from flash_attn._api.dropout_mask import dropout_mask
+from flash_attn._api.dropout_mask import dropout_mask, sized_for_mask
 from flash_attn._api.serving import flash_attn_with_kvcache
-from flash_attn._dispatch.arguments import Options, draw_seed, length_hint
+from flash_attn._dispatch.arguments import draw_seed, read_options
 from flash_attn._dispatch.fake import empty_alike, empty_out
+from flash_attn._dispatch.ops import backward_into, forward_into
+from flash_attn._dispatch.options import Options
 
 OptionalTensor = Tensor | None
 
@@ -22,18 +24,18 @@ def _require_default_generator(gen: torch.Generator | None) -> None:
 
 @torch.no_grad()
 def _forward(
-    inputs: tuple[Tensor, Tensor, Tensor], out: OptionalTensor, options: Options, return_softmax: bool, *paging: object
+    inputs: tuple[Tensor, Tensor, Tensor], out: OptionalTensor, options: Options, return_softmax: bool
 ) -> list[Tensor]:
     q, k, v = inputs
     rng_state = draw_seed(q.device) if options.dropout_p > 0 else q.new_zeros(2, dtype=torch.int64)
     options = options._replace(rng_state=rng_state)
     out = empty_out(q, v) if out is None else out
-    lse = torch.ops.flash_attn._fwd_into.default(q, k, v, out, *options, None, None, None, *paging)
+    lse = forward_into(q, k, v, out, options)
     return [out, lse, dropout_mask(q, k, options) if return_softmax else q.new_empty(0), rng_state]
 
 
 @torch.no_grad()
-def _backward(
+def fill_gradients(
     dout: Tensor,
     inputs: tuple[Tensor, ...],
     out: Tensor,
@@ -41,9 +43,9 @@ def _backward(
     given: tuple[OptionalTensor, ...],
     options: Options,
 ) -> list[Tensor]:
+    """Returns [dq, dk, dv, softmax_d]. It makes the gradients that are not `given`."""
     gradients = [empty_alike(x) if dx is None else dx for x, dx in zip(inputs, given, strict=True)]
-    delta = torch.ops.flash_attn._bwd_into.default(dout, None, *inputs, out, lse, *gradients, *options)
-    return [*gradients, delta]
+    return [*gradients, backward_into(dout, None, inputs, out, lse, gradients, options)]
 
 
 def fwd(
@@ -53,7 +55,10 @@ def fwd(
 ) -> list[Tensor]:  # fmt: skip
     """Returns [out, lse, S_dmask, rng_state]."""
     _require_default_generator(gen)
-    options = Options(softmax_scale, bool(is_causal), window_left, window_right, softcap, alibi_slopes, None, p_dropout)
+    options = read_options(
+        q, (window_left, window_right), softmax_scale=softmax_scale, causal=is_causal, softcap=softcap,
+        alibi_slopes=alibi_slopes, dropout_p=p_dropout,
+    )  # fmt: skip
     return _forward((q, k, v), out, options, return_softmax)
 
 
@@ -66,15 +71,15 @@ def varlen_fwd(
 ) -> list[Tensor]:  # fmt: skip
     """Returns [out, lse, S_dmask, rng_state]."""
     _require_default_generator(gen)
-    if return_softmax and p_dropout > 0:
-        if leftpad_k is not None or block_table is not None:
-            raise RuntimeError("return_softmax with dropout cannot be combined with leftpad_k or block_table")
-        max_seqlen_q, max_seqlen_k = int(max_seqlen_q), int(max_seqlen_k)  # They size S_dmask.
-    scores = softmax_scale, bool(is_causal), window_left, window_right, softcap, alibi_slopes, None, p_dropout, None
-    ragged = cu_seqlens_q, cu_seqlens_k, length_hint(max_seqlen_q), length_hint(max_seqlen_k), seqused_k
-    return _forward(
-        (q, k, v), out, Options(*scores, False, *ragged), return_softmax, leftpad_k, block_table, num_splits
-    )
+    if return_softmax and p_dropout:
+        _, _, max_seqlen_q, max_seqlen_k = sized_for_mask(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    options = read_options(
+        q, (window_left, window_right), softmax_scale=softmax_scale, causal=is_causal, softcap=softcap,
+        alibi_slopes=alibi_slopes, dropout_p=p_dropout, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, seqused_k=seqused_k, leftpad_k=leftpad_k,
+        block_table=block_table, num_splits=num_splits,
+    )  # fmt: skip
+    return _forward((q, k, v), out, options, return_softmax)
 
 
 def bwd(
@@ -85,8 +90,11 @@ def bwd(
 ) -> list[Tensor]:  # fmt: skip
     """Returns [dq, dk, dv, softmax_d]."""
     _require_default_generator(gen)
-    scores = softmax_scale, bool(is_causal), window_left, window_right, softcap, alibi_slopes, None, p_dropout
-    return _backward(dout, (q, k, v), out, lse, (dq, dk, dv), Options(*scores, rng_state, bool(deterministic)))
+    options = read_options(
+        q, (window_left, window_right), softmax_scale=softmax_scale, causal=is_causal, softcap=softcap,
+        alibi_slopes=alibi_slopes, dropout_p=p_dropout, rng_state=rng_state, deterministic=deterministic,
+    )  # fmt: skip
+    return fill_gradients(dout, (q, k, v), out, lse, (dq, dk, dv), options)
 
 
 def varlen_bwd(
@@ -97,9 +105,12 @@ def varlen_bwd(
 ) -> list[Tensor]:  # fmt: skip
     """Returns [dq, dk, dv, softmax_d]."""
     _require_default_generator(gen)
-    scores = softmax_scale, bool(is_causal), window_left, window_right, softcap, alibi_slopes, None, p_dropout
-    ragged = cu_seqlens_q, cu_seqlens_k, length_hint(max_seqlen_q), length_hint(max_seqlen_k)
-    return _backward(dout, (q, k, v), out, lse, (dq, dk, dv), Options(*scores, rng_state, bool(deterministic), *ragged))
+    options = read_options(
+        q, (window_left, window_right), softmax_scale=softmax_scale, causal=is_causal, softcap=softcap,
+        alibi_slopes=alibi_slopes, dropout_p=p_dropout, rng_state=rng_state, deterministic=deterministic,
+        cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
+    )  # fmt: skip
+    return fill_gradients(dout, (q, k, v), out, lse, (dq, dk, dv), options)
 
 
 @torch.no_grad()

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn._api.calls import NO_PAGED_GRADIENT, Ragged, make_options, run
+from flash_attn._api.calls import Ragged, make_options
 from flash_attn._api.dropout_mask import dropout_mask
 from flash_attn._dispatch.arguments import Length, unpack
-from flash_attn._dispatch.autograd import eager_backward, eager_forward
+from flash_attn._dispatch.autograd import backward_pass, forward_pass
 
 _OPTION_COUNT = 8  # from dropout_p to return_softmax
 
@@ -21,11 +21,9 @@ _OPTION_COUNT = 8  # from dropout_p to return_softmax
 def _forward(
     ctx: Any, inputs: Sequence[Tensor], ragged: Ragged | None, tail: Sequence[Any], block_table: Tensor | None = None
 ) -> Any:
-    options, return_softmax = make_options(inputs, ragged, *tail[:_OPTION_COUNT]), tail[_OPTION_COUNT - 1]
-    ctx.paged = block_table is not None
-    if ctx.paged:
-        return run(inputs, options, return_softmax, block_table=block_table)
-    out, lse = eager_forward(ctx, inputs, options)
+    options = make_options(inputs, ragged, *tail[:_OPTION_COUNT], block_table=block_table)
+    return_softmax, ctx.count = tail[_OPTION_COUNT - 1], len(inputs)
+    out, lse = forward_pass(ctx, inputs, options)
     if not return_softmax:
         return out
     q, k, _ = unpack(inputs)
@@ -37,9 +35,7 @@ def _forward(
 class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, *_: Any) -> tuple[Tensor | None, ...]:
-        if ctx.paged:
-            raise RuntimeError(NO_PAGED_GRADIENT)
-        gradients = eager_backward(ctx, dout, dlse)
+        gradients = backward_pass(ctx, dout, dlse)[: ctx.count]
         return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
 
 

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from flash_attn._api.dropout_mask import empty_mask
 from flash_attn._compat import extension
-from flash_attn._dispatch.arguments import Options
 from flash_attn._dispatch.fake import empty_lse, empty_out
+from flash_attn._dispatch.flops import count_flops
+from flash_attn._dispatch.no_gradient import register_no_gradient
+from flash_attn._dispatch.options import Options
 
 _DRAWS_A_SEED = (torch.Tag.nondeterministic_seeded,)
 _GRADIENTS = ("dq", "dk", "dv")
@@ -93,3 +95,9 @@ _register_fake_forward(_flash_attn_varlen_forward)
 @_flash_attn_varlen_backward.register_fake
 def _fake_softmax_d(dout: Tensor, q: Tensor, *others: Any) -> Tensor:
     return empty_lse(q)
+
+
+for _name in ("forward", "varlen_forward", "backward", "varlen_backward"):
+    _op = getattr(torch.ops.flash_attn, f"_flash_attn_{_name}")
+    register_no_gradient(_op.default, f"_flash_attn_{_name} has no gradient; train with flash_attn_func and its kin")
+    count_flops(_op, backward=_name.endswith("backward"))

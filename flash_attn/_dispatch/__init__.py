@@ -1,1 +1,1 @@
-"""From the public functions to the compiled ops: options, autograd and fake kernels."""
+"""From the public functions to the compiled ops: options, autograd, and the rest of what PyTorch asks of an op."""

@@ -1,63 +1,32 @@
 """From the loose arguments that callers pass to the exact ones that the ops take."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Window = Sequence[int] | Tensor
-Length = int | Tensor
+from flash_attn._dispatch.options import DEFAULTS, TABLE, Options
+
+Window = Sequence[int | None] | Tensor | None
+Length = int | Tensor | None
 Descale = float | Tensor | None
-
-OPTIONS_SCHEMA = (
-    "float? softmax_scale=None, bool causal=False, SymInt window_left=-1, SymInt window_right=-1, float softcap=0.0, "
-    "Tensor? alibi_slopes=None, Tensor? sink=None, float dropout_p=0.0, Tensor? rng_state=None, "
-    "bool deterministic=False, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, SymInt max_seqlen_q=0, "
-    "SymInt max_seqlen_k=0, Tensor? seqused_k=None"
-)
-
-
-class Options(NamedTuple):
-    """The run of arguments that the forward and backward ops share, in their order."""
-
-    softmax_scale: float | None = None
-    causal: bool = False
-    window_left: int = -1
-    window_right: int = -1
-    softcap: float = 0.0
-    alibi_slopes: Tensor | None = None
-    sink: Tensor | None = None
-    dropout_p: float = 0.0
-    rng_state: Tensor | None = None
-    deterministic: bool = False
-    cu_seqlens_q: Tensor | None = None
-    cu_seqlens_k: Tensor | None = None
-    max_seqlen_q: int = 0
-    max_seqlen_k: int = 0
-    seqused_k: Tensor | None = None
-
-
-def split_options(arguments: Sequence[Any]) -> tuple[Options, Sequence[Any]]:
-    """The options and what follows them. The dispatcher drops trailing arguments that have their default values."""
-    count = len(Options._fields)
-    return Options(*arguments[:count]), arguments[count:]
 
 
 def window_bounds(window_size: Window) -> tuple[int, int]:
+    """(left, right), where an open side is negative."""
+    if window_size is None:
+        return -1, -1
     try:
         left, right = window_size
     except (TypeError, ValueError):
         raise RuntimeError(f"window_size must be a pair (left, right), but is {window_size!r}") from None
-    return (int(left), int(right)) if type(left) is Tensor or type(right) is Tensor else (left, right)
+    return _window_side(left), _window_side(right)
 
 
-def length_hint(max_seqlen: Length) -> int:
-    """Kernels only tune by the longest length, so it is 0, unknown, where reading it would stall or break a graph."""
-    if not isinstance(max_seqlen, Tensor):
-        return max_seqlen
-    return int(max_seqlen) if max_seqlen.is_cpu and not torch.compiler.is_compiling() else 0
+def _window_side(side: Any) -> int:
+    return -1 if side is None else int(side) if type(side) is Tensor else side
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -65,20 +34,53 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(1 << 62, (2,), dtype=torch.int64, device=device)
 
 
-def descale_tensors(q: Tensor, *descales: Descale) -> tuple[Tensor | None, ...]:
-    """The ops' three descale arguments, or nothing if none is given."""
-    if descales[0] is None and descales[1] is None and descales[2] is None:
-        return ()
-    return tuple(_descale_tensor(name, descale, q.device) for name, descale in zip("qkv", descales, strict=True))
+def _flag(name: str, value: Any, q: Tensor) -> bool:
+    return bool(value)
 
 
-def _descale_tensor(name: str, descale: Descale, device: torch.device) -> Tensor | None:
+def _number(name: str, value: Any, q: Tensor) -> Any:
+    if type(value) is not float and isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(f"{name} is a tensor that requires a gradient, but it gets none; pass a number")
+    return value
+
+
+def _length_hint(name: str, longest: Any, q: Tensor) -> Any:
+    """Kernels only tune by the longest length, so it is 0, unknown, where reading it would stall or break a graph."""
+    if not isinstance(longest, Tensor):
+        return longest
+    readable = not torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active()
+    return int(longest) if readable and longest.is_cpu else 0
+
+
+def _descale(name: str, descale: Any, q: Tensor) -> Any:
     if not isinstance(descale, (int, float)):
         return descale
-    # GPU kernels rely on this, and a tensor's values can be checked only under FLASH_ATTN_CHECK.
     if not 0 < descale < math.inf:
-        raise RuntimeError(f"{name}_descale is {descale}; it must be positive and finite")
-    return torch.full((), descale, dtype=torch.float32, device=device)
+        raise RuntimeError(f"{name} is {descale}; it must be positive and finite")
+    return torch.full((), descale, dtype=torch.float32, device=q.device)
+
+
+def _converter(name: str, schema_type: str) -> Callable[[str, Any, Tensor], Any] | None:
+    if name.startswith("max_seqlen"):
+        return _length_hint
+    if name.endswith("descale"):
+        return _descale
+    return {"bool": _flag, "float": _number, "float?": _number}.get(schema_type)
+
+
+_READERS = {option.name: (place, _converter(option.name, option.schema_type)) for place, option in enumerate(TABLE)}
+_LEFT, _RIGHT = _READERS["window_left"][0], _READERS["window_right"][0]
+
+
+def read_options(q: Tensor, window_size: Window, **given: Any) -> Options:
+    """The options of a call on q, from values under the table's names. None always means the default."""
+    values = list(DEFAULTS)
+    values[_LEFT], values[_RIGHT] = window_bounds(window_size)
+    for name, value in given.items():
+        if value is not None:
+            place, convert = _READERS[name]
+            values[place] = value if convert is None else convert(name, value, q)
+    return Options(*values)
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:

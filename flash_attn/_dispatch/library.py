@@ -19,17 +19,22 @@ _REINSTALL = "run `pip install --force-reinstall --no-deps --no-build-isolation 
 PATH = Path(os.environ.get("FLASH_ATTN_LIBRARY") or Path(__file__).parents[1] / "_ops.so").absolute()
 
 
-class Question(ctypes.Structure):
-    """FlashAttnQuestion."""
+class OptionValue(ctypes.Structure):
+    """FlashAttnOption."""
+
+    _fields_ = [("given", ctypes.c_int64), ("number", ctypes.c_double), ("text", ctypes.c_char_p)]
+
+
+class Query(ctypes.Structure):
+    """FlashAttnQuery."""
 
     _fields_ = [
         (name, ctypes.c_int64)
         for name in (
             *("backward", "dtype", "kv_dtype", "batch", "seqlen_q", "seqlen_k", "heads", "heads_k"),
-            *("head_dim", "head_dim_v", "causal", "window_left", "window_right", "softcap", "alibi", "dropout"),
-            *("varlen", "page_size", "deterministic", "num_splits"),
+            *("head_dim", "head_dim_v", "page_size"),
         )
-    ] + [("quantization", ctypes.c_char_p)]
+    ] + [("options", ctypes.POINTER(OptionValue))]
 
 
 @dataclass(frozen=True)
@@ -59,8 +64,12 @@ def build_record() -> dict:
         return {}
 
 
-def ask_planner(arch: str, question: Question) -> list[str]:
-    return _handle.flash_attn_explain(arch.encode(), ctypes.byref(question)).decode().splitlines()
+def option_table() -> list[list[str]]:
+    return [line.split(",") for line in _handle.flash_attn_option_table().decode().splitlines()]
+
+
+def ask_planner(arch: str, query: Query) -> list[str]:
+    return _handle.flash_attn_explain(arch.encode(), ctypes.byref(query)).decode().splitlines()
 
 
 def add_preference(kernel: str, causal: bool, shortest: int, longest: int) -> bool:
@@ -131,7 +140,8 @@ def _load() -> ctypes.CDLL:
             f"flash_attn's compiled library does not load: {error.__cause__ or error}. To rebuild it, {_REINSTALL}."
         ) from error
     handle = ctypes.CDLL(str(PATH))
-    handle.flash_attn_explain.argtypes = [ctypes.c_char_p, ctypes.POINTER(Question)]
+    handle.flash_attn_option_table.restype = ctypes.c_char_p
+    handle.flash_attn_explain.argtypes = [ctypes.c_char_p, ctypes.POINTER(Query)]
     handle.flash_attn_explain.restype = ctypes.c_char_p
     handle.flash_attn_build_info.restype = ctypes.c_char_p
     handle.flash_attn_add_preference.argtypes = [ctypes.c_char_p, ctypes.c_int, ctypes.c_int64, ctypes.c_int64]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_attn._dispatch.library import registry
+from flash_attn._dispatch.ops import redispatch_in_function, register_autograd
 
 registry.define("_refuse_gradient(Tensor gradient, str reason) -> Tensor")
 
@@ -28,11 +29,34 @@ def refuse_gradients(gradient: Tensor, shapes: list[torch.Size], reason: str) ->
     return [failure.expand(shape) for shape in shapes]
 
 
-class _Refusal(torch.autograd.Function):
+class _RefusedOp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, reason: str, result: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.reason, ctx.shapes = reason, [tensor.shape for tensor in inputs]
+    def forward(ctx: Any, reason: str, op: Any, keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
+        ctx.reason = reason
+        ctx.shapes = [x.shape if isinstance(x, Tensor) and x.is_floating_point() else None for x in arguments]
+        return redispatch_in_function(op, keyset, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
+        (failure,) = refuse_gradients(gradient, [torch.Size()], ctx.reason)
+        return None, None, None, *[None if shape is None else failure.expand(shape) for shape in ctx.shapes]
+
+
+def register_no_gradient(op: Any, reason: str) -> None:
+    """Makes every derivative through an op raise: `reason` in reverse mode."""
+    register_autograd(op, _RefusedOp, lambda keyset, *arguments: (reason, op, keyset, *arguments))
+
+
+class _Refusal(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(reason: str, result: Tensor, *inputs: Tensor) -> Tensor:
         return result.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.reason, ctx.shapes = inputs[0], [tensor.shape for tensor in inputs[2:]]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -17,9 +17,12 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend
 
-from flash_attn._dispatch.arguments import Options, draw_seed
+from flash_attn._dispatch.arguments import draw_seed
 from flash_attn._dispatch.autograd import attend
+from flash_attn._dispatch.backward import private_bwd
 from flash_attn._dispatch.fake import empty_out
+from flash_attn._dispatch.ops import forward_into
+from flash_attn._dispatch.options import Options
 
 _MAX_HEAD_DIM = 256
 _DTYPES = {"cuda": (torch.float16, torch.bfloat16), "cpu": (torch.float16, torch.bfloat16, torch.float32)}
@@ -108,10 +111,10 @@ def _attend_into(
     cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, return_debug_mask = arguments
     if return_debug_mask:
         raise NotImplementedError("return_debug_mask is not supported while flash_attn is the active implementation")
-    paging = keywords.pop("block_table", None), keywords.pop("num_splits", None) or 0
+    paging = {"block_table": keywords.pop("block_table", None), "num_splits": keywords.pop("num_splits", None) or 0}
     seed = draw_seed(q.device) if dropout_p > 0 else q.new_empty(2, dtype=torch.int64)
     options = _aten_options(cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, seed, **keywords)
-    return torch.ops.flash_attn._fwd_into.default(q, k, v, out, *options, None, None, None, None, *paging), seed
+    return forward_into(q, k, v, out, options._replace(**paging)), seed
 
 
 def _flash_attention_forward(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **keywords: Any) -> tuple[Tensor, ...]:
@@ -135,7 +138,7 @@ def _flash_attention_backward(*arguments: Any, **keywords: Any) -> tuple[Tensor,
     if tensors[1].dim() == 4:
         cum_seq_q = cum_seq_k = None  # Dense calls pass placeholders.
     options = _aten_options(cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, seed, **keywords)
-    return torch.ops.flash_attn.bwd.default(*tensors, *options)[:3]
+    return private_bwd(tensors[0], None, *tensors[1:], *options)[:3]
 
 
 def _prefer_flash() -> list[int]:

@@ -4,8 +4,9 @@ Arguments are those of the ops, already validated. Index arrays are read on the 
 them. Inside, a sequence's tensors are (heads, rows, channels).
 """
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from flash_attn._reference.philox import keep_mask
 
 _SCORES_PER_STEP = 1 << 24
+# These options only choose among kernels, or how they round.
+_SPEED_OPTIONS = ("deterministic", "max_seqlen_q", "max_seqlen_k", "quantization", "sm_margin", "num_splits")
 
 
 def _clamp(value: int, lowest: int, highest: int) -> int:
@@ -21,8 +24,8 @@ def _clamp(value: int, lowest: int, highest: int) -> int:
 
 
 def ragged_rows(cu_seqlens: Tensor, total: int) -> list[slice]:
-    bounds = [_clamp(bound, 0, total) for bound in cu_seqlens.tolist()]
-    return [slice(begin, max(begin, end)) for begin, end in zip(bounds, bounds[1:], strict=False)]
+    bounds = itertools.accumulate((_clamp(bound, 0, total) for bound in cu_seqlens.tolist()), max)
+    return list(itertools.starmap(slice, itertools.pairwise(bounds)))
 
 
 def head_factors(factors: Tensor | None, sequence: int, heads: int) -> Tensor | float:
@@ -51,6 +54,7 @@ class Attention:
     causal: bool = False
     window_left: int = -1
     window_right: int = -1
+    attention_chunk: int = 0
     softcap: float = 0.0
     alibi_slopes: Tensor | None = None
     sink: Tensor | None = None
@@ -58,6 +62,7 @@ class Attention:
     rng_state: Tensor | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
+    seqused_q: Tensor | None = None
     seqused_k: Tensor | None = None
     q_descale: Tensor | None = None
     k_descale: Tensor | None = None
@@ -68,8 +73,8 @@ class Attention:
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "Attention":
-        """Leaves out the results' tensors, and what only chooses among kernels: num_splits or quantization, say."""
-        return cls(**{field.name: arguments[field.name] for field in fields(cls) if field.name in arguments})
+        """From q, k, v and any options. One that the reference does not know raises."""
+        return cls(**{name: value for name, value in arguments.items() if name not in _SPEED_OPTIONS})
 
     @property
     def scale(self) -> float:
@@ -81,7 +86,10 @@ class Attention:
         if self.cu_seqlens_k is not None:
             ragged_k = ragged_rows(self.cu_seqlens_k, len(self.k) if self.block_table is None else 1 << 31)
         for index in range(len(self.q if ragged_q is None else ragged_q)):
-            queries = index if ragged_q is None else ragged_q[index]
+            rows = slice(0, self.q.shape[1]) if ragged_q is None else ragged_q[index]
+            if self.seqused_q is not None:
+                rows = slice(rows.start, _clamp(rows.start + int(self.seqused_q[index]), rows.start, rows.stop))
+            queries = (index, rows) if ragged_q is None else rows
             yield Sequence(index, queries, self._live_keys(index, None if ragged_k is None else ragged_k[index]))
 
     def _live_keys(self, index: int, rows: slice | None) -> Any:
@@ -136,6 +144,9 @@ class Attention:
                 scores.masked_fill_(distance < -self.window_left, -torch.inf)
             if self.causal or self.window_right >= 0:
                 scores.masked_fill_(distance > (0 if self.causal else self.window_right), -torch.inf)
+            if self.attention_chunk > 0:
+                other_chunk = (diagonal + distance) // self.attention_chunk != diagonal // self.attention_chunk
+                scores.masked_fill_(other_chunk, -torch.inf)
             dropout: Any = 1.0
             if self.rng_state is not None and self.dropout_p > 0:
                 queries = range(rows.start, rows.stop)
@@ -185,7 +196,7 @@ class Attention:
 
 def _rows_of(values: Tensor, sequence: Sequence) -> Tensor:
     """A sequence's (heads, rows) view of a tensor that is laid out like the LSE."""
-    return values[sequence.queries] if values.dim() == 3 else values[:, sequence.queries]
+    return values.mT[sequence.queries].mT
 
 
 def rotated(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from flash_attn._dispatch.library import checks_only, registry
+from flash_attn._dispatch.options import Options
 from flash_attn._reference.attention import Attention, append, ragged_rows, rotated
 
 
@@ -18,7 +19,8 @@ def requested() -> bool:
 
 
 def _attention(call: SimpleNamespace, **renamed: Any) -> Attention:
-    return Attention.from_arguments(**vars(call) | renamed)
+    arguments = {name: getattr(call, name) for name in ("q", "k", "v", *Options._fields)}
+    return Attention.from_arguments(**arguments | renamed)
 
 
 def _fwd(call: SimpleNamespace, results: tuple[Tensor, Tensor]) -> None:
@@ -33,35 +35,39 @@ def _bwd_into(call: SimpleNamespace, delta: Tensor) -> None:
     delta.copy_(_attention(call).backward(call.dout, call.dlse, call.out, call.lse, call.dq, call.dk, call.dv))
 
 
+def _token_rows(x: Tensor, cu_seqlens: Tensor | None) -> Any:
+    """For each sequence, what picks its tokens from x."""
+    return range(len(x)) if cu_seqlens is None else ragged_rows(cu_seqlens, len(x))
+
+
+def _append(call: SimpleNamespace, attention: Attention) -> None:
+    """Stores the new keys and values, and brings the queries and the lengths of `attention` up to date."""
+    lengths = attention.seqused_k = call.seqused_k.long().clamp(min=0)
+    masked = call.causal or call.window_left >= 0 or call.window_right >= 0 or call.attention_chunk > 0
+    rows = zip(_token_rows(call.q, call.cu_seqlens_q), _token_rows(call.k, call.cu_seqlens_k_new), strict=True)
+    for index, (queries, keys) in enumerate(rows):
+        q, k, length = attention.q[queries], call.k[keys], int(lengths[index])
+        offsets = torch.arange(len(k), device=k.device)
+        if call.rotary_cos is not None:
+            first = length if call.rotary_seqlens is None else int(call.rotary_seqlens[index])
+            cos, sin, interleaved = call.rotary_cos, call.rotary_sin, call.rotary_interleaved
+            k = rotated(k, cos, sin, first + offsets, interleaved)
+            q.copy_(rotated(q, cos, sin, first + torch.arange(len(q), device=q.device) * masked, interleaved))
+        append(attention, call.k_cache, index, length + offsets, k, call.k_descale)
+        append(attention, call.v_cache, index, length + offsets, call.v[keys], call.v_descale)
+        lengths[index] += len(k)
+
+
 def _fwd_kvcache(call: SimpleNamespace, results: tuple[Tensor, Tensor]) -> None:
-    attention = _attention(
-        call,
-        q=call.q.to(results[0].dtype, copy=True),
-        k=call.k_cache,
-        v=call.v_cache,
-        seqused_k=call.cache_seqlens,
-        leftpad_k=call.cache_leftpad,
-    )
+    attention = _attention(call, q=call.q.to(results[0].dtype, copy=True), k=call.k_cache, v=call.v_cache)
     if call.k is not None:
-        lengths = call.cache_seqlens.long().clamp(min=0)
-        attention.seqused_k = lengths + call.k.shape[1]
-        query_offsets = torch.arange(call.q.shape[1], device=lengths.device)
-        if not (call.causal or call.window_left >= 0 or call.window_right >= 0):
-            query_offsets.zero_()
-        for index, length in enumerate(lengths):
-            k, positions = call.k[index], length + torch.arange(call.k.shape[1], device=lengths.device)
-            if call.rotary_cos is not None:
-                cos, sin, interleaved = call.rotary_cos, call.rotary_sin, call.rotary_interleaved
-                k = rotated(k, cos, sin, positions, interleaved)
-                attention.q[index] = rotated(call.q[index], cos, sin, length + query_offsets, interleaved)
-            append(attention, call.k_cache, index, positions, k, call.k_descale)
-            append(attention, call.v_cache, index, positions, call.v[index], call.v_descale)
+        _append(call, attention)
     attention.forward(*results)
 
 
 def _rotary_(call: SimpleNamespace, _: None) -> None:
     x, sin = call.x, -call.sin if call.conjugate else call.sin
-    for index, rows in enumerate(range(len(x)) if call.cu_seqlens is None else ragged_rows(call.cu_seqlens, len(x))):
+    for index, rows in enumerate(_token_rows(x, call.cu_seqlens)):
         first = call.offset + (0 if call.offsets is None else int(call.offsets[index]))
         positions = first + torch.arange(len(x[rows]), device=x.device)
         x[rows] = rotated(x[rows], call.cos, sin, positions, call.interleaved)

@@ -39,9 +39,10 @@ def op_samples(backend):
     return {
         "fwd": (tracked[:3], {"sink": tracked[3], "dropout_p": 0.1, "rng_state": seed, "deterministic": True}),
         "bwd": ((out, head_major, k, v, out, lse), {"sink": sink, "dlse": lse, "deterministic": True}),
+        "_bwd": ((out, lse, head_major, k, v, out, lse), {"deterministic": True}),
         "_fwd_into": ((*packed, *gradients(packed_out)), {"cu_seqlens_q": cu, "cu_seqlens_k": cu}),
         "_bwd_into": ((out, None, q, k, v, out, lse, *gradients(q, k, v)), {"deterministic": True}),
-        "_fwd_kvcache": ((q[:, :1], k, v, new, new, *rotary_tables(backend, 56), lengths), {}),
+        "_fwd_kvcache": ((q[:, :1], k, v, new, new, None, *rotary_tables(backend, 56)), {"seqused_k": lengths}),
         "_rotary_": ((q, *rotary_tables(backend, 56), 2), {}),
         "_dropout_mask": ((q, k), {"dropout_p": 0.1, "rng_state": seed}),
         "_flash_attn_forward": ((q, k, v, *scores, False), {}),
@@ -58,7 +59,7 @@ def op_samples(backend):
     "name",
     [
         *("fwd", "bwd", "_fwd_into", "_bwd_into", "_fwd_kvcache", "_rotary_", "_dropout_mask", "_flash_attn_forward"),
-        *("_flash_attn_varlen_forward", "_flash_attn_backward", "_flash_attn_varlen_backward"),
+        *("_bwd", "_flash_attn_varlen_forward", "_flash_attn_backward", "_flash_attn_varlen_backward"),
     ],
 )
 def test_opcheck(backend, name):

@@ -52,9 +52,26 @@ def test_loose_scalars_mean_what_exact_ones_do(backend):
     for longest in (torch.tensor(40), cu.diff().max(), np.int64(40)):
         for window in ([5, 2], torch.tensor([5, 2]), (torch.tensor(5), np.int32(2))):
             assert_same([flash_attn_varlen_func(q, k, v, cu, cu, longest, longest, 0, 1, None, window)], [expected])
-    for name in ("window_size", "softcap", "dropout_p"):
-        with pytest.raises((RuntimeError, TypeError)):
-            flash_attn_varlen_func(q, k, v, cu, cu, 40, 40, **{name: None})
+
+
+@pytest.mark.parametrize("window", [None, (None, None), (-1, None)], ids=str)
+def test_none_means_the_default(backend, window):
+    require(backend, backward=False, varlen=True)
+    require(backend, backward=False, seqlen_q=1)
+    q, k, v, cu = ragged(backend, grad=False)
+    loose = {"window_size": window, "softcap": None, "causal": None, "attention_chunk": None}
+    actual = flash_attn_varlen_func(q, k, v, cu, cu, None, None, None, deterministic=None, **loose)
+    assert_same([actual], [flash_attn_varlen_func(q, k, v, cu, cu, 0, 0)])
+    q, k, v = dense(backend, 1, grad=False)
+    actual = flash_attn.flash_attn_with_kvcache(q, k, v, num_splits=None, **loose)
+    assert_same([actual], [flash_attn.flash_attn_with_kvcache(q, k, v)])
+    assert_same([flash_attn_func(q, k, v, window_size=(5, None))], [flash_attn_func(q, k, v, window_size=(5, -1))])
+
+
+def test_s_dmask_finds_the_longest_lengths_itself(backend):
+    require(backend, backward=False, varlen=True, dropout_p=0.5)
+    q, k, v, cu = ragged(backend, (130, 3), grad=False)
+    assert flash_attn_varlen_func(q, k, v, cu, cu, None, None, 0.5, return_attn_probs=True)[2].shape == (2, 4, 256, 256)
 
 
 def test_s_dmask_is_empty_without_dropout(backend):

@@ -43,6 +43,10 @@ BOTH_PASSES = {
     "slopes_dtype": (added(alibi_slopes=torch.ones(4, dtype=torch.int32)), "alibi_slopes"),
     "seqused_shape": (added(seqused_k=torch.ones(3, dtype=torch.int32)), "seqused_k"),
     "seqused_dtype": (added(seqused_k=torch.ones(2)), "seqused_k"),
+    "seqused_q_shape": (added(seqused_q=torch.ones(3, dtype=torch.int32)), "seqused_q"),
+    "negative_chunk": (added(attention_chunk=-1), "attention_chunk"),
+    "negative_sm_margin": (added(sm_margin=-1), "sm_margin"),
+    "ragged_cache_batch_idx": (added(cache_batch_idx=torch.ones(2, dtype=torch.int32)), "cache_batch_idx"),
     "sink_shape": (added(sink=torch.ones(3)), "sink"),
 }
 RAGGED = {

@@ -29,12 +29,15 @@ def cases(draw, dtype, bucket):
         heads_k=heads_k,
         causal=draw(st.booleans()),
         window=(draw(bounds), draw(bounds)),
+        chunk=draw(st.just(0) | st.integers(1, 150)),
         sink=draw(st.booleans()),
         deterministic=draw(st.booleans()),
         dlse=draw(st.booleans()),
         margins=(draw(st.integers(0, 3)), draw(st.integers(0, 70))) if ragged else (0, 0),
         layouts=tuple(draw(st.lists(st.sampled_from(LAYOUTS), min_size=1, max_size=4))),
     )
+    if draw(st.booleans()):
+        case = case.but(used_q=tuple(draw(st.integers(0, length)) for length in case.lengths_q))
     if draw(st.booleans()):
         case = case.but(used_k=tuple(draw(st.integers(0, length)) for length in case.lengths_k))
     if draw(st.booleans()):

@@ -31,6 +31,7 @@ class Step:
     interleaved: bool = True
     causal: bool = False
     window: tuple[int, int] = (-1, -1)
+    chunk: int = 0
     scale: float | None = None
     softcap: float = 0.0
     alibi: bool = False
@@ -72,7 +73,8 @@ class Step:
             "seqlen_k": max(self.cached) if self.ragged else self.slots,
             "heads": self.heads,
             "heads_k": self.heads_k,
-            "softcap": self.softcap or float(self.scale is not None and self.scale <= 0),
+            "softmax_scale": self.scale,
+            "softcap": self.softcap,
             "alibi": self.alibi,
             "varlen": self.ragged,
             "page_size": self.page_size or None,
@@ -142,6 +144,7 @@ class Server:
             "softmax_scale": step.scale,
             "causal": step.causal,
             "window_size": step.window,
+            "attention_chunk": step.chunk,
             "softcap": step.softcap,
             "rotary_interleaved": step.interleaved,
             "num_splits": step.num_splits,
@@ -197,7 +200,7 @@ class Server:
         step, given = self.step, self.arguments
         shape = (*given["q"].shape[:2], given["v_cache"].shape[-1])
         shared = ("q", "softmax_scale", "causal", "window_size", "block_table", "softcap", "alibi_slopes")
-        return {name: given[name] for name in (*shared, "k_descale", "v_descale")} | {
+        return {name: given[name] for name in (*shared, "attention_chunk", "k_descale", "v_descale")} | {
             "k": given["k_cache"],
             "v": given["v_cache"],
             "out": torch.full(shape, torch.nan, dtype=self.dtype, device=self.device),
@@ -235,7 +238,7 @@ class Server:
     def _reference(self, sequence, q, rounding):
         step, host = self.step, self._host
         if step.rotary_dim:
-            advance = torch.arange(len(q)) * (step.causal or step.window != (-1, -1))
+            advance = torch.arange(len(q)) * (step.causal or step.window != (-1, -1) or step.chunk > 0)
             q = self._rotated(q, step.cached[sequence] + advance).to(self.dtype)
         place = self.place(sequence, self._first_key(sequence), min(step.cached[sequence] + step.new, step.slots))
         k, v = (
@@ -244,6 +247,7 @@ class Server:
         )
         slopes = host["alibi_slopes"][sequence] if step.alibi else None
         options = {"scale": step.scale, "causal": step.causal, "window": step.window, "softcap": step.softcap}
+        options["chunk"] = step.chunk
         out, lse = oracle.attention(
             q[None], k[None], v[None], **options, slopes=slopes, sink=host["learnable_sink"], rounding=rounding
         )

@@ -50,6 +50,9 @@ FEATURES = {
     "leftpad_paged": {"leftpad": (21, 5), "page_size": 16, "new": 1},
     "window": {"window": (70, 0), "len_q": 2, "cached": (400, 37)},
     "window_diagonal": {"window": (0, 0), "len_q": 5},
+    "chunk": {"chunk": 64, "cached": (400, 37, 128, 129)},
+    "chunk_straddled": {"chunk": 50, "len_q": 5, "new": 5, "cached": (297, 48), "rotary_dim": 32, "leftpad": (1, 0)},
+    "chunk_prefill": {"chunk": 32, "len_q": 70, "cached": (70, 330), "causal": True, "page_size": 16},
     "softcap": {"softcap": 1.0, "gain": 4.0},
     "alibi": {"alibi": True, "len_q": 3},
     "sink": {"sink": True},
@@ -186,6 +189,7 @@ def steps(draw):
         rotary_dim=draw(st.sampled_from([0, 16, 20])) if new else 0,
         interleaved=draw(st.booleans()),
         window=(draw(st.sampled_from([-1, 0, 63, 64, 100])), draw(st.sampled_from([-1, 0, 3]))),
+        chunk=draw(st.sampled_from([0, 0, 7, 64])),
         sink=draw(st.booleans()),
         num_splits=draw(st.sampled_from([0, 1, 2, 7])),
     )

@@ -16,6 +16,7 @@ FEATURES = {
     "full": {"causal": False},
     "pages_of_one": {"page_size": 1},
     "window_sinks": {"window": (31, 0), "sink": True, "page_size": 24},
+    "chunk": {"chunk": 48},
     "softcap_alibi": {"softcap": 5.0, "alibi": True},
     "e4m3": {"kv_dtype": "e4m3", "descales": True},
     "e4m3fnuz": {"kv_dtype": "e4m3fnuz", "descales": True, "sink": True},

@@ -39,6 +39,8 @@ class Case:
     quantization: str | None = None
     q_dtype: str = ""  # The FP8 encoding in which q is handed over. Forward only.
     kv_dtype: str = ""  # The same for k and v.
+    chunk: int = 0  # attention_chunk.
+    used_q: tuple[int, ...] | None = None  # seqused_q; the other rows of q and dout hold NaN.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -111,11 +113,14 @@ class Case:
             "heads_k": self.kv_heads,
             "causal": self.causal,
             "window_size": self.window,
-            # A scale that is not positive needs the same kernel as a soft cap.
-            "softcap": self.softcap or float(self.scale is not None and self.scale <= 0),
+            "attention_chunk": self.chunk,
+            "softmax_scale": self.scale,
+            "softcap": self.softcap,
             "alibi": bool(self.alibi),
             "dropout_p": self.dropout,
             "varlen": self.ragged,
+            "seqused_q": self.used_q is not None,
+            "seqused_k": self.used_k is not None,
             "page_size": self.page_size or None,
             "deterministic": self.deterministic,
             "quantization": self.quantization,

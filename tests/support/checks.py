@@ -106,7 +106,7 @@ def gradient_faults(inputs, gradients, exact, plain):
 
 
 def delta_fault(inputs, delta, out):
-    terms = inputs.dout.double() * out.to(inputs.case.torch_dtype)
+    terms = inputs.live_dout.double() * out.to(inputs.case.torch_dtype)
     exact = terms.sum(-1).transpose(-1, -2) - (0 if inputs.dlse is None else inputs.dlse)
     delta = delta.to(exact.device)
     wrong = ~((delta - exact).abs() <= 1e-5 * (1 + terms.abs().sum(-1).transpose(-1, -2)))

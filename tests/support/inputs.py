@@ -57,6 +57,15 @@ class Inputs:
         for _, _, keys in self.groups():
             self.live_k[keys] = True
         self.k[~self.live_k] = self.v[~self.live_k] = torch.nan
+        self.unused_q = torch.zeros(rows_q, dtype=torch.bool, device=self.device)
+        for number, used in enumerate(case.used_q or ()):
+            slot = slice(*self.bounds_q[number : number + 2]) if case.ragged else number
+            self.unused_q[slot][used:] = True
+        self.q[self.unused_q] = self.dout[self.unused_q] = torch.nan
+
+    @property
+    def live_dout(self):
+        return self.dout.masked_fill(self.unused_q[..., None, None], 0)
 
     def _normal(self, *shape):
         return torch.randn(shape, generator=self._generator, device=self.device)
@@ -64,16 +73,17 @@ class Inputs:
     def groups(self):
         """(sequences, index of their queries, index of their live keys), where each index yields a dense batch."""
         case = self.case
-        if not case.ragged and case.used_k is None:
+        if not case.ragged and case.used_q is None and case.used_k is None:
             yield slice(0, case.batch), (slice(None), slice(None)), (slice(None), slice(None))
             return
-        for number, used in enumerate(case.used_k or case.lengths_k):
+        lengths = zip(case.used_q or case.lengths_q, case.used_k or case.lengths_k, strict=True)
+        for number, (len_q, len_k) in enumerate(lengths):
             this = slice(number, number + 1)
             if case.ragged:
-                first = self.bounds_k[number]
-                yield this, (None, slice(*self.bounds_q[number : number + 2])), (None, slice(first, first + used))
+                first_q, first_k = self.bounds_q[number], self.bounds_k[number]
+                yield this, (None, slice(first_q, first_q + len_q)), (None, slice(first_k, first_k + len_k))
             else:
-                yield this, (this, slice(None)), (this, slice(used))
+                yield this, (this, slice(len_q)), (this, slice(len_k))
 
     def _keep(self, sequences, len_q, len_k):
         if not self.case.dropout or sequences.start == sequences.stop:
@@ -97,6 +107,7 @@ class Inputs:
             scale=case.scale,
             causal=case.causal,
             window=case.window,
+            chunk=case.chunk,
             softcap=case.softcap,
             slopes=self.slopes[sequences] if case.alibi == "batch" else self.slopes,
             sink=sink,
@@ -123,7 +134,7 @@ class Inputs:
             gradients = map(torch.zeros_like, leaves)
         elif backward:
             dlse = torch.zeros_like(lse) + dlse_error + (0.0 if self.dlse is None else self.dlse)
-            gradients = torch.autograd.grad((out, lse), leaves, (self.dout.to(work), dlse.to(work)))
+            gradients = torch.autograd.grad((out, lse), leaves, (self.live_dout.to(work), dlse.to(work)))
         return Results(out.detach(), lse.detach(), *gradients)
 
     def expected(self, backward):
@@ -131,7 +142,7 @@ class Inputs:
         dtype = self.case.torch_dtype
         exact = self.evaluate(None, backward)
         # A backward pass that is handed the rounded output cannot undo that rounding, so the yardstick bears it too.
-        dlse_error = (self.dout * (exact.out - exact.out.to(dtype))).sum(-1).transpose(-1, -2) if backward else 0.0
+        dlse_error = (self.live_dout * (exact.out - exact.out.to(dtype))).sum(-1).mT if backward else 0.0
         return exact, self.evaluate(dtype, backward, dlse_error)
 
     def op_options(self, device):
@@ -161,6 +172,10 @@ class Inputs:
             options |= {"cu_seqlens_q": integers(self.bounds_q), "cu_seqlens_k": integers(self.bounds_k)}
             for name, lengths in (("max_seqlen_q", case.len_q), ("max_seqlen_k", case.len_k)):
                 options[name] = max(lengths, default=0) if case.max_seqlen is None else case.max_seqlen
+        if case.chunk:
+            options["attention_chunk"] = case.chunk
+        if case.used_q is not None:
+            options["seqused_q"] = integers(case.used_q)
         if case.used_k is not None:
             options["seqused_k"] = integers(case.used_k)
         if case.descales:

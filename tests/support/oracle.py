@@ -7,7 +7,7 @@ accumulates in fp32 and rounds its result, in both passes.
 import torch
 
 
-def visible_keys(len_q, len_k, causal=False, window=(-1, -1), device="cpu"):
+def visible_keys(len_q, len_k, causal=False, window=(-1, -1), device="cpu", chunk=0):
     """(len_q, len_k) booleans, aligned at the bottom right."""
     left, right = window[0], 0 if causal else window[1]
     distance = _distance(len_q, len_k, device)
@@ -16,6 +16,11 @@ def visible_keys(len_q, len_k, causal=False, window=(-1, -1), device="cpu"):
         visible &= distance >= -left
     if right >= 0:
         visible &= distance <= right
+    if chunk > 0:
+        diagonal = torch.arange(len_q, device=device)[:, None] + (len_k - len_q)
+        first = diagonal - diagonal % chunk
+        keys = torch.arange(len_k, device=device)
+        visible &= (keys >= first) & (keys < first + chunk)
     return visible
 
 
@@ -35,6 +40,7 @@ def attention(
     scale=None,
     causal=False,
     window=(-1, -1),
+    chunk=0,
     softcap=0.0,
     slopes=None,
     sink=None,
@@ -61,7 +67,7 @@ def attention(
         scores = rounded(softcap * rounded(torch.tanh(scores / softcap)))
     if slopes is not None:
         scores = scores - slopes.to(work).reshape(-1, heads, 1, 1) * _distance(len_q, len_k, q.device).abs()
-    visible = visible_keys(len_q, len_k, causal, window, q.device)
+    visible = visible_keys(len_q, len_k, causal, window, q.device, chunk)
     scores = scores.masked_fill(~visible, -torch.inf)
 
     # The extra column holds the sink. Without one it keeps rows that see no key away from 0 / 0.

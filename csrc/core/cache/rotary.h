@@ -142,6 +142,28 @@ struct RowMove {
   }
 };
 
+// A token's sequence, and its index there.
+struct TokenPlace {
+  int sequence, index;
+  bool live;  // false for a row outside every sequence
+};
+
+// `cu_seqlens` is in order, or null when the tensor is dense.
+FA_INLINE TokenPlace locate_token(const Span& span, const int32_t* cu_seqlens, int sequences) {
+  if (!cu_seqlens) return {span.batch, span.row, true};
+  if (span.row < cu_seqlens[0] || span.row >= cu_seqlens[sequences]) return {0, 0, false};
+  int sequence = 0;
+  for (int end = sequences; end - sequence > 1;) {
+    const int middle = sequence + (end - sequence) / 2;
+    if (cu_seqlens[middle] <= span.row) {
+      sequence = middle;
+    } else {
+      end = middle;
+    }
+  }
+  return {sequence, span.row - cu_seqlens[sequence], true};
+}
+
 // Rotates a tensor in place. A token's position is its index in its sequence, plus offset, plus its sequence's entry
 // of offsets.
 struct Rotation {
@@ -153,25 +175,19 @@ struct Rotation {
   const int32_t* cu_seqlens;  // (sequences + 1), or null when dense; rows outside every sequence stay as they are
   int sequences;
 
-  FA_INLINE const RowMove& move(int) const { return rows; }
+  bool wide() const { return rows.wide(); }
+
+  template <int kWidth>
+  FA_INLINE int64_t spans(int) const {
+    return rows.spans<kWidth>();
+  }
 
   template <int kWidth>
   FA_INLINE void run(int, int64_t number) const {
     const Span span = rows.locate<kWidth>(number);
-    int sequence = span.batch, begin = 0;
-    if (cu_seqlens) {
-      if (span.row < cu_seqlens[0] || span.row >= cu_seqlens[sequences]) return;
-      for (int end = sequences; end - sequence > 1;) {
-        const int middle = sequence + (end - sequence) / 2;
-        if (cu_seqlens[middle] <= span.row) {
-          sequence = middle;
-        } else {
-          end = middle;
-        }
-      }
-      begin = cu_seqlens[sequence];
-    }
-    const int64_t position = offset + span.row - begin + (offsets ? offsets[sequence] : 0);
+    const TokenPlace token = locate_token(span, cu_seqlens, sequences);
+    if (!token.live) return;
+    const int64_t position = offset + token.index + (offsets ? offsets[token.sequence] : 0);
     rows.move<kWidth>(span, {span.batch, span.row}, position, 1.f);
   }
 };

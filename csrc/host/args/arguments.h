@@ -1,6 +1,7 @@
 // An attention call's arguments as torch passes them, and the one validation that every op and back end shares.
 #pragma once
 
+#include "host/args/option_table.h"
 #include "host/args/tensor.h"
 #include "host/plan/planner.h"
 
@@ -30,23 +31,46 @@ class OpStack {
   int next_ = 0;
 };
 
-struct AttentionArguments {
+// The table's types and defaults, in C++.
+namespace option {
+using Bool = bool;
+using Int = int64_t;
+using SymInt = int64_t;
+using Float = double;
+using OptionalFloat = std::optional<double>;
+using OptionalString = std::optional<std::string>;
+using fa::OptionalTensor;
+constexpr bool False = false;
+constexpr std::nullopt_t None = std::nullopt;
+
+struct Options {
+#define FA_MEMBER(name, type, value, ...) type name = value;
+  FA_OPTIONS(FA_MEMBER)
+#undef FA_MEMBER
+
+  // Calls visit(info, member) for each option, in the table's order.
+  template <class Self, class Visit>
+  static void for_each(Self& options, Visit visit) {
+    const OptionInfo* info = kOptionTable;
+#define FA_VISIT(name, ...) visit(*info++, options.name);
+    FA_OPTIONS(FA_VISIT)
+#undef FA_VISIT
+  }
+
+  void take_options(OpStack& stack) {
+    for_each(*this, [&](const OptionInfo&, auto& value) { stack.take(value); });
+  }
+};
+}  // namespace option
+
+using option::Options;
+
+struct AttentionArguments : Options {
+  // Takes q, k and v.
+  explicit AttentionArguments(OpStack& stack)
+      : q(stack.take_tensor()), k(stack.take_tensor()), v(stack.take_tensor()) {}
+
   Tensor q, k, v;
-  std::optional<double> softmax_scale = {};
-  bool causal = false;
-  int64_t window_left = -1, window_right = -1;
-  double softcap = 0;
-  OptionalTensor alibi_slopes = {}, sink = {};
-  double dropout_p = 0;
-  OptionalTensor rng_state = {};
-  bool deterministic = false;
-  OptionalTensor cu_seqlens_q = {}, cu_seqlens_k = {};
-  int64_t max_seqlen_q = 0, max_seqlen_k = 0;
-  OptionalTensor seqused_k = {};
-  OptionalTensor q_descale = {}, k_descale = {}, v_descale = {};
-  OptionalTensor leftpad_k = {}, block_table = {}, cache_batch_idx = {};
-  int64_t num_splits = 0;
-  std::optional<std::string> quantization = {};
   ScalarType widened_dtype = ScalarType::BFloat16;  // of out, when q is FP8
   bool cache = false;  // k and v are caches: they may have spare entries, and the arguments go by other names
 
@@ -54,20 +78,17 @@ struct AttentionArguments {
   const char* v_name() const { return cache ? "v_cache" : "v"; }
   const char* seqused_name() const { return cache ? "cache_seqlens" : "seqused_k"; }
   const char* leftpad_name() const { return cache ? "cache_leftpad" : "leftpad_k"; }
-
-  void take_options(OpStack& stack) {
-    stack.take(softmax_scale, causal, window_left, window_right, softcap, alibi_slopes, sink, dropout_p, rng_state,
-               deterministic, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_k);
-  }
-  void take_descales(OpStack& stack) { stack.take(q_descale, k_descale, v_descale); }
 };
 
 constexpr int kMaxSplits = 128;
 
-Window window_of(bool causal, int64_t left, int64_t right);
-
 // Checks all that the host can see, and returns the problem's sizes and scalars. Its pointers are still null.
 Problem validate(const AttentionArguments& arguments);
+// The part of that which needs no tensor, given the problem's head size.
+void validate_scalars(const Options& options, Problem& problem);
+// Throws if an option is in use that has no backward pass.
+void require_differentiable(const Options& options);
+Precision precision_of(const Options& options, DType q_dtype);
 Precision precision_of(const AttentionArguments& arguments);
 
 // Under FLASH_ATTN_CHECK=1, copies the index arrays to the host and names the first bad value.
@@ -79,8 +100,30 @@ Shape lse_shape(const AttentionArguments& arguments);
 Tensor new_out(const AttentionArguments& arguments);
 Tensor new_lse(const AttentionArguments& arguments);
 
-// Sets the pointers to the index arrays and per-head values: enough for the planner.
-void bind_options(Call& call, const AttentionArguments& arguments, Problem& problem);
+// Sets the pointers to the index arrays and per-head values: enough for the planner. `reader` is a Call, or like one.
+template <class Reader>
+void point_at_options(Reader& reader, const Options& options, Problem& problem) {
+  const auto indices = [&](const OptionalTensor& tensor) { return reader.template read_array<int32_t>(tensor); };
+  Geometry& geometry = problem.geometry;
+  geometry.cu_seqlens_q = indices(options.cu_seqlens_q);
+  geometry.cu_seqlens_k = indices(options.cu_seqlens_k);
+  geometry.seqused_q = indices(options.seqused_q);
+  geometry.seqused_k = indices(options.seqused_k);
+  geometry.leftpad_k = indices(options.leftpad_k);
+  geometry.cache_batch_idx = indices(options.cache_batch_idx);
+  geometry.block_table = indices(options.block_table);
+  // An empty table has no address, and would pass for an absent one. It addresses no keys.
+  if (options.block_table && !geometry.block_table) geometry.cu_seqlens_k = nullptr;
+  problem.alibi_slopes = reader.read_heads(options.alibi_slopes);
+  problem.sink = reader.read_heads(options.sink);
+  problem.q_descale = reader.read_heads(options.q_descale);
+  problem.k_descale = reader.read_heads(options.k_descale);
+  problem.v_descale = reader.read_heads(options.v_descale);
+  if (options.dropout_p > 0) problem.dropout.rng_state = reader.template read_array<int64_t>(options.rng_state);
+}
+
+// The same for a call that will run, whose boundaries it also puts in order.
+void bind_options(Call& call, const Options& options, Problem& problem);
 // A copy of an FP8 tensor in out's dtype, which holds every value exactly; any other tensor as it is.
 Tensor widened(const AttentionArguments& arguments, const Tensor& tensor);
 // Sets k and v, and pads the head sizes to what the kernels take.

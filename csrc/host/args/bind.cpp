@@ -32,23 +32,10 @@ Tensor new_lse(const AttentionArguments& arguments) {
   return fa::new_empty(arguments.q, lse_shape(arguments), ScalarType::Float);
 }
 
-void bind_options(Call& call, const AttentionArguments& arguments, Problem& problem) {
+void bind_options(Call& call, const Options& options, Problem& problem) {
+  point_at_options(call, options, problem);
   Geometry& geometry = problem.geometry;
-  geometry.cu_seqlens_q = call.read_array<int32_t>(arguments.cu_seqlens_q);
-  geometry.cu_seqlens_k = call.read_array<int32_t>(arguments.cu_seqlens_k);
-  geometry.seqused_k = call.read_array<int32_t>(arguments.seqused_k);
-  geometry.leftpad_k = call.read_array<int32_t>(arguments.leftpad_k);
-  geometry.cache_batch_idx = call.read_array<int32_t>(arguments.cache_batch_idx);
-  geometry.block_table = call.read_array<int32_t>(arguments.block_table);
-  // An empty table has no address, and would pass for an absent one. It addresses no keys.
-  if (arguments.block_table && !geometry.block_table) geometry.cu_seqlens_k = nullptr;
   order_boundaries(call, geometry.batch, geometry.cu_seqlens_q, geometry.cu_seqlens_k);
-  problem.alibi_slopes = call.read_heads(arguments.alibi_slopes);
-  problem.sink = call.read_heads(arguments.sink);
-  problem.q_descale = call.read_heads(arguments.q_descale);
-  problem.k_descale = call.read_heads(arguments.k_descale);
-  problem.v_descale = call.read_heads(arguments.v_descale);
-  if (arguments.dropout_p > 0) problem.dropout.rng_state = call.read_array<int64_t>(arguments.rng_state);
 }
 
 Tensor widened(const AttentionArguments& arguments, const Tensor& tensor) {

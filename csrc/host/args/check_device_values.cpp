@@ -1,4 +1,5 @@
 // FLASH_ATTN_CHECK=1: names the values that kernels would otherwise bound silently.
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -20,10 +21,13 @@ std::vector<Element> host_copy(const OptionalTensor& tensor) {
 // Returns the lengths.
 std::vector<int64_t> check_boundaries(const char* name, const OptionalTensor& tensor, int64_t rows,
                                       const char* longest_name, int64_t longest) {
-  const std::vector<int32_t> boundaries = host_copy(tensor);
+  std::vector<int32_t> boundaries = host_copy(tensor);
   std::vector<int64_t> lengths;
   if (boundaries.empty()) return lengths;
   FA_REQUIRE(boundaries[0] == 0, name, "[0] is ", boundaries[0], "; it must be 0");
+  // A buffer of fixed size may end in zeros or -1: a run of empty sequences.
+  const auto last = std::find_if(boundaries.rbegin(), boundaries.rend() - 1, [](int32_t value) { return value > 0; });
+  std::fill(boundaries.rbegin(), last, *last);
   for (size_t i = 1; i < boundaries.size(); ++i) {
     FA_REQUIRE(boundaries[i] >= boundaries[i - 1], name, "[", i, "] is ", boundaries[i], ", less than the ",
                boundaries[i - 1], " before it; the values must not decrease");
@@ -35,6 +39,17 @@ std::vector<int64_t> check_boundaries(const char* name, const OptionalTensor& te
                " has length ", lengths[i]);
   }
   return lengths;
+}
+
+void check_queries(const AttentionArguments& arguments, const Geometry& geometry) {
+  const std::vector<int64_t> slots = check_boundaries("cu_seqlens_q", arguments.cu_seqlens_q, geometry.rows_q,
+                                                      "max_seqlen_q", arguments.seqused_q ? 0 : arguments.max_seqlen_q);
+  const std::vector<int32_t> used = host_copy(arguments.seqused_q);
+  for (size_t b = 0; b < used.size(); ++b) {
+    const int64_t rows = slots.empty() ? geometry.rows_q : slots[b];
+    FA_REQUIRE(used[b] >= 0 && used[b] <= rows, "seqused_q[", b, "] is ", used[b],
+               "; it must be from 0 to the sequence's ", rows, " rows");
+  }
 }
 
 void check_keys(const AttentionArguments& arguments, const Geometry& geometry) {
@@ -86,8 +101,7 @@ void check_device_values(const AttentionArguments& arguments, const Problem& pro
   const char* setting = std::getenv("FLASH_ATTN_CHECK");
   if (!setting || !*setting || std::strcmp(setting, "0") == 0) return;
   FA_REQUIRE(std::strcmp(setting, "1") == 0, "FLASH_ATTN_CHECK is '", setting, "'; it must be 0 or 1");
-  check_boundaries("cu_seqlens_q", arguments.cu_seqlens_q, problem.geometry.rows_q, "max_seqlen_q",
-                   arguments.max_seqlen_q);
+  check_queries(arguments, problem.geometry);
   check_keys(arguments, problem.geometry);
   check_descale("q_descale", arguments.q_descale);
   check_descale("k_descale", arguments.k_descale);

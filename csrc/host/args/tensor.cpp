@@ -34,6 +34,20 @@ std::string text_of(ScalarType dtype) {
   }
 }
 
+// Python turns these words into torch.OutOfMemoryError, and tools that search for a batch size look for them.
+[[noreturn]] void out_of_memory(const Tensor& like, const Shape& shape, ScalarType dtype) {
+  fail(like.is_cuda() ? "CUDA " : "", "out of memory. Tried to allocate a ", text_of(dtype), " tensor of shape ",
+       fa::text_of(shape));
+}
+
+// The stable ABI does not say why a call failed. One that only makes a tensor like this one has run out of memory.
+template <class Make>
+Tensor allocate_like(const Tensor& tensor, Make make) try {
+  return make();
+} catch (const std::runtime_error&) {
+  out_of_memory(tensor, shape_of(tensor), tensor.scalar_type());
+}
+
 }  // namespace
 
 Shape shape_of(const Tensor& tensor) {
@@ -125,18 +139,18 @@ Tensor new_empty(const Tensor& like, const Shape& shape, ScalarType dtype) {
       aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(), strides.data(),
                                torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)), device_type,
                                like.get_device_index(), &handle);
-  // Tools that search for a batch size look for the words "CUDA out of memory."
-  FA_REQUIRE(status == AOTI_TORCH_SUCCESS, like.is_cuda() ? "CUDA " : "", "out of memory. Tried to allocate a ",
-             text_of(dtype), " tensor of shape ", text_of(shape));
+  if (status != AOTI_TORCH_SUCCESS) out_of_memory(like, shape, dtype);
   return Tensor(handle);
 }
 
 Tensor empty_like(const Tensor& tensor) {
   return tensor.is_contiguous() ? fa::new_empty(tensor, shape_of(tensor), tensor.scalar_type())
-                                : torch::stable::empty_like(tensor);
+                                : allocate_like(tensor, [&] { return torch::stable::empty_like(tensor); });
 }
 
-Tensor contiguous(const Tensor& tensor) { return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor); }
+Tensor contiguous(const Tensor& tensor) {
+  return tensor.is_contiguous() ? tensor : allocate_like(tensor, [&] { return torch::stable::contiguous(tensor); });
+}
 
 Tensor leading_channels(const Tensor& tensor, int64_t count) {
   Tensor whole = tensor;
@@ -148,7 +162,7 @@ Tensor transposed(const Tensor& tensor, int64_t dim, int64_t other_dim) {
 }
 
 Tensor difference(const Tensor& minuend, const Tensor& subtrahend) {
-  return torch::stable::subtract(minuend, subtrahend);
+  return allocate_like(minuend, [&] { return torch::stable::subtract(minuend, subtrahend); });
 }
 
 void copy_into(const Tensor& destination, const Tensor& source) {

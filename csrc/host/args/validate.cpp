@@ -1,4 +1,5 @@
 #include <cmath>
+#include <string_view>
 
 #include "host/args/arguments.h"
 #include "host/error.h"
@@ -87,6 +88,7 @@ void validate_geometry(const AttentionArguments& arguments, Geometry& geometry) 
   if (arguments.block_table) {
     validate_pages(arguments, geometry);
   } else if (arguments.cache_batch_idx) {
+    FA_REQUIRE(!cu_seqlens_q, "cache_batch_idx and cu_seqlens_q cannot be used together");
     FA_REQUIRE(geometry.entries_k > 0 || batch == 0, arguments.k_name(),
                " has no entries for cache_batch_idx to choose from");
   } else if (!cu_seqlens_q) {
@@ -96,6 +98,7 @@ void validate_geometry(const AttentionArguments& arguments, Geometry& geometry) 
   }
   require_indices("cu_seqlens_q", cu_seqlens_q, "q", q, {batch + 1});
   require_indices("cu_seqlens_k", arguments.cu_seqlens_k, "q", q, {batch + 1});
+  require_indices("seqused_q", arguments.seqused_q, "q", q, {batch});
   require_indices(arguments.seqused_name(), arguments.seqused_k, "q", q, {batch});
   require_indices(arguments.leftpad_name(), arguments.leftpad_k, "q", q, {batch});
   require_indices("cache_batch_idx", arguments.cache_batch_idx, "q", q, {batch});
@@ -134,38 +137,58 @@ void validate_head_values(const AttentionArguments& arguments, const Problem& pr
   }
 }
 
-void validate_scalars(const AttentionArguments& arguments, Problem& problem) {
-  const double scale = arguments.softmax_scale.value_or(1 / std::sqrt(static_cast<double>(problem.head_dim)));
-  problem.scale = static_cast<float>(scale);
-  FA_REQUIRE(std::isfinite(problem.scale), "softmax_scale is ", scale, "; it must be finite");
-  problem.softcap = static_cast<float>(std::max(arguments.softcap, 0.0));
-  FA_REQUIRE(std::isfinite(problem.softcap), "softcap is ", arguments.softcap, "; it must be finite, or 0 for none");
-  problem.window = window_of(arguments.causal, arguments.window_left, arguments.window_right);
-  FA_REQUIRE(arguments.num_splits >= 0 && arguments.num_splits <= kMaxSplits, "num_splits is ", arguments.num_splits,
-             "; it must be from 1 to ", kMaxSplits, ", or 0 to choose automatically");
-
-  const double p = arguments.dropout_p;
-  FA_REQUIRE(p >= 0 && p < 1, "dropout_p is ", p, "; it must be at least 0 and less than 1");
-  problem.dropout = {nullptr, static_cast<uint32_t>(std::ldexp(p, 32)), static_cast<float>(1 / (1 - p))};
-  if (p == 0) return;
-  FA_REQUIRE(arguments.rng_state, "dropout_p is ", p, " but rng_state is None; pass two int64 on the device of q");
+void validate_rng_state(const AttentionArguments& arguments) {
+  if (arguments.dropout_p == 0) return;
+  FA_REQUIRE(arguments.rng_state, "dropout_p is ", arguments.dropout_p,
+             " but rng_state is None; pass two int64 on the device of q");
   require_same_device("rng_state", *arguments.rng_state, "q", arguments.q);
   require_dtype("rng_state", *arguments.rng_state, ScalarType::Long);
   require_shape("rng_state", *arguments.rng_state, {2});
 }
 
-}  // namespace
-
-Window window_of(bool causal, int64_t left, int64_t right) {
+Window window_of(const Options& options) {
+  FA_REQUIRE(options.attention_chunk >= 0, "attention_chunk is ", options.attention_chunk,
+             "; it must be positive, or 0 for none");
   const auto side = [](int64_t bound) {
     return bound < 0 || bound > kMaxLength ? kMaxLength : static_cast<int>(bound);
   };
-  return {side(left), causal ? 0 : side(right)};
+  return {side(options.window_left), options.causal ? 0 : side(options.window_right),
+          Chunks::of(options.attention_chunk)};
+}
+
+}  // namespace
+
+void validate_scalars(const Options& options, Problem& problem) {
+  const double scale = options.softmax_scale.value_or(1 / std::sqrt(static_cast<double>(max_of(problem.head_dim, 1))));
+  problem.scale = static_cast<float>(scale);
+  FA_REQUIRE(std::isfinite(problem.scale), "softmax_scale is ", scale, "; it must be finite");
+  problem.softcap = static_cast<float>(std::max(options.softcap, 0.0));
+  FA_REQUIRE(std::isfinite(problem.softcap), "softcap is ", options.softcap, "; it must be finite, or 0 for none");
+  problem.window = window_of(options);
+  FA_REQUIRE(options.num_splits >= 0 && options.num_splits <= kMaxSplits, "num_splits is ", options.num_splits,
+             "; it must be from 1 to ", kMaxSplits, ", or 0 to choose automatically");
+  FA_REQUIRE(options.sm_margin >= 0, "sm_margin is ", options.sm_margin, "; it must not be negative");
+
+  const double p = options.dropout_p;
+  FA_REQUIRE(p >= 0 && p < 1, "dropout_p is ", p, "; it must be at least 0 and less than 1");
+  problem.dropout = {nullptr, static_cast<uint32_t>(std::ldexp(p, 32)), static_cast<float>(1 / (1 - p))};
+}
+
+void require_differentiable(const Options& options) {
+  Options::for_each(options, [](const OptionInfo& info, const auto& value) {
+    if constexpr (std::is_same_v<decltype(value), const OptionalTensor&>) {
+      FA_REQUIRE(!value || info.gradient != std::string_view("inference"), "attention with ", info.name,
+                 " is for inference and has no gradient");
+    }
+  });
+}
+
+Precision precision_of(const Options& options, DType q_dtype) {
+  return {options.quantization ? scheme_named(*options.quantization) : Scheme::kExact, q_dtype};
 }
 
 Precision precision_of(const AttentionArguments& arguments) {
-  const std::optional<std::string>& name = arguments.quantization;
-  return {name ? scheme_named(*name) : Scheme::kExact, require_floating("q", arguments.q)};
+  return precision_of(arguments, require_floating("q", arguments.q));
 }
 
 Problem validate(const AttentionArguments& arguments) {
@@ -174,6 +197,7 @@ Problem validate(const AttentionArguments& arguments) {
   validate_geometry(arguments, problem.geometry);
   validate_head_values(arguments, problem);
   validate_scalars(arguments, problem);
+  validate_rng_state(arguments);
   return problem;
 }
 

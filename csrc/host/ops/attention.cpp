@@ -17,10 +17,8 @@ void require_like(const char* name, const Tensor& tensor, const Tensor& q, const
 
 void fwd(StableIValue* values, uint64_t, uint64_t) {
   OpStack stack(values);
-  AttentionArguments arguments{stack.take_tensor(), stack.take_tensor(), stack.take_tensor()};
+  AttentionArguments arguments(stack);
   arguments.take_options(stack);
-  arguments.take_descales(stack);
-  stack.take(arguments.quantization);
   const Problem problem = validate(arguments);
   const Tensor out = new_out(arguments);
   stack.give(out, attend(arguments, problem, out));
@@ -28,11 +26,9 @@ void fwd(StableIValue* values, uint64_t, uint64_t) {
 
 void fwd_into(StableIValue* values, uint64_t, uint64_t) {
   OpStack stack(values);
-  AttentionArguments arguments{stack.take_tensor(), stack.take_tensor(), stack.take_tensor()};
+  AttentionArguments arguments(stack);
   const Tensor out = stack.take_tensor();
   arguments.take_options(stack);
-  arguments.take_descales(stack);
-  stack.take(arguments.leftpad_k, arguments.block_table, arguments.num_splits, arguments.quantization);
   if (out.scalar_type() == ScalarType::Half) arguments.widened_dtype = ScalarType::Half;
   const Problem problem = validate(arguments);
   require_like("out", out, arguments.q, out_shape(arguments), out_dtype(arguments));
@@ -73,11 +69,12 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
   const Precision precision = precision_of(arguments);
   const std::string refusal = gradient_refusal(problem, precision.scheme);
   FA_REQUIRE(refusal.empty(), refusal);
+  require_differentiable(arguments);
   validate_backward(arguments, tensors);
   check_device_values(arguments, problem);
   const Tensor delta = new_lse(arguments);
   if (checks_only()) return delta;
-  Call call(arguments.q);
+  Call call(arguments.q, arguments.sm_margin);
   bind_options(call, arguments, problem);
   const Plan plan = plan_backward(call.arch(), problem, precision, arguments.deterministic);
   require_runnable(plan);
@@ -108,7 +105,7 @@ void bwd_into(StableIValue* values, uint64_t, uint64_t) {
   const Tensor dout = stack.take_tensor();
   OptionalTensor dlse;
   stack.take(dlse);
-  AttentionArguments arguments{stack.take_tensor(), stack.take_tensor(), stack.take_tensor()};
+  AttentionArguments arguments(stack);
   const BackwardTensors tensors{dout,
                                 dlse,
                                 stack.take_tensor(),
@@ -117,7 +114,6 @@ void bwd_into(StableIValue* values, uint64_t, uint64_t) {
                                 stack.take_tensor(),
                                 stack.take_tensor()};
   arguments.take_options(stack);
-  stack.take(arguments.quantization);
   stack.give(differentiate(arguments, tensors));
 }
 

@@ -18,50 +18,75 @@ const char* keep(std::string text) {
 
 int bounded(int64_t count) { return static_cast<int>(clamp_to<int64_t>(count, 0, kMaxLength)); }
 
-// The planner asks only whether a pointer is set, so these stand in for every array.
-Problem problem_of(const FlashAttnQuestion& question) {
-  static const int32_t indices = 0;
-  static const int64_t seed = 0;
-  static const float slope = 0;
+Options options_of(const FlashAttnQuery& query) {
+  constexpr double kLargestInteger = 0x1p62;
+  const FlashAttnOption* next = query.options;
+  Options options;
+  Options::for_each(options, [&](const OptionInfo&, auto& member) {
+    using Member = std::decay_t<decltype(member)>;
+    const FlashAttnOption& value = *next++;
+    if (!value.given) return;
+    if constexpr (std::is_same_v<Member, OptionalTensor>) {
+      member = Tensor();
+    } else if constexpr (std::is_same_v<Member, option::OptionalString>) {
+      member = value.text;
+    } else if constexpr (std::is_integral_v<Member>) {
+      member = static_cast<Member>(clamp_to(value.number, -kLargestInteger, kLargestInteger));
+    } else {
+      member = value.number;
+    }
+  });
+  return options;
+}
+
+// The planner asks only whether a pointer is set, so one address stands in for every array.
+struct Placeholders {
+  template <class Element>
+  const Element* read_array(const OptionalTensor& tensor) const {
+    static const Element element{};
+    return tensor ? &element : nullptr;
+  }
+  HeadValues read_heads(const OptionalTensor& tensor) const { return {read_array<float>(tensor), 0, 0}; }
+};
+
+// The options go through the code of a real call, so the planner sees what it would see there.
+Problem problem_of(const FlashAttnQuery& query, const Options& options) {
   Problem problem{};
-  const DType q_dtype = static_cast<DType>(question.dtype);
+  const DType q_dtype = static_cast<DType>(query.dtype);
   problem.dtype = is_fp8(q_dtype) ? DType::kBf16 : q_dtype;
-  problem.kv_dtype = static_cast<DType>(question.kv_dtype);
-  problem.heads = bounded(question.heads);
-  problem.heads_k = bounded(question.heads_k);
-  problem.head_dim = bounded(question.head_dim);
-  problem.head_dim_v = bounded(question.head_dim_v);
-  problem.window = window_of(question.causal, question.window_left, question.window_right);
-  problem.scale = 1;
-  problem.softcap = question.softcap ? 1 : 0;
-  if (question.alibi) problem.alibi_slopes.data = &slope;
-  if (question.dropout) problem.dropout.rng_state = &seed;
+  problem.kv_dtype = static_cast<DType>(query.kv_dtype);
+  problem.heads = bounded(query.heads);
+  problem.heads_k = bounded(query.heads_k);
+  problem.head_dim = bounded(query.head_dim);
+  problem.head_dim_v = bounded(query.head_dim_v);
+  validate_scalars(options, problem);
+  Placeholders placeholders;
+  point_at_options(placeholders, options, problem);
 
   Geometry& geometry = problem.geometry;
-  geometry.batch = geometry.entries_k = bounded(question.batch);
-  geometry.rows_q = geometry.max_len_q = bounded(question.seqlen_q);
-  geometry.rows_k = geometry.max_len_k = bounded(question.seqlen_k);
-  geometry.page_size = bounded(question.page_size);
-  if (question.page_size > 0) geometry.block_table = &indices;
-  if (question.varlen) {
-    geometry.cu_seqlens_q = geometry.cu_seqlens_k = &indices;
+  geometry.batch = geometry.entries_k = bounded(query.batch);
+  geometry.rows_q = geometry.max_len_q = bounded(query.seqlen_q);
+  geometry.rows_k = geometry.max_len_k = bounded(query.seqlen_k);
+  geometry.page_size = bounded(query.page_size);
+  if (geometry.cu_seqlens_q) {
     geometry.rows_q = bounded(int64_t{geometry.batch} * geometry.rows_q);
     if (!geometry.block_table) geometry.rows_k = bounded(int64_t{geometry.batch} * geometry.rows_k);
   }
   return problem;
 }
 
-std::string explain(const char* card, const FlashAttnQuestion& question) {
+std::string explain(const char* card, const FlashAttnQuery& query) {
   const std::optional<Arch> arch = arch_for(card);
   if (!arch) return join("refused ", unsupported_card_message(card));
-  const Problem problem = problem_of(question);
-  const Precision precision{question.quantization ? scheme_named(question.quantization) : Scheme::kExact,
-                            static_cast<DType>(question.dtype)};
-  const Plan plan = question.backward ? plan_backward(*arch, problem, precision, question.deterministic)
-                                      : plan_forward(*arch, problem, precision, bounded(question.num_splits));
+  const Options options = options_of(query);
+  const Problem problem = problem_of(query, options);
+  const Precision precision = precision_of(options, static_cast<DType>(query.dtype));
+  const Plan plan = query.backward ? plan_backward(*arch, problem, precision, options.deterministic)
+                                   : plan_forward(*arch, problem, precision, bounded(options.num_splits));
   if (!plan.refusal.empty()) return join("refused ", plan.refusal);
+  if (query.backward) require_differentiable(options);
   if (*arch == Arch::kCpu) {
-    return join("kernel cpu_", question.quantization ? "quantised_" : "", question.backward ? "backward_" : "forward_",
+    return join("kernel cpu_", options.quantization ? "quantised_" : "", query.backward ? "backward_" : "forward_",
                 cpu::instruction_set(), " 0 0 1\n");
   }
   std::string text;
@@ -81,6 +106,15 @@ std::string build_info() {
   return text;
 }
 
+std::string option_table() {
+  std::string text;
+  for (const OptionInfo& row : kOptionTable) {
+    text += join(row.name, ",", row.schema_type, ",", row.default_value, ",", row.axes, ",", row.gradient, ",",
+                 row.feature, "\n");
+  }
+  return text;
+}
+
 // An exception must not cross into ctypes.
 template <class Answer>
 const char* answer_or_refuse(Answer answer) {
@@ -94,9 +128,11 @@ const char* answer_or_refuse(Answer answer) {
 }  // namespace
 }  // namespace fa
 
-const char* flash_attn_explain(const char* arch, const FlashAttnQuestion* question) {
-  return fa::answer_or_refuse([&] { return fa::explain(arch, *question); });
+const char* flash_attn_explain(const char* arch, const FlashAttnQuery* query) {
+  return fa::answer_or_refuse([&] { return fa::explain(arch, *query); });
 }
+
+const char* flash_attn_option_table() { return fa::answer_or_refuse(fa::option_table); }
 
 const char* flash_attn_build_info() { return fa::answer_or_refuse(fa::build_info); }
 

@@ -5,22 +5,29 @@
 
 #define FA_EXPORT extern "C" __attribute__((visibility("default")))
 
+// An option's value. Of a tensor, the planner asks only whether it is given.
+struct FlashAttnOption {
+  int64_t given;
+  double number;
+  const char* text;
+};
+
 // The parts of a call that decide its kernels. Dtypes count as in fa::DType.
-struct FlashAttnQuestion {
+struct FlashAttnQuery {
   int64_t backward;
   int64_t dtype, kv_dtype;
-  int64_t batch, seqlen_q, seqlen_k, heads, heads_k, head_dim, head_dim_v;
-  int64_t causal, window_left, window_right;
-  int64_t softcap, alibi, dropout;  // whether each is in use
-  int64_t varlen, page_size, deterministic, num_splits;
-  const char* quantization;  // or null
+  int64_t batch, seqlen_q, seqlen_k, heads, heads_k, head_dim, head_dim_v, page_size;
+  const FlashAttnOption* options;  // one for each row of the option table
 };
 
 // Returned text lasts until the same thread's next call here.
 
 // "kernel NAME BLOCK_Q BLOCK_K BUILT" on a line for each kernel that the call would run, or "refused REASON".
 // `arch` is "cpu" or a GPU name such as "sm90" or "gfx942:sramecc+:xnack-".
-FA_EXPORT const char* flash_attn_explain(const char* arch, const FlashAttnQuestion* question);
+FA_EXPORT const char* flash_attn_explain(const char* arch, const FlashAttnQuery* query);
+
+// The rows of host/args/option_table.h, one on each line, with commas between the columns.
+FA_EXPORT const char* flash_attn_option_table();
 
 // "KEY VALUE" lines: runtime (cuda, hip or none), emulated (0 or 1), cpu_isa, and a kernel line for each built
 // instance.

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "core/mask/mask.h"
+#include "host/args/option_table.h"
 #include "host/error.h"
 #include "host/plan/tuning.h"
 
@@ -34,11 +35,10 @@ bool reads(const KernelInfo& kernel, DType kv_dtype) {
 
 // A quantized kernel reads packs, which can be made from any dtype and from pages.
 bool serves(const KernelInfo& kernel, const Problem& problem) {
-  const bool takes_inputs = kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype) &&
-                            (has_any(kernel.features, kPages) || !problem.geometry.block_table);
-  const Features needed = problem.needs_general_kernel() ? kSoftCap | kAlibi | kDropout | kAnyScale : 0;
-  return (takes_inputs || kernel.scheme != Scheme::kExact) && kernel.head_dim >= problem.head_dim &&
-         kernel.head_dim_v >= problem.head_dim_v && has_all(kernel.features, needed);
+  const bool packed = kernel.scheme != Scheme::kExact;
+  const bool takes_inputs = packed || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
+  return takes_inputs && kernel.head_dim >= problem.head_dim && kernel.head_dim_v >= problem.head_dim_v &&
+         has_all(kernel.features | (packed ? kPages : 0), problem.features());
 }
 
 // In arbitrary units. A taller tile wastes more rows, but shares out the fixed costs of each step and of each tile.
@@ -117,9 +117,14 @@ void consider_decode(Arch arch, const Problem& problem, int num_splits, Plan& pl
 }
 
 std::string no_kernel(Arch arch, const char* pass, const Problem& problem) {
+  std::string options;
+  for (const OptionInfo& option : kOptionTable) {
+    if (has_any(problem.features(), option.feature))
+      options += join(options.empty() ? ", with " : " and ", option.name);
+  }
   return join(name_of(arch), " has no ", pass, " kernel for ", name_of(problem.dtype), " queries, ",
-              problem.geometry.block_table ? "paged " : "", name_of(problem.kv_dtype), " keys and head sizes ",
-              problem.head_dim, " and ", problem.head_dim_v, problem.dropout.rng_state ? ", with dropout" : "");
+              name_of(problem.kv_dtype), " keys and head sizes ", problem.head_dim, " and ", problem.head_dim_v,
+              options);
 }
 
 std::string no_products(Arch arch, const Problem& problem, Scheme scheme) {

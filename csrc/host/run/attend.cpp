@@ -11,7 +11,7 @@ Tensor attend(const AttentionArguments& arguments, Problem problem, const Tensor
   check_device_values(arguments, problem);
   const Tensor lse = new_lse(arguments);
   if (checks_only()) return lse;
-  Call call(arguments.q);
+  Call call(arguments.q, arguments.sm_margin);
   bind_options(call, arguments, problem);
   const int num_splits = static_cast<int>(arguments.num_splits);
   const Plan plan = plan_forward(call.arch(), problem, precision, num_splits);

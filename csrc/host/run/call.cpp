@@ -39,7 +39,7 @@ bool& checks_only() {
   return on;
 }
 
-Call::Call(const Tensor& anchor) : anchor_(anchor) {
+Call::Call(const Tensor& anchor, int64_t sm_margin) : anchor_(anchor) {
   launch_.workspace = this;
   if (anchor.is_cpu() && !runtime::emulated()) return;
   if (anchor.is_cuda()) {
@@ -49,7 +49,9 @@ Call::Call(const Tensor& anchor) : anchor_(anchor) {
   const runtime::Card& card = runtime::use_device(launch_.device);
   arch_ = arch_to_use(card);
   launch_.stream = runtime::current_stream(launch_.device);
-  launch_.multiprocessors = card.multiprocessors;
+  FA_REQUIRE(sm_margin < card.multiprocessors, "sm_margin is ", sm_margin, "; it must be less than the card's ",
+             card.multiprocessors, " multiprocessors");
+  launch_.multiprocessors = card.multiprocessors - static_cast<int>(sm_margin);
   launch_.l2_bytes = card.l2_bytes;
   held_.reserve(16);
 }

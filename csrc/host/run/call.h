@@ -14,8 +14,9 @@ bool& checks_only();
 
 class Call final : public Workspace {
  public:
-  // Runs on the device of `anchor`, and on that device's current stream.
-  explicit Call(const Tensor& anchor);
+  // Runs on the device of `anchor`, and on that device's current stream. Persistent kernels leave `sm_margin`
+  // multiprocessors free.
+  explicit Call(const Tensor& anchor, int64_t sm_margin = 0);
   Call(const Call&) = delete;
   ~Call();
 

@@ -17,7 +17,7 @@ void move_rows_on_cpu(const Job& job, int which) {
     const Job& job;
     int which;
     int64_t spans;
-  } work{job, which, job.move(which).template spans<kWidth>()};
+  } work{job, which, job.template spans<kWidth>(which)};
   const auto run_task = [](void* context, int64_t task) {
     const Work& work = *static_cast<Work*>(context);
     const int64_t end = min_of((task + 1) * kSpansPerTask, work.spans);
@@ -87,9 +87,7 @@ Tensor with_adjacent_channels(const Tensor& tensor) {
 
 template <class Job>
 void move_rows(Call& call, const Job& job) {
-  bool wide = true;
-  for (int which = 0; which < Job::kMoves; ++which) wide &= job.move(which).wide();
-  wide ? move_rows_by<Job, kWideSpan>(call, job) : move_rows_by<Job, 1>(call, job);
+  job.wide() ? move_rows_by<Job, kWideSpan>(call, job) : move_rows_by<Job, 1>(call, job);
 }
 
 template void move_rows(Call&, const Rotation&);

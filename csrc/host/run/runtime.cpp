@@ -52,6 +52,28 @@ runtime::Card read_card(int device) {
   return {name, arch_for(name), properties.multiProcessorCount, properties.l2CacheSize};
 }
 
+// Selecting a device makes its primary context current. So it is left alone if the thread already has a context on it,
+// which may be a green one.
+bool has_context_on([[maybe_unused]] int device) {
+#if defined(FA_CUDA)
+  if (runtime::emulated()) return false;
+  static const auto context_device = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    const cudaError_t status = cudaGetDriverEntryPointByVersion("cuCtxGetDevice", &function, 12000, cudaEnableDefault);
+#else
+    const cudaError_t status = cudaGetDriverEntryPoint("cuCtxGetDevice", &function, cudaEnableDefault);
+#endif
+    check(status, "reaching the driver");
+    return reinterpret_cast<int (*)(int*)>(function);
+  }();
+  int current = -1;
+  return context_device(&current) == 0 && current == device;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 void check_launch(const char* what) {
@@ -66,7 +88,7 @@ void check_launch(const char* what) {
 const runtime::Card& runtime::use_device(int device) {
   static std::mutex mutex;
   static std::map<int, Card> cards;
-  check(FA_GPU(SetDevice)(device), "selecting the device");
+  if (!has_context_on(device)) check(FA_GPU(SetDevice)(device), "selecting the device");
   const std::lock_guard lock(mutex);
   const auto known = cards.find(device);
   return known != cards.end() ? known->second : cards.emplace(device, read_card(device)).first->second;

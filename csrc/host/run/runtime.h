@@ -15,7 +15,7 @@ struct Card {
 // "cuda", "hip" or "none".
 const char* name();
 
-// Also makes the device current for this library's copy of the runtime.
+// Also makes the device current for this library's copy of the runtime. A context that is current on it stays so.
 const Card& use_device(int device);
 
 // Torch's current stream on the device.

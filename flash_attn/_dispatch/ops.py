@@ -1,0 +1,101 @@
+"""Calls into the compiled ops. The stable ABI reaches neither autograd nor Python's exceptions, so this adds both."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+
+from flash_attn._dispatch.library import registry
+from flash_attn._dispatch.options import Options
+
+_fwd_into = torch.ops.flash_attn._fwd_into.default
+_bwd_into = torch.ops.flash_attn._bwd_into.default
+
+
+def _refuse_tangents(arguments: Sequence[Any]) -> None:
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments):
+        raise NotImplementedError("flash_attn has no forward-mode derivatives (jvp, jacfwd); use reverse mode")
+
+
+def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return function(*arguments)
+    except (RuntimeError, MemoryError) as error:
+        message = str(error)
+        if type(error) is torch.OutOfMemoryError or not ("out of memory" in message or "bad_alloc" in message):
+            raise
+    # Outside the handler, so that no first error keeps the call's tensors alive.
+    raise torch.OutOfMemoryError("flash_attn: out of memory on the host" if "bad_alloc" in message else message)
+
+
+def launch(op: Callable[..., Any], *arguments: Any, writes: Sequence[Tensor] = ()) -> Any:
+    """op(*arguments), which overwrites the tensors in `writes`: autograd then knows that their old values are gone.
+
+    Forward-mode tangents are refused, and a lack of memory raises torch.OutOfMemoryError.
+    """
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(arguments)
+    if torch.compiler.is_compiling():
+        return op(*arguments)  # The compiler reads the writes from the schema.
+    results = _guarded(op, *arguments)
+    if writes:
+        torch.autograd.graph.increment_version(writes)
+    return results
+
+
+def forward_into(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: Options) -> Tensor:
+    """Overwrites out and returns the LSE. It records no gradient."""
+    return launch(_fwd_into, q, k, v, out, *options, writes=(out,))
+
+
+def backward_into(
+    dout: Tensor,
+    dlse: Tensor | None,
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    lse: Tensor,
+    gradients: Sequence[Tensor],
+    options: Options,
+) -> Tensor:
+    """Overwrites the gradients of q, k and v. Returns delta: sum(dout * out) - dlse for each row."""
+    return launch(_bwd_into, dout, dlse, *inputs, out, lse, *gradients, *options, writes=gradients)
+
+
+def below_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return _guarded(function, *arguments)
+
+
+def _redispatch(op: Any, keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
+    return below_autograd(op.redispatch, keyset & torch._C._after_autograd_keyset, *arguments)
+
+
+def redispatch_in_function(op: Any, keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
+    """Runs the rest of an op from the forward() of the Function that register_autograd was given."""
+    if not torch._C._are_functorch_transforms_active():
+        return _redispatch(op, keyset, *arguments)
+    # A Function turns both modes off, which would hide the op from the transforms around this one.
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        return _redispatch(op, keyset, *arguments)
+
+
+def register_autograd(op: Any, function: type[torch.autograd.Function], arrange: Callable[..., Sequence[Any]]) -> None:
+    """Makes function.apply(*arrange(keyset, *arguments)) the op's derivative.
+
+    torch.library.register_autograd does not work under torch.func.grad, and drops forward-mode tangents. Here the
+    Function acts as a built-in formula does: on one level of the transforms, each time that the dispatcher gets there.
+    """
+    apply_on_one_level = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def kernel(keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(arguments)
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
+            return _redispatch(op, keyset, *arguments)
+        with enable_single_level_autograd_function():
+            return apply_on_one_level(*arrange(keyset, *arguments))
+
+    registry.impl(op, kernel, "Autograd", with_keyset=True, allow_override=True)
