@@ -38,9 +38,6 @@ struct alignas(64) PartialRow {
 struct KeySums {
   float* dk;
   float* dv;
-  // Below 16 bits: each live key's running scales.
-  RunningScale* dk_scales = nullptr;
-  RunningScale* dv_scales = nullptr;
 };
 
 // What a task computes of a tile's gradients: dq or not, and dk and dv for every parts-th block of keys.

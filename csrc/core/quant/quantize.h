@@ -41,6 +41,11 @@ FA_INLINE constexpr float rotation_norm(int width) {
 // P, which lies in [0, 1], is multiplied by 2 to this power before it is rounded to E4M3.
 FA_INLINE constexpr int p_exponent(DType fp8) { return fp8 == DType::kE4m3 ? 8 : 7; }
 
+// The scale of P or dS follows a row's tiles down as well as up, but not to those with less than this share of its sum
+// or of its largest entry. They cannot change the result, and following them could overflow the fp32 accumulators.
+constexpr int kNegligibleBinades = 36;
+constexpr float kNegligibleShare = 1.f / (int64_t{1} << kNegligibleBinades);
+
 // Keeps a NaN. `amax` starts at 0.
 FA_INLINE float larger_magnitude(float amax, float value) {
 #if defined(__CUDA_ARCH__)

@@ -55,7 +55,6 @@ class Backward {
     float offset[kPanelRows], delta[kPanelRows];
     // Only with a quantizer.
     float shift[kPanelRows];
-    RunningScale dq_scales[kPanelRows];
   };
 
   void stage(const Panel& panel, const Strided& tensor, DType dtype, const Tile& tile, int channels, Input& input) {
@@ -76,7 +75,6 @@ class Backward {
     quantizer.rotate_queries(panel, state.q.by_row, dim, state.q.transposed, state.shift);
     quantizer.round_queries(problem, panel, state.q.by_row, state.dout.by_row);
     transpose(state.dout.by_row, row_pitch(dim_v), state.dout.transposed, kPanelRows, panel.columns, dim_v);
-    for (RunningScale& scale : state.dq_scales) scale = {};
   }
 
   void start(const Problem& problem, const Gradients& gradients, const Tile& tile, int first_row, State& state) {
@@ -145,8 +143,8 @@ class Backward {
                      keys.size(), channels, kDepth == 1 ? panel.rows : panel.columns);
     };
     if constexpr (Quantizer::kActive) {
-      add(quantizer.round_for_dv(panel, keys, p_, sums), state.dout, problem.head_dim_v, sums.dv);
-      add(quantizer.round_for_dk(panel, keys, ds_, sums), state.q, problem.head_dim, sums.dk);
+      add(quantizer.rounded(panel, keys, p_), state.dout, problem.head_dim_v, sums.dv);
+      add(quantizer.rounded(panel, keys, ds_), state.q, problem.head_dim, sums.dk);
     } else {
       add(p_, state.dout, problem.head_dim_v, sums.dv);
       add(ds_, state.q, problem.head_dim, sums.dk);
@@ -156,7 +154,7 @@ class Backward {
   void add_to_queries(const Problem& problem, Interval keys, const LeftOperand& k, State& state) {
     const int skipped = keys.begin - block_.keys.begin, columns = state.panel.columns;
     const float* ds = ds_by_row();
-    if constexpr (Quantizer::kActive) ds = quantizer.round_for_dq(state.panel, keys, ds_, state.dq_scales);
+    if constexpr (Quantizer::kActive) ds = quantizer.rounded(state.panel, keys, ds_);
     multiply<Sums>(k.from_step(skipped / kDepth), {ds, kPanelRows}, {state.dq, kPanelRows, true}, problem.head_dim,
                    columns, keys.size());
   }

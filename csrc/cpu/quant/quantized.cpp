@@ -54,24 +54,6 @@ class CallStatistics {
   Buffer memory_;
 };
 
-// Of one KV head: the sums for dk and dv, then their running scales.
-int64_t key_floats(const Problem& problem, const Job& job) {
-  static_assert(sizeof(RunningScale) == sizeof(float));
-  return key_sum_floats(problem, job) + round_up(2 * job.sequence.len_k, kLineFloats);
-}
-
-KeySums scaled_sums_at(float* floats, const Problem& problem, const Job& job) {
-  KeySums sums = key_sums_at(floats, problem, job);
-  sums.dk_scales = reinterpret_cast<RunningScale*>(floats + key_sum_floats(problem, job));
-  sums.dv_scales = sums.dk_scales + job.sequence.len_k;
-  return sums;
-}
-
-void start_sums(float* floats, const Problem& problem, const Job& job) {
-  std::fill_n(floats, key_sum_floats(problem, job), 0.f);
-  std::uninitialized_value_construct_n(scaled_sums_at(floats, problem, job).dk_scales, 2 * job.sequence.len_k);
-}
-
 }  // namespace
 
 // A part is a tile of rows.
@@ -98,8 +80,8 @@ void quantized_forward(const Problem& problem, Scheme scheme, const Threads& thr
   });
 }
 
-// A key's running scales tie its sums to one order of the rows. A part therefore owns every parts-th tile for dq and
-// every parts-th block of keys for dk and dv, at the price of computing some scores twice.
+// The gradients are deterministic, so a key's sums take the rows in one order. A part therefore owns every parts-th
+// tile for dq and every parts-th block of keys for dk and dv, at the price of computing some scores twice.
 void quantized_backward(const Problem& problem, const Gradients& gradients, const Threads& threads) {
   const Kernels& exact = kernels_for(problem);
   const QuantizedKernels& kernels = quantized_kernels();
@@ -114,10 +96,10 @@ void quantized_backward(const Problem& problem, const Gradients& gradients, cons
     const int most = is_quantized(problem, job.sequence) ? std::min(threads.count, ceil_div(job.keys, kBlockKeys)) : 1;
     job.parts = parts_for(job, fair, most);
     if (job.parts == 1) {
-      worker_floats = std::max(worker_floats, key_floats(problem, job));
+      worker_floats = std::max(worker_floats, key_sum_floats(problem, job));
     } else {
       job.partials = shared_floats;
-      shared_floats += key_floats(problem, job) * problem.heads_k;
+      shared_floats += key_sum_floats(problem, job) * problem.heads_k;
       divided_jobs.push_back(job);
       divided_jobs.back().parts = 1;
     }
@@ -130,16 +112,18 @@ void quantized_backward(const Problem& problem, const Gradients& gradients, cons
   const Buffer scratch(schedule.workers() * worker_bytes);
   const Buffer shared(shared_floats * sizeof(float));
   const auto shared_of = [&](const Job& job, int head_k) {
-    return shared.as<float>() + job.partials + head_k * key_floats(problem, job);
+    return shared.as<float>() + job.partials + head_k * key_sum_floats(problem, job);
   };
 
   statistics.measure(kernels, &gradients, threads);
-  sharing.run([&](const Job& job, int head_k, int64_t, int64_t) { start_sums(shared_of(job, head_k), problem, job); });
+  sharing.run([&](const Job& job, int head_k, int64_t, int64_t) {
+    std::fill_n(shared_of(job, head_k), key_sum_floats(problem, job), 0.f);
+  });
   schedule.run([&](const Job& job, int head_k, int64_t part, int64_t worker) {
     char* own = scratch.as<char>() + worker * worker_bytes;
     float* floats = job.divided() ? shared_of(job, head_k) : reinterpret_cast<float*>(own + kernel_bytes);
-    if (!job.divided()) start_sums(floats, problem, job);
-    const KeySums sums = scaled_sums_at(floats, problem, job);
+    if (!job.divided()) std::fill_n(floats, key_sum_floats(problem, job), 0.f);
+    const KeySums sums = key_sums_at(floats, problem, job);
     const int tile_rows = job.tile_rows(job.parts);
     for (int64_t index = 0; index * tile_rows < job.rows; ++index) {
       const Tile tile = job.tile(head_k, index, tile_rows);

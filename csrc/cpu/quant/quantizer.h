@@ -99,11 +99,9 @@ class ForwardQuantizer : public ScoreQuantizer {
     }
   }
 
-  FA_INLINE static Floats rounded(Floats weights) { return round_p(weights); }
+  FA_INLINE static Floats rounded(Floats p) { return round_scaled_e4m3(p); }
 };
 
-// P and dS are rounded once for each product that takes them. Each row of that product's result keeps a running scale,
-// which applies after the scale of the other operand has been folded in.
 class BackwardQuantizer : public ScoreQuantizer {
  public:
   // Rounds gathered rows where they lie, after rotate_queries() has read q.
@@ -128,60 +126,16 @@ class BackwardQuantizer : public ScoreQuantizer {
     }
   }
 
-  const float* round_for_dv(const Panel& panel, Interval keys, const float* p, KeySums sums) {
-    return round_by_key(panel, keys, p, &BlockScales::values, sums.dv_scales);
-  }
-  const float* round_for_dk(const Panel& panel, Interval keys, const float* ds, KeySums sums) {
-    return round_by_key(panel, keys, ds, &BlockScales::columns, sums.dk_scales);
-  }
-
-  const float* round_for_dq(const Panel& panel, Interval keys, const float* ds, RunningScale* running) {
-    float folds[kBlockKeys], unfolds[kBlockKeys];
-    for (int row = 0; row < keys.size(); ++row) folds[row] = statistics_.of_key(keys.begin + row).columns;
-    for (int row = 0; row < keys.size(); ++row) unfolds[row] = 1.f / folds[row];
-    for (int column = 0; column < panel.columns; column += kLanes) {
-      Floats peaks{}, multipliers{};
-      for (int row = 0; row < keys.size(); ++row) {
-        peaks = larger_magnitudes(peaks, load(ds + row * kPanelRows + column) * folds[row]);
-      }
-      for (int lane = 0; lane < kLanes; ++lane) multipliers[lane] = make_room(running[column + lane], peaks[lane]);
-      const Floats units = 1.f / multipliers;
-      for (int row = 0, at = column; row < keys.size(); ++row, at += kPanelRows) {
-        store(scores_ + at, round_e4m3(load(ds + at) * folds[row] * multipliers) * units * unfolds[row]);
-      }
+  // P or dS, as the GEMMs for the gradients take it. The result lasts until the next call.
+  const float* rounded(const Panel& panel, Interval keys, const float* scores) {
+    for (int first = 0; first < keys.size() * kPanelRows; first += kPanelRows) {
+      for (int at = first; at < first + panel.columns; at += kLanes)
+        store(scores_ + at, round_scaled_e4m3(load(scores + at)));
     }
     return scores_;
   }
 
  private:
-  // Returns the multiplier. The sums are held in their true units, so they need no rescaling.
-  FA_INLINE static float make_room(RunningScale& scale, float folded_peak) {
-    scale.grow(folded_peak, 1.f);
-    return scale.multiplier(1.f);
-  }
-
-  const float* round_by_key(const Panel& panel, Interval keys, const float* from, float BlockScales::* operand,
-                            RunningScale* running) {
-    float folds[kPanelRows], unfolds[kPanelRows], multipliers[kBlockKeys];
-    for (int row = 0; row < panel.columns; ++row) folds[row] = scales_of(panel, row).*operand;
-    for (int row = 0; row < panel.columns; row += kLanes) store(unfolds + row, 1.f / load(folds + row));
-    for (int key = keys.begin, first = 0; key < keys.end; ++key, first += kPanelRows) {
-      Floats peaks{};
-      for (int row = 0; row < panel.columns; row += kLanes) {
-        peaks = larger_magnitudes(peaks, load(from + first + row) * load(folds + row));
-      }
-      multipliers[key - keys.begin] = make_room(running[key], amax_of_lanes(peaks));
-    }
-    for (int key = keys.begin, first = 0; key < keys.end; ++key, first += kPanelRows) {
-      const float multiplier = multipliers[key - keys.begin], unit = running[key].unit();
-      for (int row = 0; row < panel.columns; row += kLanes) {
-        const Floats folded = load(from + first + row) * load(folds + row);
-        store(scores_ + first + row, round_e4m3(folded * multiplier) * unit * load(unfolds + row));
-      }
-    }
-    return scores_;
-  }
-
   alignas(64) float scores_[kScoreFloats];
 };
 

@@ -27,8 +27,10 @@ FA_INLINE Floats round_e2m1(Floats values) {
   return round_mantissas<1>(lesser_of(splat(6.f), greater_of(splat(-6.f), values)), 1.f);
 }
 
-FA_INLINE Floats round_p(Floats weights) {
-  return round_mantissas<3>(weights, kLeastNormalFp8 / (1 << p_exponent(kFp8)));
+// For P and dS. A GPU keeps each tile of them within E4M3's range by a power of two, so only their mantissas change.
+FA_INLINE Floats round_scaled_e4m3(Floats values) {
+  const Words bits = Words(values);
+  return values == values ? Floats((bits + 0x7ffffu + (bits >> 20 & 1u)) & 0xfff00000u) : values;
 }
 
 template <Floats (*kRound)(Floats)>

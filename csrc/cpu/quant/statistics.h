@@ -4,15 +4,12 @@
 // in fp32.
 #pragma once
 
-#include "core/quant/gradient_scale.h"
 #include "core/quant/operands.h"
 #include "core/quant/quantize.h"
 
 namespace fa::cpu {
 
 constexpr DType kFp8 = DType::kE4m3;
-
-using RunningScale = GradientScale<kFp8>;
 
 // Of kScaleRows queries of one head, or keys. The forward pass has only `rotated`.
 struct BlockScales {

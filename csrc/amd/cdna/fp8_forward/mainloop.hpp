@@ -118,7 +118,7 @@ class QuantizedForwardWave {
       if constexpr (slot() == Traits::kSum.begin) {
         upcoming = prepare(key_ + Traits::kKeysInStep, key_scales);
         pin_value(upcoming.scale);
-        pin_value(upcoming.bar);
+        pin_value(upcoming.middle);
       }
       fill<kGroups * kAccumulatorSize / 2, Traits::kReduce>(slot, [&](auto pair) FA_LAMBDA {
         const auto& s = next_s[2 * pair() / kAccumulatorSize];

@@ -1,11 +1,13 @@
-// The online softmax whose weights are rounded to E4M3. A lane holds one query, and 16 of each group's 32 keys.
+// The online softmax with P in E4M3. A lane holds one query, and 16 of each group's 32 keys.
 //
 // The scales of Q and K join the softmax scale, so a usual score costs half a maximum, a multiply-add, an exponential,
 // an addition and half a conversion.
 //
-// A row with a dominant key must follow its true maximum: that key's weight is then a power of two, which E4M3 holds
-// exactly. But one of a wave's 32 rows sets a record in most early steps, and rescaling O costs half a step. So a row
-// whose sum is spread over many keys halves its weights, and lets records pass while they fit in E4M3.
+// P is exp2(score - reference + kLift). E4M3 spans only 18 binades, but moving the reference means rescaling O, which
+// costs half a step. So each row places its reference in one of three ways:
+//   - at its maximum, if one key dominates. That key's P is then a power of two, which E4M3 holds exactly;
+//   - just above its maximum, if its sum is spread over many keys. Slightly higher scores then pass without a rescale;
+//   - a little above the latest scores, if those lie far below its maximum. They would otherwise round to 0.
 #pragma once
 
 #include "amd/cdna/fp8_forward/gemm.hpp"
@@ -22,8 +24,11 @@ class QuantizedSoftmax {
   static constexpr float kLift = p_exponent(Config::kDType), kZero = Qk::kZero;
   // The rounding of an addend up to this size moves P by less than 2^-9 of itself.
   static constexpr float kAddendLimit = 0x1p15f;
-  // A row is spread once its sum is this many times its largest P. Scores may then outgrow its maximum by kHeadroom.
-  static constexpr float kSpread = 16.f, kHeadroom = 1.75f;
+  // A row is spread once its sum is this many times its largest P.
+  static constexpr float kSpread = 16.f;
+  // In log2 units. A score may pass a reference that is not the maximum by kHeadroom. A step whose top lies more than
+  // kRange below that takes the reference down to kFallenHeadroom above it, but not from kDeepest below the maximum.
+  static constexpr float kHeadroom = 0.75f, kRange = 12.f, kFallenHeadroom = 4.f, kDeepest = kNegligibleBinades;
 
  public:
   using Modifier = ScoreModifier<Config::kGeneral, Traits::kKeysInStep>;
@@ -34,14 +39,14 @@ class QuantizedSoftmax {
   struct Step {
     int first_key;
     float scale, addend;
-    float bar;  // scores up to this need no more work; NaN if all do
+    float middle;  // of the range in which a step's top score needs no more work; NaN if all do
   };
 
   // `scale` brings products to the units that `modifier` expects.
   FA_DEVICE Step prepare(int first_key, float scale, const Modifier& modifier) const {
     const float addend = addend_for(reference_, scale);
     const bool unusual = modifier.needed(first_key) | huge(addend);
-    return {first_key, scale, addend, unusual ? __builtin_nanf("") : trigger_};
+    return {first_key, scale, addend, unusual ? __builtin_nanf("") : trigger_ - kRange / 2};
   }
 
   // Takes a step's products, of which `top_product` is the largest in this lane. `out` must be up to date.
@@ -53,10 +58,12 @@ class QuantizedSoftmax {
           Qk::value(products[index / kAccumulatorSize][index % kAccumulatorSize]);
     });
     const float scale = scale_ = step.scale;
-    float top = scaled(Qk::value(top_product), scale);
     addend_ = step.addend;
-    if (__builtin_expect(!any_lane(!(top <= step.bar)), true)) return;
+    // One comparison tests both ends. The margin lets a score pass that only equals the trigger.
+    const float distance = __builtin_fmaf(Qk::value(top_product) - kZero, scale, -step.middle);
+    if (__builtin_expect(!any_lane(!(magnitude(distance) <= kRange / 2 + 0x1p-6f)), true)) return;
 
+    float top = scaled(Qk::value(top_product), scale);
     // Each branch has one condition, since the compiler would copy the scores on the way through a second.
     float zero_scale = scale;  // of the kZero that the scores hold
     if (modifier.needed(step.first_key) |
@@ -71,7 +78,7 @@ class QuantizedSoftmax {
       scale_ = 1.f;
       zero_scale = 0.f;
     }
-    if (any_lane(top > trigger_)) rescale_rows(top, out);
+    if (any_lane(out_of_range(top))) rescale_rows(top, out);
     addend_ = addend_for(reference_, zero_scale);
     // A huge reference is subtracted here, from scores that the first branch has scaled. A row without keys has one.
     if (any_lane(huge(addend_))) {
@@ -97,12 +104,19 @@ class QuantizedSoftmax {
   }
   FA_DEVICE static bool huge(float value, float limit = kAddendLimit) { return magnitude(value) > limit; }
 
+  FA_DEVICE bool out_of_range(float top) const {
+    return (top > trigger_) | ((top < trigger_ - kRange) & (top > maximum_ - kDeepest) & !huge(maximum_));
+  }
+
   FA_DEVICE void rescale_rows(float top, Accumulator (&out)[Traits::kOutTiles]) {
     const float before = reference_, total = row_sum();
-    maximum_ = __builtin_fmaxf(__builtin_fmaxf(maximum_, top), from_other_half(top));
+    top = __builtin_fmaxf(top, from_other_half(top));
+    // A row that has left its maximum stays where it is, unless it is one of those that ask for this.
+    const float ceiling = out_of_range(top) ? top + kFallenHeadroom : before < maximum_ ? before : kInfinity;
+    maximum_ = __builtin_fmaxf(maximum_, top);
     const bool spread = (total > kSpread * fast_exp2(maximum_ - before + kLift)) & !huge(maximum_);
-    reference_ = maximum_ + (spread ? 1.f : 0.f);
-    trigger_ = maximum_ + (spread ? kHeadroom : 0.f);
+    reference_ = __builtin_fminf(maximum_ + (spread ? 1.f : 0.f), ceiling);
+    trigger_ = reference_ + (reference_ == maximum_ ? 0.f : kHeadroom);
     const float rescale = fast_exp2(before - offset_for(reference_));
     sum *= rescale;
     unrolled<Traits::kOutTiles>([&](int tile) FA_LAMBDA { out[tile] *= rescale; });
@@ -110,8 +124,8 @@ class QuantizedSoftmax {
 
   Accumulator scores_[Traits::kGroups];
   float scale_, addend_;  // of this step
-  // In log2 units: the row's largest score when it was last raised, the score that weighs 2^kLift, and the largest that
-  // needs no raise.
+  // In log2 units: the row's largest score at the last rescale, the score whose P is 2^kLift, and the largest that
+  // needs no rescale.
   float maximum_ = -kInfinity, reference_ = -kInfinity, trigger_ = -kInfinity;
 };
 

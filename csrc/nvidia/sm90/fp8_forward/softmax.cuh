@@ -1,14 +1,18 @@
-// The running softmax of a lane's two rows, with weights in E4M3. A row's bits never depend on the other rows of its
-// warp, nor on whether a tile was tried first.
+// The online softmax of a lane's two rows, with P in E4M3. A row's bits never depend on the other rows of its warp, nor
+// on whether a tile was speculated on.
 //
-// A weight is exp2(score - offset). A row's offset rises in two cases:
-//   - before a tile with a weight too large for E4M3, so that the largest is 256;
-//   - by a whole number, after a tile whose weights crowd that range, so that they would add up to less than 256.
-// The second gives a spread row room for later records, and keeps a lane's sum over a tile small enough to prove that
-// no weight was too large. Most tiles of such rows therefore need no maximum.
+// P is exp2(score - offset). E4M3 spans only 18 binades, so each row's offset moves to keep its tiles within them:
+//   - it rises before a tile with an entry too large for E4M3, so that the largest becomes 256;
+//   - it rises by a whole number after a tile with a high sum, so that the sum would have been less than 256;
+//   - it falls by a whole number after a tile with a low sum, so that light keys after a dominant one do not round to
+//   0.
+// The second leaves a flat row headroom, and keeps a lane's sum over a tile small enough to prove that no entry was too
+// large. Most tiles of such rows therefore need no maximum. The third comes a tile late, which costs at most 2^-10 of
+// the row's sum.
 #pragma once
 
 #include "core/quant/operands.h"
+#include "core/quant/quantize.h"
 #include "nvidia/sm90/forward/softmax.cuh"
 #include "nvidia/sm90/wgmma8.cuh"
 
@@ -25,7 +29,7 @@ struct ScoreScales {
 };
 
 // For each tile, the whole warp calls speculate() or exponentiate_with_maximum() or both, and then add_sums(). If the
-// tile was needs_new_offset(), it calls move_offsets() before the next.
+// tile needs_new_offset(), it calls move_offsets() before the next.
 class QuantizedSoftmax {
   static constexpr int kBlocks = kOperandRows / 8;
   using Values = Accumulator[kBlocks];
@@ -70,27 +74,30 @@ class QuantizedSoftmax {
     return unsettled(0) | unsettled(1);
   }
 
-  FA_DEVICE bool needs_new_offset() const { return sums_pass(kHighSum); }
+  FA_DEVICE bool needs_new_offset() const { return sums_pass(kHighSum) | (sums_[0] < kLowSum) | (sums_[1] < kLowSum); }
   FA_DEVICE bool may_have_overflowed() const { return sums_pass(kLargestSum); }
 
   FA_DEVICE void add_sums(const float (&rescale)[2]) {
     for (int half = 0; half < 2; ++half) totals_[half] = fmaf(totals_[half], rescale[half], sums_[half]);
   }
 
-  // `out` must include the latest tile. If `early`, rows need not be crowded yet. A row whose sum may be mostly one
-  // weight keeps its offset, and with it the range for its small weights.
+  // `out` must include the latest tile. If `early`, a row's offset may rise before a lane's sum is high. A row whose
+  // sum may be mostly one entry keeps its offset, and with it the range for its small entries.
   template <int kOutBlocks>
   FA_DEVICE void move_offsets(Accumulator (&out)[kOutBlocks], bool early) {
     if (!early && !__any_sync(kAllLanes, needs_new_offset())) return;
     float rescale[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int exponent = (bit_cast<int32_t>(quad_sum(sums_[half])) >> 23) - 127;
-      const float before = offset_[half], after = before + (exponent + 1 - kTopExponent);
-      const bool due = early | any_in_quad(sums_[half] > kHighSum), spread = !any_in_quad(sums_[half] < kPeakedSum);
-      const bool rises = due & (exponent + spread > kTopExponent) & !huge(before) & !huge(after);
-      rescale[half] = rises ? fast_exp2(before - after) : 1.f;
-      offset_[half] = rises ? after : before;
+      const float sum = quad_sum(sums_[half]), total = quad_sum(totals_[half]);
+      const int exponent = (bit_cast<int32_t>(sum) >> 23) - 127;
+      const bool high = early | any_in_quad(sums_[half] > kHighSum), spread = !any_in_quad(sums_[half] < kPeakedSum);
+      const bool rises = high & (exponent + spread > kTopExponent);
+      const bool falls = (sum < 4 * kLowSum) & (sum > kNegligibleShare * total);
+      const float before = offset_[half], after = before + (exponent + 1 - (falls ? kFallenExponent : kTopExponent));
+      const bool moves = (rises | falls) & !huge(before) & !huge(after);
+      rescale[half] = moves ? fast_exp2(before - after) : 1.f;
+      offset_[half] = moves ? after : before;
       totals_[half] *= rescale[half];
     }
     if (__any_sync(kAllLanes, (rescale[0] != 1.f) | (rescale[1] != 1.f))) scale_rows(out, rescale);
@@ -108,11 +115,13 @@ class QuantizedSoftmax {
   }
 
  private:
-  static constexpr int kTopExponent = 8;
+  static constexpr int kTopExponent = p_exponent(DType::kE4m3);
   // 256 * exp2(kHeadroom) is 431: between kLargestSum and E4M3's 448, with a margin for rounding on both sides.
   static constexpr float kHeadroom = 0.75f;
   // Of one lane's P in a tile.
-  static constexpr float kLargestSum = 400.f, kHighSum = 200.f, kPeakedSum = 32.f;
+  static constexpr float kLargestSum = 400.f, kHighSum = 200.f, kPeakedSum = 32.f, kLowSum = 0.125f;
+  // A fall brings the tile's sum to below 2 to this power, so that a heavier tile does not undo it at once.
+  static constexpr int kFallenExponent = 5;
 
   // A huge offset would lose kTopExponent to rounding, so it is the maximum itself.
   FA_DEVICE static bool huge(float offset) { return fabsf(offset) > kFusedOffsetLimit; }
