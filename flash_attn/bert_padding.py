@@ -29,6 +29,20 @@ def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, T
     return index_first_axis(input, indices), input
 
 
+class IndexFirstAxis:
+    """For clients that call upstream's autograd classes directly, like the next two."""
+
+    apply = staticmethod(index_first_axis)
+
+
+class IndexPutFirstAxis:
+    apply = staticmethod(index_put_first_axis)
+
+
+class IndexFirstAxisResidual:
+    apply = staticmethod(index_first_axis_residual)
+
+
 def _select(hidden_states: Tensor, selected: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor, int]:
     if selected.shape != hidden_states.shape[:2]:
         raise RuntimeError(

@@ -42,6 +42,7 @@ def update_kv_cache(kv: Tensor, inference_params: Any, layer_idx: int | None) ->
 
 
 class AttentionLayer(nn.Module):
+    cross_attn = False
     out_proj: nn.Linear
     inner_attn: Any
     inner_cross_attn: Any
@@ -56,7 +57,11 @@ class AttentionLayer(nn.Module):
         require(heads_kv > 0 and heads % heads_kv == 0, f"num_heads_kv is {heads_kv}; it must divide num_heads")
         self.embed_dim, self.num_heads, self.num_heads_kv = embed_dim, heads, heads_kv
         self.head_dim, self.causal, self.layer_idx = embed_dim // heads, causal, layer_idx
-        self.use_flash_attn, self.checkpointing, self._one_packed_qkv = flash, checkpointing, heads_kv == heads
+        self.use_flash_attn, self.checkpointing = flash, checkpointing
+
+    @property
+    def _one_packed_qkv(self) -> bool:
+        return not self.cross_attn and self.num_heads_kv == self.num_heads  # Clients change num_heads_kv afterwards.
 
     def _add_rotary(self, dim: int, base: float, interleaved: bool, scale_base: float | None, device: Any) -> None:
         require(0 <= dim <= self.head_dim, f"rotary_emb_dim is {dim}; it must be from 0 to {self.head_dim}")

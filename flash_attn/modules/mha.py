@@ -56,7 +56,6 @@ class MHA(AttentionLayer):
         super().__init__(embed_dim, num_heads, num_heads_kv, causal, layer_idx, use_flash_attn, checkpointing)
         require(not (cross_attn and rotary_emb_dim), "cross_attn cannot be combined with rotary_emb_dim")
         self.cross_attn, self.dwconv, self.return_residual = cross_attn, dwconv, return_residual
-        self._one_packed_qkv &= not cross_attn
         self._add_rotary(rotary_emb_dim, rotary_emb_base, rotary_emb_interleaved, rotary_emb_scale_base, device)
 
         linear = partial(nn.Linear, embed_dim, device=device, dtype=dtype)

@@ -79,13 +79,21 @@ def benchmark_combined(
     return _time(lambda: call.backward(call.forward(), cotangent), repeats, title, verbose)
 
 
-def benchmark_fwd_bwd(fn: Function, *inputs: Any, grad: Tensor | None = None, **options: Any) -> tuple[Timing, ...]:
-    """The forward and the backward timing. It takes benchmark_backward's arguments."""
+def benchmark_fwd_bwd(
+    fn: Function, *inputs: Any, grad: Tensor | None = None, repeats: int = 10, desc: str = "", verbose: bool = True,
+    amp: bool = False, amp_dtype: torch.dtype = torch.float16, **kwinputs: Any,
+) -> tuple[Timing, ...]:  # fmt: skip
+    """The forward and the backward timing."""
+    options = kwinputs | {"repeats": repeats, "desc": desc, "verbose": verbose, "amp": amp, "amp_dtype": amp_dtype}
     return benchmark_forward(fn, *inputs, **options), benchmark_backward(fn, *inputs, grad=grad, **options)
 
 
-def benchmark_all(fn: Function, *inputs: Any, grad: Tensor | None = None, **options: Any) -> tuple[Timing, ...]:
-    """The forward, the backward and the combined timing. It takes benchmark_backward's arguments."""
+def benchmark_all(
+    fn: Function, *inputs: Any, grad: Tensor | None = None, repeats: int = 10, desc: str = "", verbose: bool = True,
+    amp: bool = False, amp_dtype: torch.dtype = torch.float16, **kwinputs: Any,
+) -> tuple[Timing, ...]:  # fmt: skip
+    """The forward, the backward and the combined timing."""
+    options = kwinputs | {"repeats": repeats, "desc": desc, "verbose": verbose, "amp": amp, "amp_dtype": amp_dtype}
     return *benchmark_fwd_bwd(fn, *inputs, grad=grad, **options), benchmark_combined(fn, *inputs, grad=grad, **options)
 
 
