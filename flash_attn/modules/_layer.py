@@ -127,6 +127,10 @@ class AttentionLayer(nn.Module):
 
     def _attend_to_cache(self, q: Tensor, kv: Tensor, state: Any) -> Tensor:
         cache, inner, start = _cache_rows(kv, state, self.layer_idx), self.inner_cross_attn, state.seqlen_offset
+        if start == 0 and self.use_flash_attn:  # A prompt needs nothing from the cache, whose kernel has no gradient.
+            q, kv = self._rotated([q, kv], 0, state.max_seqlen)
+            cache[:, : kv.shape[1]] = kv.detach()
+            return inner(q, kv)
         if start > 0 and state.lengths_per_sample is not None:
             start = state.lengths_per_sample[: q.shape[0]]
         rotary: dict[str, Any] = {}

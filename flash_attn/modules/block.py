@@ -60,6 +60,7 @@ class _Block(nn.Module):
     mixer: Any
     dropout1: nn.Module
     norm1: Any
+    norm2: Any
 
     def _configure(self, fused: bool, residual_in_fp32: bool, sequence_parallel: bool, shared: bool) -> None:
         self.fused_dropout_add_ln, self.residual_in_fp32 = fused, residual_in_fp32
@@ -129,8 +130,9 @@ class Block(_Block):
             self.norm2 = norm_cls(dim)
         self._configure(fused_dropout_add_ln, residual_in_fp32, sequence_parallel, mark_shared_params)
 
-    def _add_and_norm(self, dropout: Any, drop_path: Any, norm: Any, x: Tensor, residual: Tensor | None) -> Any:
+    def _add_and_norm(self, layers: tuple[Any, Any, Any], x: Tensor, residual: Tensor | None) -> Any:
         """The normalised sum, and in a pre-norm block the sum as well."""
+        dropout, drop_path, norm = layers
         if self.fused_dropout_add_ln:
             rowscale = drop_path(x.new_ones(x.shape[:-1])) if drop_path.training and drop_path.p > 0 else None
             stream = {"residual": residual, "prenorm": self.prenorm, "residual_in_fp32": self.residual_in_fp32}
@@ -161,10 +163,10 @@ class Block(_Block):
             for branch, layers in halves:
                 out = branch(hidden_states)
                 out, skip = out if self.return_residual else (out, hidden_states)
-                hidden_states = self._add_and_norm(*layers, out, skip)
+                hidden_states = self._add_and_norm(layers, out, skip)
             return hidden_states
         for branch, layers in halves:
-            normed, stream = self._add_and_norm(*layers, hidden_states, residual)
+            normed, stream = self._add_and_norm(layers, hidden_states, residual)
             if branch is mixer and mixer_subset is not None:
                 hidden_states, residual = mixer(normed, mixer_subset=mixer_subset), stream[:, mixer_subset]
             else:

@@ -1,5 +1,6 @@
 """A model's KV caches, and the CUDA graphs that step through them."""
 
+import gc
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -71,6 +72,7 @@ def _autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def _capture(forward: Callable[[], Tensor], device: torch.device, mempool: Any, warmups: int) -> tuple[Any, Tensor]:
     graph, stream, dtype = torch.cuda.CUDAGraph(), torch.cuda.Stream(device), _autocast_dtype(device)
+    gc.collect()  # Collecting a dead model's graph during the capture would break it.
     # Autocast frees its cached weights when it ends, so the graph has to make its own.
     with torch.cuda.device(device), torch.autocast("cuda", dtype, dtype is not None, cache_enabled=False):
         stream.wait_stream(torch.cuda.current_stream())

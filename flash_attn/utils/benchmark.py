@@ -84,7 +84,7 @@ def benchmark_fwd_bwd(
     amp: bool = False, amp_dtype: torch.dtype = torch.float16, **kwinputs: Any,
 ) -> tuple[Timing, ...]:  # fmt: skip
     """The forward and the backward timing."""
-    options = kwinputs | {"repeats": repeats, "desc": desc, "verbose": verbose, "amp": amp, "amp_dtype": amp_dtype}
+    options: Any = dict(kwinputs, repeats=repeats, desc=desc, verbose=verbose, amp=amp, amp_dtype=amp_dtype)
     return benchmark_forward(fn, *inputs, **options), benchmark_backward(fn, *inputs, grad=grad, **options)
 
 
@@ -93,7 +93,7 @@ def benchmark_all(
     amp: bool = False, amp_dtype: torch.dtype = torch.float16, **kwinputs: Any,
 ) -> tuple[Timing, ...]:  # fmt: skip
     """The forward, the backward and the combined timing."""
-    options = kwinputs | {"repeats": repeats, "desc": desc, "verbose": verbose, "amp": amp, "amp_dtype": amp_dtype}
+    options: Any = dict(kwinputs, repeats=repeats, desc=desc, verbose=verbose, amp=amp, amp_dtype=amp_dtype)
     return *benchmark_fwd_bwd(fn, *inputs, grad=grad, **options), benchmark_combined(fn, *inputs, grad=grad, **options)
 
 

@@ -189,11 +189,11 @@ def attention_ref(
     if attn_bias is not None:
         scores = scores + attn_bias
 
-    lengths, padding = (q.shape[1], k.shape[1]), (query_padding_mask, key_padding_mask, key_leftpad, q.device)
+    lengths, padding = (q.shape[1], k.shape[1]), (query_padding_mask, key_padding_mask, key_leftpad)
     window = window_size[0], 0 if causal else window_size[1]
-    hidden = construct_local_mask(*lengths, window, sink_token_length, *padding)
+    hidden = construct_local_mask(*lengths, window, sink_token_length, *padding, device=q.device)
     if attention_chunk > 0:
-        hidden = hidden | construct_chunk_mask(*lengths, attention_chunk, *padding)
+        hidden = hidden | construct_chunk_mask(*lengths, attention_chunk, *padding, device=q.device)
     if key_padding_mask is not None:
         hidden = hidden | ~key_padding_mask[:, None, None]
     if query_padding_mask is not None:

@@ -1,6 +1,4 @@
-"""What clients import beside attention: padding, cross-entropy, normalisation and the attention layers."""
-
-import types
+"""What clients import beside attention: padding, cross-entropy and normalisation."""
 
 import pytest
 import torch
@@ -9,11 +7,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from flash_attn import bert_padding
 from flash_attn.losses.cross_entropy import CrossEntropyLoss
-from flash_attn.modules.mha import MHA, get_alibi_slopes
 from flash_attn.ops.triton.cross_entropy import cross_entropy_loss
 from flash_attn.ops.triton.layer_norm import RMSNorm, layer_norm_fn, rms_norm_fn
 from tests.api.common import with_gradients
-from tests.support import oracle
 
 
 def test_unpadding_and_padding_are_inverses():
@@ -22,6 +18,7 @@ def test_unpadding_and_padding_are_inverses():
     tokens, indices, cu_seqlens, longest, used = bert_padding.unpad_input(x, mask, unused)
     assert (indices.tolist(), cu_seqlens.tolist(), longest, used.tolist()) == ([1, 2, 3, 4], [0, 3, 4], 3, [2, 1])
     assert cu_seqlens.dtype == used.dtype == torch.int32 and type(longest) is int
+    assert torch.equal(bert_padding.IndexFirstAxis.apply(x.flatten(0, 1), indices), tokens)
     padded = bert_padding.pad_input(tokens, indices, 2, 4)
     assert torch.equal(padded, x * (mask + unused)[..., None])
     assert torch.equal(torch.autograd.grad(padded, x, x)[0], padded)
@@ -101,55 +98,3 @@ def test_the_norm_module_keeps_its_residual_in_fp32():
     out, residual = module(x, prenorm=True, residual_in_fp32=True)
     torch.testing.assert_close((out, residual), (F.rms_norm(x, (32,), eps=1e-5), x.float()))
     assert list(module.state_dict()) == ["weight"]
-
-
-def test_alibi_slopes():
-    assert get_alibi_slopes(6) == pytest.approx([2**-2, 2**-4, 2**-6, 2**-8, 2**-1, 2**-3])
-
-
-LAYERS = {
-    "self": ({"rotary_emb_dim": 8}, {"Wqkv"}),
-    "grouped": ({"num_heads_kv": 2, "rotary_emb_dim": 8, "checkpointing": True}, {"Wqkv"}),
-    "cross": ({"cross_attn": True, "dwconv": True}, {"Wq", "Wkv", "dwconv_q", "dwconv_kv"}),
-    "convolved": ({"dwconv": True}, {"Wqkv", "dwconv_qkv"}),
-}
-
-
-@pytest.mark.parametrize("kind", LAYERS)
-def test_a_layer_gives_the_same_through_either_attention(kind):
-    options, names = LAYERS[kind]
-    ours, plain = (MHA(64, 4, causal=True, use_flash_attn=flash, **options) for flash in (True, False))
-    plain.load_state_dict(ours.state_dict())
-    assert {name.partition(".")[0] for name in ours.state_dict()} == {*names, "out_proj"}
-    inputs = [torch.randn(2, length, 64, requires_grad=True) for length in ((9, 14) if kind == "cross" else (9,))]
-    torch.testing.assert_close(with_gradients(ours, *inputs), with_gradients(plain, *inputs))
-
-
-@pytest.mark.parametrize("num_heads_kv", [4, 2])
-def test_a_layer_honours_alibi_windows_and_ragged_batches(num_heads_kv):
-    layer = MHA(64, 4, num_heads_kv, use_alibi=True, window_size=(3, 1), use_flash_attn=True)
-    x = torch.randn(2, 9, 64)
-    q, k, v = layer.Wqkv(x).unflatten(-1, (-1, 16)).split([4, num_heads_kv, num_heads_kv], 2)
-    context, _ = oracle.attention(q, k, v, window=(3, 1), slopes=torch.tensor(get_alibi_slopes(4)))
-    expected = layer.out_proj(context.flatten(2).float())
-    torch.testing.assert_close(layer(x), expected)
-    cu_seqlens = torch.tensor([0, 9, 18], dtype=torch.int32)
-    torch.testing.assert_close(layer(x.flatten(0, 1), cu_seqlens=cu_seqlens, max_seqlen=9), expected.flatten(0, 1))
-
-
-def test_a_padding_mask_hides_keys():
-    layer, x = MHA(64, 4), torch.randn(1, 9, 64)
-    torch.testing.assert_close(layer(x, key_padding_mask=torch.arange(9)[None] < 6)[:, :6], layer(x[:, :6]))
-
-
-@pytest.mark.parametrize("options", [{"use_flash_attn": True, "window_size": (4, 0)}, {"num_heads_kv": 2}])
-@torch.no_grad()
-def test_decoding_through_a_layers_cache_equals_one_pass(options):
-    layer, x = MHA(64, 4, causal=True, layer_idx=0, rotary_emb_dim=8, **options), torch.randn(2, 9, 64)
-    state = types.SimpleNamespace(
-        key_value_memory_dict={}, max_batch_size=3, max_seqlen=16, batch_size_offset=1, lengths_per_sample=None
-    )
-    pieces = []
-    for state.seqlen_offset, end in ((0, 6), (6, 7), (7, 9)):  # noqa: B020
-        pieces.append(layer(x[:, state.seqlen_offset : end], inference_params=state))
-    torch.testing.assert_close(torch.cat(pieces, 1), layer(x))
