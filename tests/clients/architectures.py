@@ -1,6 +1,7 @@
 """Builds any of transformers' architectures at a small size, and runs it in the ways that shape its mask."""
 
 import copy
+import itertools
 
 import torch
 import transformers
@@ -14,11 +15,11 @@ LENGTH, VOCABULARY, MOST_PARAMETERS = 20, 128, 30_000_000
 
 # Each size, under the names that configurations give it. The window and the chunk are shorter than the input.
 SIZES = {
-    VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input "
-    "unpadded_vocab_size max_position_embeddings n_positions",
+    128: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input "
+    "unpadded_vocab_size max_position_embeddings n_positions attention_hidden_size mamba_d_ssm",
     64: "hidden_size d_model n_embd n_embed emb_dim embed_dim embedding_size embedding_dim dim word_embed_proj_dim "
     "intermediate_size ffn_dim d_ff n_inner d_inner dff encoder_ffn_dim decoder_ffn_dim ffn_hidden_size lru_width "
-    "intermediate_size_mlp dense_intermediate_size attention_hidden_size cross_attention_hidden_size",
+    "intermediate_size_mlp dense_intermediate_size cross_attention_hidden_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank o_lora_rank",
     16: "head_dim d_kv d_head dim_head kv_channels v_head_dim qk_head_dim global_head_dim swa_head_dim index_head_dim "
@@ -30,32 +31,37 @@ SIZES = {
     "num_encoder_attention_heads num_decoder_attention_heads num_key_value_heads num_experts num_local_experts "
     "n_routed_experts moe_num_experts linear_num_key_heads linear_num_value_heads linear_num_heads index_n_heads "
     "num_hidden_layers n_layer n_layers num_layers",
-    2: "encoder_layers decoder_layers num_encoder_layers num_decoder_layers num_experts_per_tok moe_topk moe_k",
+    2: "encoder_layers decoder_layers num_encoder_layers num_decoder_layers num_experts_per_tok moe_topk moe_k "
+    "num_experts_per_token",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id decoder_start_token_id",
     0: "pad_token_id num_kv_shared_layers num_nextn_predict_layers",
 }
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
 
 
-def _small_settings(config, keep_depth):
-    settings = {}
-    depth = getattr(config, "num_hidden_layers", None)
-    for name, value in config.to_dict().items():
-        if isinstance(part := getattr(config, name, None), transformers.PretrainedConfig):
-            settings[name] = value | _small_settings(part, keep_depth)
-        elif name in SIZE_OF and (type(value) is int or (value is None and name.endswith("_token_id"))):
-            settings[name] = value if keep_depth and "layer" in name and value == depth else SIZE_OF[name]
+def _small_settings(config, keep_depth, fill_gaps):
+    settings, defaults = {}, config.to_dict()
+    depth = defaults.get("num_hidden_layers")
+    for name, value in defaults.items():
+        if isinstance(part := vars(config).get(name), transformers.PretrainedConfig):
+            own = {key: value[key] for key in value if key != "per_layer_config"}
+            settings[name] = own | _small_settings(part, keep_depth, fill_gaps)
+        elif name in SIZE_OF and (type(value) is int or (value is None and (fill_gaps or name.endswith("_token_id")))):
+            settings[name] = value if keep_depth and name == "num_hidden_layers" else SIZE_OF[name]
         elif isinstance(value, list) and len(value) == depth and not keep_depth:
             settings[name] = value[:2] + value[-2:]  # One entry for each layer. The last layers often differ.
         elif name == "is_decoder" and not config.is_encoder_decoder:
             settings[name] = True
+    if "head_dim" in settings and "qk_rope_head_dim" in settings:
+        settings["head_dim"] = settings["qk_rope_head_dim"]
     return settings
 
 
 def small_configs(family):
-    """Some architectures place layers of each kind by number, and need their own depth."""
+    """Ways to make one. Some architectures need sizes that they leave open, or place their layers by number."""
     kind = transformers.CONFIG_MAPPING[family]
-    return [lambda deep=deep: kind(**_small_settings(kind(), deep)) for deep in (False, True)]
+    choices = itertools.product((False, True), repeat=2)
+    return [lambda choice=choice: kind(**_small_settings(kind(), *choice)) for choice in choices]
 
 
 def build(kind, config, attention):
@@ -87,7 +93,7 @@ def _logits(model, padding):
         inputs |= {f"decoder_{name}": value for name, value in inputs.items()}
     if padding is None:
         inputs = {name: value for name, value in inputs.items() if "mask" not in name}
-    return model(**inputs).logits[live]
+    return model(**inputs, use_cache=padding == "left").logits[live]
 
 
 def _generated_logits(model, padding, cache):
