@@ -139,6 +139,19 @@ def apply_rotary_emb_kv_(
     return _rotate(kv, ((0, 1),), (cos, sin), interleaved, seqlen_offsets)
 
 
+# Upstream's autograd Functions, of which clients use only apply().
+class ApplyRotaryEmb:
+    apply = staticmethod(apply_rotary_emb)
+
+
+class ApplyRotaryEmbQKV_:
+    apply = staticmethod(apply_rotary_emb_qkv_)
+
+
+class ApplyRotaryEmbKV_:
+    apply = staticmethod(apply_rotary_emb_kv_)
+
+
 class RotaryEmbedding(ModuleWithConstants):
     """RoPE over the first `dim` channels, with tables that grow on demand; with `scale_base`, xPos.
 
@@ -149,6 +162,7 @@ class RotaryEmbedding(ModuleWithConstants):
     """
 
     _constant_names = ("inv_freq", "scale")
+    pos_idx_in_fp32 = True
     _centre: int | None = None
     _inference_tables = False
     _captured_tables: tuple[Tensor, ...] = ()

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from flash_attn._dispatch.ops import launch
+
 
 @torch.no_grad()
 def apply_rotary(
@@ -31,8 +33,8 @@ def apply_rotary(
     if longest is not None and not isinstance(longest, Tensor) and not 0 <= offset <= cos.shape[0] - longest:
         raise RuntimeError(f"cos has {cos.shape[0]} positions; the tokens need {offset} to {offset + longest - 1}")
     result = x if inplace else x.clone()
-    torch.ops.flash_attn._rotary_.default(result, cos, sin, offset, offsets, cu_seqlens, interleaved, conjugate)
     # Autograd refuses every other view that unbind(), split() or a Function made of a tensor that has changed.
-    if inplace and not torch.compiler.is_compiling() and not (x.requires_grad and x._is_view()):
-        torch.autograd.graph.increment_version(x)
+    announced = inplace and not torch.compiler.is_compiling() and not (x.requires_grad and x._is_view())
+    arguments = result, cos, sin, offset, offsets, cu_seqlens, interleaved, conjugate
+    launch(torch.ops.flash_attn._rotary_.default, *arguments, writes=(x,) if announced else ())
     return result
