@@ -3,6 +3,8 @@
 # Clients compare this with upstream's releases. `python -m flash_attn info` gives this project's own revision.
 __version__ = "2.8.3"
 
+from pkgutil import extend_path as _extend_path
+
 from flash_attn._dispatch import library as _library  # noqa: F401  (defines the ops that every other module looks up)
 
 # isort: split
@@ -49,6 +51,9 @@ __all__ = [
     "sageattn",
     "unified_attention",
 ]
+
+# flash-attn-4 supplies flash_attn.cute, perhaps from another folder on the path.
+__path__ = _extend_path(__path__, __name__)
 
 _tuning.load()
 _sdpa.register()

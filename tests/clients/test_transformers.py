@@ -66,10 +66,7 @@ def distance(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["left", "packed"])
-@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
-def test_flash_attention_2_errs_no_more_than_eager(backend, family, layout):
+def assert_errs_no_more_than_eager(backend, family, layout, attention):
     for backward in (False, True):
         softcap = FAMILIES[family].get("attn_logit_softcapping", 0.0)
         backend.require(dtype=torch.bfloat16, head_dim=64, varlen=True, softcap=softcap, backward=backward)
@@ -79,10 +76,17 @@ def test_flash_attention_2_errs_no_more_than_eager(backend, family, layout):
     exact_loss, exact = loss_and_gradients(model, "eager", batch_of(sequences, "right"))
     _, plain = loss_and_gradients(narrow, "eager", batch_of(sequences, "right"))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        loss, ours = loss_and_gradients(narrow, "flash_attention_2", batch_of(sequences, layout))
+        loss, ours = loss_and_gradients(narrow, attention, batch_of(sequences, layout))
     assert "flash_attn::_bwd_into" in {event.name for event in profile.events()}
     assert loss == pytest.approx(exact_loss, rel=2**-8)
     assert distance(ours, exact) <= 2 * distance(plain, exact)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["left", "packed"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+def test_flash_attention_2_errs_no_more_than_eager(backend, family, layout):
+    assert_errs_no_more_than_eager(backend, family, layout, "flash_attention_2")
 
 
 @pytest.mark.parametrize("layout", ["left", "right", "packed"])
