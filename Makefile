@@ -7,18 +7,21 @@ PYTEST := $(VENV)/python -m pytest --numprocesses auto --dist worksteal
 CXX_FILES = $(shell find csrc tests tools -regex '.*\.\(h\|hpp\|cpp\|cu\|cuh\|hip\)')
 
 AMD_ARCHS := gfx90a gfx942 gfx950
-EMULATED_NVIDIA := sm90
+NVIDIA_ARCHS := sm86 sm90
 EMULATED_TESTS := tests/conformance tests/serving tests/low_precision
 AMD_TESTS := $(EMULATED_TESTS) tests/emulator/test_budgets.py tests/emulator/test_reported_faults.py tests/cli/test_tune.py
 
 # The instances that `make test` builds: each kind of kernel on each architecture, in one dtype and head size.
+# It fails if one of them runs in no test.
 KERNELS_gfx90a := fp16_d64
 KERNELS_gfx942 := bf16_(e4m3_)?d128|quantised.*d128
 KERNELS_gfx950 := bf16_d128|quantised.*d128$$
+KERNELS_sm86 := (ward|dq)_(fp16_d64|bf16_d128$$)
 KERNELS_sm90 := bf16_(e4m3_)?d128|quantised.*d128$$
-KERNELS_nvidia := sm90_.*($(KERNELS_sm90))|sm80_.*bf16_d128|sm86_.*fp16_d64
+TESTS_sm86 := tests/conformance/test_instances.py
 
-emulate = PYTHON=$(VENV)/python FLASH_ATTN_KERNELS='$(KERNELS_$(1))' tools/emulate $(1) $(PYTEST) $(PYTEST_FLAGS)
+emulate = PYTHON=$(VENV)/python FLASH_ATTN_KERNELS='$(KERNELS_$(1))' \
+  tools/emulate $(1) $(PYTEST) --run-every-kernel $(PYTEST_FLAGS)
 
 .PHONY: run build library test test-all lint test-native test-amd test-nvidia clean
 .NOTPARALLEL:
@@ -34,8 +37,8 @@ library: .venv/requirements-run
 test: lint test-native test-amd test-nvidia
 
 test-all:
-	$(MAKE) test PYTEST_FLAGS=--slow EMULATED_NVIDIA='sm80 sm86 sm90' \
-	  $(foreach name,$(AMD_ARCHS) sm90 nvidia,KERNELS_$(name)=)
+	$(MAKE) test PYTEST_FLAGS=--slow NVIDIA_ARCHS='sm80 sm86 sm90' TESTS_sm86= \
+	  $(foreach arch,$(AMD_ARCHS) $(NVIDIA_ARCHS),KERNELS_$(arch)=)
 
 lint: .venv/requirements-test
 	$(VENV)/ruff check
@@ -57,14 +60,16 @@ test-gfx%: .venv/requirements-test build
 	  echo "Skipped gfx$*: there is no HIP toolchain."; [ "$$CI" != true ]; \
 	fi
 
+test-nvidia: $(NVIDIA_ARCHS:%=test-%)
+
 # The emulator runs PTX, so the machine code is compiled as well: only that shows what ptxas refuses.
-test-nvidia: .venv/requirements-test build
+test-sm%: .venv/requirements-test build
 	@if command -v nvcc > /dev/null || [ -x "$${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" ]; then \
-	  PYTHON=$(VENV)/python GPU_ARCHS='sm80;sm86;sm90' FLASH_ATTN_KERNELS='$(KERNELS_nvidia)' \
-	    FLASH_ATTN_BUILD_DIR=build/nvidia tools/build \
-	  $(foreach arch,$(EMULATED_NVIDIA),&& $(call emulate,$(arch)) $(EMULATED_TESTS)); \
+	  PYTHON=$(VENV)/python GPU_ARCHS=sm$* FLASH_ATTN_KERNELS='$(KERNELS_sm$*)' \
+	    FLASH_ATTN_BUILD_DIR=build/sm$* tools/build \
+	  && $(call emulate,sm$*) $(or $(TESTS_sm$*),$(EMULATED_TESTS)); \
 	else \
-	  echo "Skipped the NVIDIA kernels: there is no nvcc."; \
+	  echo "Skipped sm$*: there is no nvcc."; \
 	fi
 
 clean:

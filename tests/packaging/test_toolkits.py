@@ -9,9 +9,11 @@ import pytest
 from packaging.requirements import Requirement
 
 from flash_attn._kernels import toolkits
+from flash_attn._kernels.manifest import Instance
 from flash_attn._kernels.settings import BuildError
 from flash_attn._kernels.torch_setup import TorchSetup
 from tools.build_support.common import ROOT
+from tools.build_support.ninja_file import instance_flags
 from tools.build_support.torch_setup import query_torch, require_stable_headers
 
 ROCM_7_TORCH = TorchSetup("2.10.0+rocm7.1", "hip", "7.1.25424", "", [], [])
@@ -71,6 +73,13 @@ def test_rocm_must_be_of_torchs_major_version(root, monkeypatch):
     with pytest.raises(BuildError, match="holds ROCm 6.4"):
         toolkits.find_hip(ROCM_7_TORCH)
     assert toolkits.find_hip(replace(ROCM_7_TORCH, vendor="cpu", hip_version=None)).version == "6.4"
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_an_option_that_an_older_rocm_lacks_is_left_out(root, status):
+    lay_out(rocm(root / "system", 7, 0), "bin/hipcc", text=f"#!/bin/sh\nexit {status}\n")
+    forward = Instance("gfx942", "cdna", "forward", "bf16", 64, 64, 64)
+    assert ("-amdgpu-mfma-vgpr-form" in instance_flags(toolkits.find_hip(ROCM_7_TORCH), forward)) == (status == 0)
 
 
 def test_the_hip_runtime_is_torchs_own_and_the_newest(root):

@@ -4,6 +4,7 @@ The graph that `cpp_extension` writes has one set of flags per compiler and foll
 instance is compiled for its own architecture and each CPU file for its own instruction set.
 """
 
+import functools
 import os
 import platform
 import shutil
@@ -45,6 +46,9 @@ ISA_FLAGS = {
 
 # ROCm has a ck_tile of its own among its system headers: -I puts ours ahead of it.
 HIP_FLAGS = [f"-I{CK}", "--system-header-prefix=ck_tile/", "-Rpass-analysis=kernel-resource-usage", f"-I{HIPIFIED}"]
+# The kernels are tuned for accumulators in VGPRs, where clang 22 puts them. Unless told so, ROCm 7.2 keeps them in
+# AGPRs, copies them at every use, and spills at head size 256. ROCm 7.0 does not have the option.
+MFMA_IN_VGPRS = ("-mllvm", "-amdgpu-mfma-vgpr-form")
 # gfx950 executes one form of v_pk_fma_f32 wrongly. The portable kernels are bound by memory, and need no packed fp32.
 NO_PACKED_FP32 = ["-Xclang", "-target-feature", "-Xclang", "-packed-fp32-ops"]
 # A device compiler's report of registers and spills goes to a log beside its output; warnings are shown as well.
@@ -125,7 +129,14 @@ def _compiler_has_amx() -> bool:
 
 
 def instance_flags(toolkit: Toolkit, instance: Instance) -> list[str]:
-    return [*_device_flags(toolkit), *instance.compiler_flags]
+    in_vgprs = instance.family == "cdna" and _hipcc_accepts(toolkit.compiler, *MFMA_IN_VGPRS)
+    return [*_device_flags(toolkit), *(MFMA_IN_VGPRS if in_vgprs else ()), *instance.compiler_flags]
+
+
+@functools.cache
+def _hipcc_accepts(hipcc: Path, *flags: str) -> bool:
+    empty_file = ["--offload-arch=gfx942", "--cuda-device-only", "-nogpuinc", "-nogpulib", "-x", "hip", os.devnull]
+    return subprocess.run([hipcc, *flags, *empty_file, "-S", "-o", os.devnull], capture_output=True).returncode == 0
 
 
 def portable_flags(toolkit: Toolkit) -> list[str]:

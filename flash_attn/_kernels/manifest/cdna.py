@@ -8,6 +8,8 @@ from .instance import DTYPES, GENERAL, PLAIN, Feature, Instance
 
 # Packed fp32 instructions cannot issue beside an MFMA.
 FLAGS = ("-fno-slp-vectorize",)
+# In AMD's branch of LLVM, this pass leaves some kernels' small vectors in scratch memory.
+NO_VECTOR_COMBINE = ("-mllvm", "-disable-vector-combine")
 # These kernels learn the encoding at run time, so one instance serves both kinds of E4M3.
 FP8 = "e4m3"
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from ..architectures import archs_of
-from .cdna import FLAGS
+from .cdna import FLAGS, NO_VECTOR_COMBINE
 from .instance import DTYPES, GENERAL, PLAIN, Instance
 
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
@@ -37,5 +37,5 @@ def instances() -> Iterator[Instance]:
             block_k=OWN_ROWS if owns_keys else STEP_ROWS,
             features=features,
             options=options,
-            compiler_flags=FLAGS,
+            compiler_flags=FLAGS + (() if owns_keys else NO_VECTOR_COMBINE),
         )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .cdna import FLAGS
+from .cdna import FLAGS, NO_VECTOR_COMBINE
 from .instance import GENERAL, PLAIN, Instance
 
 SCHEMES = {"gfx942": ("fp8", "sage"), "gfx950": ("fp8", "sage", "sage_mxfp4")}
@@ -45,5 +45,5 @@ def _forward(arch: str, scheme: str, width: int, block_k: int, *, general: bool)
             "read_ahead": min(read_ahead, key_fragments),
             "late_sums": 16 if general and late_sums > 16 else late_sums,
         },
-        compiler_flags=FLAGS,
+        compiler_flags=FLAGS + (NO_VECTOR_COMBINE if (arch, scheme) == ("gfx950", "sage") else ()),
     )
