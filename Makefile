@@ -48,13 +48,13 @@ lint: .venv/requirements-test
 
 # Under CI=true, the absence of the HIP toolchain is a failure. Elsewhere the tests that need it are skipped.
 test-native: .venv/requirements-test build
-	$(VENV)/python tools/toolchain || [ "$$CI" != true ]
+	PYTHON=$(VENV)/python tools/toolchain || [ "$$CI" != true ]
 	$(PYTEST) $(PYTEST_FLAGS)
 
 test-amd: $(AMD_ARCHS:%=test-%)
 
 test-gfx%: .venv/requirements-test build
-	@if $(VENV)/python tools/toolchain > /dev/null; then \
+	@if PYTHON=$(VENV)/python tools/toolchain > /dev/null; then \
 	  $(call emulate,gfx$*) $(AMD_TESTS); \
 	else \
 	  echo "Skipped gfx$*: there is no HIP toolchain."; [ "$$CI" != true ]; \

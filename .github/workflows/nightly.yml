@@ -26,7 +26,7 @@ jobs:
           path: build/newest-ck
           sparse-checkout: include
       - run: make .venv/requirements-run
-      - run: .venv/bin/python tools/toolchain
+      - run: tools/toolchain
       - run: tools/build code
         env:
           CK_DIR: build/newest-ck

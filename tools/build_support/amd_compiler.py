@@ -29,7 +29,7 @@ class CodeObject:
 
     def resources(self) -> list[dict[str, int]]:
         """One record for each kernel function."""
-        command = [hip_toolchain.prefix() / "bin" / "llvm-readelf", "--notes", self.path]
+        command = [str(hip_toolchain.prefix() / "bin" / "llvm-readelf"), "--notes", str(self.path)]
         notes = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         columns = [map(int, re.findall(rf"\.{field}: +(\d+)", notes)) for field in FIELDS.values()]
         return [dict(zip(FIELDS, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -58,7 +58,7 @@ def compile_as_rocm(build: Build) -> list[CodeObject]:
     for name, arch, source, flags in files:
         to_ir = [*flags, *toolkit.arch_flags([arch]), *UNOPTIMISED_IR]
         ir = build.graph.add_hip_device_only(FOLDER / f"{name}.ll", [source], to_ir)
-        tool_paths = {"program": program, "linker": [tools / "ld.lld"]}
+        tool_paths = {"program": program, "linker": [str(tools / "ld.lld")]}
         outputs[build.graph.add("amd_llvm", FOLDER / f"{name}.hsaco", [ir], [arch, *flags], **tool_paths)] = arch
     paths = build.make_files(list(outputs), with_portable=len(files) > len(build.instances))
     return list(map(CodeObject, outputs.values(), paths))

@@ -20,7 +20,7 @@ class NinjaGraph:
         except ImportError:
             raise BuildError("the ninja package was not found; run `pip install ninja`") from None
         self._text = io.StringIO()
-        self._writer = Writer(self._text, width=sys.maxsize)
+        self._writer = Writer(self._text, width=sys.maxsize)  # type: ignore[arg-type]  # Its stub is wrong.
         self._writer.variable("dollar", "$$")
         for name, words in variables.items():
             self._writer.variable(name, _quoted(words))
@@ -33,7 +33,9 @@ class NinjaGraph:
     def build(self, rule: str, output: str | Path, inputs: Words, **variables: Words) -> None:
         # The writer escapes a path's spaces and colons, but leaves a dollar to mean a variable.
         paths = [str(path).replace("$", "${dollar}") for path in (output, *inputs)]
-        self._writer.build(paths[0], rule, paths[1:], variables={key: _quoted(each) for key, each in variables.items()})
+        self._writer.build(
+            paths[:1], rule, paths[1:], variables={key: _quoted(each) for key, each in variables.items()}
+        )
 
     def run(self, folder: Path, *arguments: str | Path, stdout: int | None = None) -> bool:
         """Whether ninja succeeded. The caller has locked the folder."""
