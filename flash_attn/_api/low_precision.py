@@ -1,4 +1,4 @@
-"""Attention with products below 16 bits: the FP8 training functions, with their namesakes' signatures, and Sage."""
+"""Attention with GEMMs below 16 bits: the FP8 training functions, with their namesakes' signatures, and Sage."""
 
 from typing import Any
 
@@ -6,7 +6,6 @@ from torch import Tensor
 
 from flash_attn._api.calls import make_options, run
 from flash_attn._dispatch.arguments import Descale, Length, Window
-from flash_attn._dispatch.options import Options
 
 _SAGE_SCHEMES = {"int8": "sage", "mxfp4": "sage_mxfp4"}
 
@@ -32,7 +31,7 @@ def flash_attn_fp8_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
 ) -> Any:
-    """flash_attn_func with FP8 products in both passes. Tensors go in and come out as fp16, bf16 or fp32."""
+    """flash_attn_func with FP8 GEMMs in both passes. Tensors go in and come out as fp16, bf16 or fp32."""
     inputs = q, k, v
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     options = make_options(
@@ -56,7 +55,7 @@ def flash_attn_qkvpacked_fp8_func(
     learnable_sink: Tensor | None = None,
     attention_chunk: int = 0,
 ) -> Any:
-    """flash_attn_qkvpacked_func with FP8 products in both passes."""
+    """flash_attn_qkvpacked_func with FP8 GEMMs in both passes."""
     inputs = (qkv,)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     options = make_options(
@@ -91,7 +90,7 @@ def flash_attn_varlen_fp8_func(
     k_descale: Descale = None,
     v_descale: Descale = None,
 ) -> Any:
-    """flash_attn_varlen_func with FP8 products in both passes."""
+    """flash_attn_varlen_func with FP8 GEMMs in both passes."""
     inputs = q, k, v
     ragged = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
@@ -119,7 +118,7 @@ def flash_attn_varlen_qkvpacked_fp8_func(
     learnable_sink: Tensor | None = None,
     attention_chunk: int = 0,
 ) -> Any:
-    """flash_attn_varlen_qkvpacked_func with FP8 products in both passes."""
+    """flash_attn_varlen_qkvpacked_func with FP8 GEMMs in both passes."""
     inputs = (qkv,)
     ragged = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
@@ -139,8 +138,12 @@ def sageattn(
     return_lse: bool = False,
     *,
     qk_format: str = "int8",
+    attn_mask: None = None,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+    enable_gqa: bool = True,
 ) -> Any:
-    """Sage attention, for inference: q k^T in INT8 or MXFP4, and the product with v in FP8. It has no gradient.
+    """Sage attention, for inference: Q K^T in INT8 or MXFP4, and P V in FP8. It has no gradient.
 
     Args:
         q, k, v: fp16, bf16 or fp32. k and v may have fewer heads than q, and another length.
@@ -148,6 +151,8 @@ def sageattn(
         is_causal: aligned at the bottom right, as in flash_attn_func.
         sm_scale: head_dim ** -0.5 by default.
         qk_format: "int8", or "mxfp4" for four bits.
+        attn_mask, dropout_p, scale, enable_gqa: for callers of scaled_dot_product_attention. A mask is refused, and
+            scale is another name for sm_scale.
 
     Returns:
         out in the same layout, or (out, lse). The LSE is fp32 (batch, heads, seqlen_q).
@@ -156,6 +161,10 @@ def sageattn(
         raise RuntimeError(f"tensor_layout is {tensor_layout!r}; it must be 'HND' or 'NHD'")
     if qk_format not in _SAGE_SCHEMES:
         raise RuntimeError(f"qk_format is {qk_format!r}; it must be 'int8' or 'mxfp4'")
+    if attn_mask is not None:
+        raise RuntimeError("attn_mask must be None: sageattn has only is_causal. Use scaled_dot_product_attention")
+    if scale is not None and sm_scale is not None:
+        raise RuntimeError("scale and sm_scale are the same argument; give only one")
     inputs = [q, k, v]
     for name, tensor in zip("qkv", inputs, strict=True):
         if tensor.dim() != 4:
@@ -164,6 +173,12 @@ def sageattn(
         raise RuntimeError(f"v has shape {tuple(v.shape)}; it must be {(*k.shape[:-1], v.shape[-1])}")
     if tensor_layout == "HND":
         inputs = [tensor.transpose(1, 2) for tensor in inputs]
-    out, lse, _ = run(inputs, Options(sm_scale, bool(is_causal), quantization=_SAGE_SCHEMES[qk_format]), True)
+    heads, heads_k = inputs[0].shape[2], inputs[1].shape[2]
+    if not enable_gqa and heads != heads_k:
+        raise RuntimeError(f"enable_gqa is False, but q has {heads} heads and k has {heads_k}")
+    tail = dropout_p, sm_scale if scale is None else scale, is_causal, (-1, -1), 0.0, None, False, False
+    options = make_options(inputs, None, *tail, quantization=_SAGE_SCHEMES[qk_format])
+    results = run(inputs, options, bool(return_lse))
+    out = results[0] if return_lse else results
     out = out.transpose(1, 2) if tensor_layout == "HND" else out
-    return (out, lse) if return_lse else out
+    return (out, results[1]) if return_lse else out

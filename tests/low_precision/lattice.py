@@ -87,7 +87,7 @@ class Lattice(Inputs):
     def _fill_scores(self, q, k, first_key):
         case, active = self.case, min(ACTIVE_CHANNELS, self.case.head_dim)
         channels = torch.rand(case.kv_heads, case.head_dim, generator=self._random).argsort(-1)[:, :active]
-        # dQ from centred keys relies on a true LSE and output, which the backward pass does not get here.
+        # dQ from centered keys relies on a true LSE and output, which the backward pass does not get here.
         key_mean = not case.softcap and (not self._backward or case.sink or case.dlse)
         means = case.quantization == "sage_mxfp4", key_mean
         for x, first, unit, mean in zip((q, k), (0, first_key), self._units, means, strict=True):

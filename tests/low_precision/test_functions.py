@@ -112,18 +112,39 @@ def test_a_call_raises_the_planners_refusal(backend, scheme, call):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"tensor_layout": "BHSD"}, "tensor_layout.*BHSD"), ({"qk_format": "int4"}, "qk_format.*int4")],
+    [
+        ({"tensor_layout": "BHSD"}, "tensor_layout.*BHSD"),
+        ({"qk_format": "int4"}, "qk_format.*int4"),
+        ({"attn_mask": torch.ones(4, 4)}, "attn_mask must be None"),
+        ({"dropout_p": 1.5}, "dropout_p"),
+        ({"scale": 0.1, "sm_scale": 0.2}, "scale and sm_scale"),
+        ({"enable_gqa": False}, "enable_gqa is False, but q has 2 heads and k has 1"),
+    ],
 )
 def test_sageattn_names_a_bad_option(options, message):
     x = torch.zeros(1, 2, 4, 64)
     with pytest.raises(RuntimeError, match=message):
-        flash_attn.sageattn(x, x, x, **options)
+        flash_attn.sageattn(x, x[:, :1], x[:, :1], **options)
 
 
-def test_sageattn_does_not_ignore_a_mask():
-    x = torch.zeros(1, 2, 4, 64)
-    with pytest.raises(TypeError, match="attn_mask"):
-        flash_attn.sageattn(x, x, x, attn_mask=torch.ones(4, 4))
+def test_sageattn_takes_the_keywords_of_sdpa(backend):
+    inputs = Inputs(Case(len_q=40, len_k=40, heads=4, heads_k=2, quantization="sage"))
+    backend.require_case(inputs.case)
+    q, k, v = (x.to(backend.device).transpose(1, 2) for x in (inputs.q, inputs.k, inputs.v))
+    keywords = {"attn_mask": None, "dropout_p": 0.0, "is_causal": True, "scale": 0.05, "enable_gqa": True}
+    exact = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), **keywords)
+    assert relative_error(flash_attn.sageattn(q, k, v, **keywords), exact) <= LIMITS["sage"]["normal"]
+
+
+def test_sageattn_drops_what_flash_attn_func_drops(backend):
+    inputs = Inputs(Case(len_q=40, len_k=90, dropout=0.3, quantization="sage"))
+    backend.require_case(inputs.case)
+    backend.require_case(inputs.case.but(quantization=None))
+    q, k, v = (x.to(backend.device) for x in (inputs.q, inputs.k, inputs.v))
+    torch.manual_seed(0)
+    exact = flash_attn.flash_attn_func(q, k, v, 0.3).double()
+    torch.manual_seed(0)
+    assert relative_error(flash_attn.sageattn(q, k, v, "NHD", dropout_p=0.3), exact) <= LIMITS["sage"]["normal"]
 
 
 @pytest.mark.parametrize("name", ["int8", "FP8", ""])

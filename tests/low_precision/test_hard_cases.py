@@ -129,7 +129,7 @@ def test_a_large_mean_on_k_costs_nothing(backend, direction, scheme):
 
 
 @each_scheme
-def test_a_sink_competes_with_the_uncentred_scores(backend, scheme):
+def test_a_sink_competes_with_the_uncentered_scores(backend, scheme):
     check_noisy(backend, "forward", Case(sink=True, quantization=scheme), add_mean("k", 6))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.low_precision.calls import unified, unified_arguments
-from tests.low_precision.lattice import Lattice, exactness_fault, forward_faults
+from tests.low_precision.lattice import Lattice, check_exact, forward_faults
 from tests.low_precision.schemes import LIMITS, SCHEMES, SLOW_IF_EMULATED, each_scheme, noise_fault, relative_error
 from tests.support.case import Case
 from tests.support.compare import assert_accurate, assert_identical, report
@@ -104,14 +104,16 @@ def test_requests_that_outgrow_the_workspace_are_served_in_rounds(backend, schem
     assert_identical("out", repeated, torch.cat([once.split(case.len_q)[request] for request in requests]))
 
 
-@each_scheme
-def test_a_request_longer_than_max_seqlen_k_is_never_quietly_wrong(backend, scheme, monkeypatch):
-    inputs = Lattice(Case(len_q=(20, 30, 20), len_k=(60, 700, 40), heads=1, page_size=16, quantization=scheme))
-    arguments, exact = unified_arguments(backend, inputs), inputs.evaluate(None, backward=False).out
-    out = unified(arguments, max_seqlen_k=60).cpu()
-    if out[20:50].isnan().all():
-        out[20:50] = exact[20:50]
-    report(exactness_fault("out", out, exact))
-    monkeypatch.setenv("FLASH_ATTN_CHECK", "1")
-    with pytest.raises(RuntimeError, match="max_seqlen_k"):
-        unified(arguments, max_seqlen_k=60)
+UNDERSTATED = Case(len_q=(20, 150, 3, 20), len_k=(60, 1000, 700, 513), heads_k=1, page_size=16, causal=True)
+UNDERSTATED_PATHS = {scheme: {"quantization": scheme} for scheme in SCHEMES} | {
+    "e4m3_inputs": {"q_dtype": "e4m3", "kv_dtype": "e4m3", "descales": True},
+    "e4m3fnuz_inputs": {"q_dtype": "e4m3fnuz", "kv_dtype": "e4m3fnuz", "descales": True},
+    "fp32": {"quantization": "fp8", "dtype": "fp32"},
+    "dropout": {"quantization": "fp8", "dropout": 0.5},
+}
+
+
+@pytest.mark.parametrize("hint", [1, 500])
+@pytest.mark.parametrize("changes", UNDERSTATED_PATHS.values(), ids=UNDERSTATED_PATHS)
+def test_max_seqlen_k_is_only_a_hint(backend, changes, hint):
+    check_exact(backend, "forward", UNDERSTATED.but(**changes), max_seqlen_k=hint)

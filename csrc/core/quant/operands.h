@@ -95,7 +95,7 @@ FA_INLINE QuantizedSequence locate_quantized(const Geometry& geometry, const int
 
 struct QueryTerms {
   float scale;  // of this query, in place of the operand's own scales
-  float shift;  // q . mean(K), which centring took from each of the row's q . k; 0 under a soft cap
+  float shift;  // q . mean(K), which centering took from each of the row's q . k; 0 under a soft cap
 };
 
 // The dot product of query i and key j is  dot(q[i], k[j]) * terms[i].scale * k.scale(j) + terms[i].shift.
@@ -115,7 +115,7 @@ struct ForwardOperands {
   float* v_scales;               // [sequence][KV head][width]
   QuantizedOperand q_exponents;  // MXFP4 only: rows of width / kMxChannels bytes, in E8M0
   QuantizedOperand k_exponents;
-  PerRow<float> key_bias;  // MXFP4 only, by query head: mean(Q) . k[j], which centring took from q . k
+  PerRow<float> key_bias;  // MXFP4 only, by query head: mean(Q) . k[j], which centering took from q . k
 };
 
 // In E4M3. Row-major q and k have the forward's bytes. Transposed, they are not rotated, so neither are dq and dk.

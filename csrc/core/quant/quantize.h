@@ -1,13 +1,14 @@
 // The scalar arithmetic of attention below 16 bits, for every back end.
 //
-// A row of Q or K is centred, negated where rotation_negates(), put through the butterflies (a, b) -> (a + b, a - b) at
-// distances 1, 2, 4 and so on, and multiplied by rotation_norm(). A value is stored as narrow(value * (1 / scale)).
+// A row of Q or K is centered, negated where rotation_negates(), put through the butterflies (a, b) -> (a + b, a - b)
+// at distances 1, 2, 4 and so on, and multiplied by rotation_norm(). A value is stored as narrow(value * (1 / scale)).
 // An `amax` is the largest magnitude of the values that share a scale, found with larger_magnitude().
 #pragma once
 
 #include "core/mask/mask.h"
 #include "core/quant/fp8.h"
 #include "core/util/scalar_math.h"
+#include "core/variant/variant.h"
 
 namespace fa {
 
@@ -16,12 +17,12 @@ FA_INLINE Interval visible_keys(const Window& window, const Sequence& sequence) 
   return Mask(window, sequence).keys_of_any(0, sequence.len_q);
 }
 
-// Centring shifts all of a row's scores alike, which the softmax ignores and a soft cap does not.
-FA_INLINE bool centres_keys(const Problem& problem) { return !(problem.softcap > 0.f); }
+// Centering shifts all of a row's scores alike, which the softmax ignores and a soft cap does not.
+FA_INLINE bool centers_keys(const Problem& problem) { return keys_may_be_centered(problem.features()); }
 
 // dS K ignores the mean of K only where the rows of dS sum to zero.
-FA_INLINE bool centres_keys_for_dq(const Problem& problem, const Gradients& gradients) {
-  return centres_keys(problem) && !problem.sink.data && !gradients.dlse.data;
+FA_INLINE bool centers_keys_for_dq(const Problem& problem, const Gradients& gradients) {
+  return centers_keys(problem) && !problem.sink.data && !gradients.dlse.data;
 }
 
 // One bit for each of the 32 channels from 32 * word on: a fixed hash.

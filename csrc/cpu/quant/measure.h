@@ -14,7 +14,7 @@ class Measure {
   // `gradients` is null in the forward pass.
   void run(const Problem& problem, const Gradients* gradients, const Tile& tile, const Statistics& statistics) {
     memset(statistics.memory, 0, statistics.floats * sizeof(float));
-    if (statistics.centres_queries()) average_queries(problem, tile, statistics);
+    if (statistics.centers_queries()) average_queries(problem, tile, statistics);
     if (statistics.scheme == Scheme::kFp8) scale_queries(problem, gradients, tile, statistics);
     measure_channels(problem, tile, statistics);
     scale_keys(problem, gradients, tile, statistics);
@@ -91,7 +91,7 @@ class Measure {
     const float share = 1.f / static_cast<float>(statistics.keys.size());
     float* scales = statistics.value_scales();
     each_key(problem, tile, statistics.keys, [&](int, const float* k, const float* v) {
-      if (centres_keys(problem)) add_row(k, problem.head_dim, share, statistics.key_mean());
+      if (centers_keys(problem)) add_row(k, problem.head_dim, share, statistics.key_mean());
       for (int i = 0; i < problem.head_dim_v; i += kLanes) {
         store(scales + i, larger_magnitudes(load(scales + i), load(v + i)));
       }
@@ -103,7 +103,7 @@ class Measure {
     const int dim = problem.head_dim;
     each_key(problem, tile, statistics.keys, [&](int key, const float* k, const float* v) {
       subtract(k, statistics.key_mean(), dim, row_);
-      if (statistics.centres_queries()) {
+      if (statistics.centers_queries()) {
         for (int member = 0; member < statistics.group; ++member) {
           statistics.key_bias(key)[member] = dot(statistics.query_mean(statistics.first_head + member), row_, dim);
         }
@@ -111,7 +111,7 @@ class Measure {
       }
       BlockScales& block = statistics.of_key(key);
       if (gradients) {
-        include(block.columns, centres_keys_for_dq(problem, *gradients) ? row_ : k, dim);
+        include(block.columns, centers_keys_for_dq(problem, *gradients) ? row_ : k, dim);
         include(block.values, v, problem.head_dim_v);
       }
       rotate(row_, dim, statistics.width, row_);

@@ -16,15 +16,15 @@ class ScoreQuantizer {
 
   void begin(const Statistics& statistics) { statistics_ = statistics; }
 
-  // From a panel's gathered rows to `transposed`. `shifts` gets what centring K takes from each row's scores.
+  // From a panel's gathered rows to `transposed`. `shifts` gets what centering K takes from each row's scores.
   void rotate_queries(const Panel& panel, const float* rows, int dim, float* transposed, float* shifts) {
     const int pitch = row_pitch(width());
     for (int row = 0; row < panel.rows; ++row) {
       const float* q = rows + row * row_pitch(dim);
       float* to = rotated_ + row * pitch;
       shifts[row] = panel.variant.scale_log2 * dot(q, statistics_.key_mean(), dim);
-      if (statistics_.centres_queries()) subtract(q, statistics_.query_mean(panel.head[row]), dim, to);
-      rotate(statistics_.centres_queries() ? to : q, dim, width(), to);
+      if (statistics_.centers_queries()) subtract(q, statistics_.query_mean(panel.head[row]), dim, to);
+      rotate(statistics_.centers_queries() ? to : q, dim, width(), to);
       round_rotated(
           to, statistics_.scheme == Scheme::kSage ? int8_scale(amax_of(to, width())) : scales_of(panel, row).rotated);
     }
@@ -37,7 +37,7 @@ class ScoreQuantizer {
     const int pitch = row_pitch(width());
     multiply<Fp32Operands>({rotated_ + (keys.begin - first_key_) * pitch, pitch, 1}, {transposed, kPanelRows},
                            {products, kPanelRows}, keys.size(), panel.columns, width());
-    if (statistics_.centres_queries()) add_key_bias(panel, keys, products);
+    if (statistics_.centers_queries()) add_key_bias(panel, keys, products);
   }
 
  protected:
@@ -60,7 +60,7 @@ class ScoreQuantizer {
  private:
   int width() const { return statistics_.width; }
 
-  // Gives back to the products what centring Q took from them.
+  // Gives back to the products what centering Q took from them.
   void add_key_bias(const Panel& panel, Interval keys, float* products) const {
     for (int column = 0; column < panel.columns; column += kLanes) {
       const Ints members = load<Ints>(panel.head + column) - statistics_.first_head;
@@ -120,7 +120,7 @@ class BackwardQuantizer : public ScoreQuantizer {
     for (int row = 0; row < block.keys.size(); ++row) {
       const BlockScales& scales = statistics_.of_key(block.keys.begin + row);
       float* k = block.k + row * row_pitch(dim);
-      if (centres_keys_for_dq(problem, gradients)) subtract(k, statistics_.key_mean(), dim, k);
+      if (centers_keys_for_dq(problem, gradients)) subtract(k, statistics_.key_mean(), dim, k);
       round_row<round_e4m3>(k, dim, scales.columns);
       round_row<round_e4m3>(block.v + row * row_pitch(dim_v), dim_v, scales.values);
     }

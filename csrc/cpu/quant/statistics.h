@@ -36,17 +36,17 @@ struct Statistics {
         keys(visible_keys(problem.window, sequence)),
         memory(memory) {
     constexpr int64_t kBlockFloats = sizeof(BlockScales) / sizeof(float);
-    const int64_t centred_members = centres_queries() ? group : 0;
+    const int64_t centered_members = centers_queries() ? group : 0;
     keys_at = 2 * width;
     queries_at = keys_at + kBlockFloats * keys.tiles(kScaleRows).size();
     query_means_at = queries_at + kBlockFloats * query_blocks * group;
-    key_bias_at = query_means_at + centred_members * width;
-    floats = key_bias_at + centred_members * keys.size();
+    key_bias_at = query_means_at + centered_members * width;
+    floats = key_bias_at + centered_members * keys.size();
   }
 
-  FA_INLINE bool centres_queries() const { return scheme == Scheme::kSageMxfp4; }
+  FA_INLINE bool centers_queries() const { return scheme == Scheme::kSageMxfp4; }
 
-  // By channel. The mean is zero where K is not centred.
+  // By channel. The mean is zero where K is not centered.
   FA_INLINE float* key_mean() const { return memory; }
   FA_INLINE float* value_scales() const { return memory + width; }
 
@@ -57,7 +57,7 @@ struct Statistics {
     return reinterpret_cast<BlockScales*>(memory + queries_at)[int64_t{query / kScaleRows} * group + head - first_head];
   }
 
-  // Only where queries are centred: a head's mean, and by member the products of the means with a centred key.
+  // Only where queries are centered: a head's mean, and by member the products of the means with a centered key.
   FA_INLINE float* query_mean(int head) const { return memory + query_means_at + int64_t{head - first_head} * width; }
   FA_INLINE float* key_bias(int key) const { return memory + key_bias_at + int64_t{key - keys.begin} * group; }
 };

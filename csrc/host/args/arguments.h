@@ -126,6 +126,9 @@ void point_at_options(Reader& reader, const Options& options, Problem& problem) 
 void bind_options(Call& call, const Options& options, Problem& problem);
 // A copy of an FP8 tensor in out's dtype, which holds every value exactly; any other tensor as it is.
 Tensor widened(const AttentionArguments& arguments, const Tensor& tensor);
+// A bf16 copy of an fp32 tensor; any other tensor as it is.
+Tensor narrowed(const Tensor& tensor);
+AttentionArguments narrowed(AttentionArguments arguments);
 // Sets k and v, and pads the head sizes to what the kernels take.
 void bind_keys(Call& call, const AttentionArguments& arguments, bool widens, Problem& problem);
 

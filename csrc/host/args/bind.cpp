@@ -4,6 +4,15 @@
 #include "host/run/sequences.h"
 
 namespace fa {
+namespace {
+
+Tensor converted(const Tensor& tensor, ScalarType dtype) {
+  const Tensor copy = fa::new_empty(tensor, shape_of(tensor), dtype);
+  copy_into(copy, tensor);
+  return copy;
+}
+
+}  // namespace
 
 ScalarType out_dtype(const AttentionArguments& arguments) {
   return arguments.q.element_size() == 1 ? arguments.widened_dtype : arguments.q.scalar_type();
@@ -39,10 +48,16 @@ void bind_options(Call& call, const Options& options, Problem& problem) {
 }
 
 Tensor widened(const AttentionArguments& arguments, const Tensor& tensor) {
-  if (tensor.element_size() > 1) return tensor;
-  const Tensor copy = fa::new_empty(tensor, shape_of(tensor), out_dtype(arguments));
-  copy_into(copy, tensor);
-  return copy;
+  return tensor.element_size() == 1 ? converted(tensor, out_dtype(arguments)) : tensor;
+}
+
+Tensor narrowed(const Tensor& tensor) {
+  return tensor.element_size() == 4 ? converted(tensor, ScalarType::BFloat16) : tensor;
+}
+
+AttentionArguments narrowed(AttentionArguments arguments) {
+  for (Tensor* tensor : {&arguments.q, &arguments.k, &arguments.v}) *tensor = narrowed(*tensor);
+  return arguments;
 }
 
 void bind_keys(Call& call, const AttentionArguments& arguments, bool widens, Problem& problem) {

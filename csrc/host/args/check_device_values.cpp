@@ -54,8 +54,6 @@ void check_queries(const AttentionArguments& arguments, const Geometry& geometry
 
 void check_keys(const AttentionArguments& arguments, const Geometry& geometry) {
   const bool paged = arguments.block_table.has_value();
-  // Beside seqused_k, max_seqlen_k has to be right only where it sizes the packs.
-  const bool packed = paged && (arguments.quantization || arguments.q.element_size() == 1);
   const std::vector<int64_t> spans =
       check_boundaries("cu_seqlens_k", arguments.cu_seqlens_k, paged ? INT32_MAX : geometry.rows_k, "max_seqlen_k",
                        arguments.seqused_k ? 0 : arguments.max_seqlen_k);
@@ -73,8 +71,6 @@ void check_keys(const AttentionArguments& arguments, const Geometry& geometry) {
     }
     FA_REQUIRE(length <= capacity, "sequence ", b, " of cu_seqlens_k has length ", length, ", past the capacity of ",
                capacity, " that block_table addresses");
-    FA_REQUIRE(!packed || length <= geometry.max_len_k, "max_seqlen_k is ", arguments.max_seqlen_k, ", but sequence ",
-               b, " has ", length, " keys");
     const int64_t skipped = padding.empty() ? 0 : padding[b];
     FA_REQUIRE(skipped >= 0 && skipped <= length, arguments.leftpad_name(), "[", b, "] is ", skipped,
                "; it must be from 0 to the sequence's length of ", length);

@@ -78,6 +78,14 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
   bind_options(call, arguments, problem);
   const Plan plan = plan_backward(call.arch(), problem, precision, arguments.deterministic);
   require_runnable(plan);
+  if (plan.narrows) {
+    const AttentionArguments narrow = narrowed(arguments);
+    const Tensor dq = fa::empty_like(narrow.q), dk = fa::empty_like(narrow.k), dv = fa::empty_like(narrow.v);
+    const Tensor narrow_delta =
+        differentiate(narrow, {narrowed(tensors.dout), tensors.dlse, narrowed(tensors.out), tensors.lse, dq, dk, dv});
+    copy_into(tensors.dq, dq), copy_into(tensors.dk, dk), copy_into(tensors.dv, dv);
+    return narrow_delta;
+  }
   if (arguments.q.numel() == 0 || arguments.k.numel() == 0 || problem.geometry.batch == 0) {
     write_empty_gradients(tensors, delta);
     return delta;
@@ -93,7 +101,7 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
   gradients.dk = call.write(tensors.dk, problem.head_dim);
   gradients.dv = call.write(tensors.dv, problem.head_dim_v);
   gradients.delta = call.write_rows(delta);
-  gradients.deterministic = arguments.deterministic;
+  gradients.deterministic = arguments.deterministic || precision.scheme != Scheme::kExact;
   run_backward(call, plan, problem, precision.scheme, gradients);
   fill_unused_queries(call, problem, gradients);
   call.finish();

@@ -33,12 +33,12 @@ bool reads(const KernelInfo& kernel, DType kv_dtype) {
   return kernel.kv_dtype == kv_dtype || (is_amd(kernel.arch) && is_fp8(kernel.kv_dtype) && is_fp8(kv_dtype));
 }
 
-// A quantized kernel reads packs, which can be made from any dtype and from pages.
+// A quantized kernel's operands can be made from any dtype and from pages.
 bool serves(const KernelInfo& kernel, const Problem& problem) {
-  const bool packed = kernel.scheme != Scheme::kExact;
-  const bool takes_inputs = packed || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
+  const bool quantized = kernel.scheme != Scheme::kExact;
+  const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
   return takes_inputs && kernel.head_dim >= problem.head_dim && kernel.head_dim_v >= problem.head_dim_v &&
-         has_all(kernel.features | (packed ? kPages : 0), problem.features());
+         has_all(kernel.features | (quantized ? kPages : 0), problem.features());
 }
 
 // In arbitrary units. A taller tile wastes more rows, but shares out the fixed costs of each step and of each tile.
@@ -174,6 +174,33 @@ void plan_exact_forward(Arch arch, Problem problem, DType q_dtype, int num_split
   if (!plan.prefill() && !plan.decode) plan.refusal = no_kernel(arch, "forward", problem);
 }
 
+// Quantized operands pad every sequence to whole tiles, so for many short sequences they would take several times the
+// memory of the inputs, and longer to write than attention takes in 16 bits.
+bool mostly_padding(const Problem& problem) {
+  constexpr double kMostGrowth = 2.5, kHarmlessBytes = 1 << 23;
+  const Geometry& geometry = problem.geometry;
+  if (geometry.block_table) return false;
+  double rows = 0, padded_rows = 0;
+  for (const auto& [slots, heads] : {std::pair(query_slots(geometry, kOperandRows), problem.heads),
+                                     std::pair(key_slots(geometry, kOperandRows), problem.heads_k)}) {
+    rows += 1.0 * heads * slots.rows * (slots.cu_seqlens ? 1 : slots.batch);
+    padded_rows += 1.0 * heads * slots.count() * kOperandRows;
+  }
+  return (padded_rows - kMostGrowth * rows) * operand_width(problem.head_dim, problem.head_dim_v) > kHarmlessBytes;
+}
+
+// Replaces a quantized plan that is mostly padding by plan_exact(the problem in 16 bits), if that has kernels.
+template <class PlanExact>
+Plan unless_mostly_padding(const Plan& plan, Problem problem, PlanExact plan_exact) {
+  if (!plan.quantized || !mostly_padding(problem)) return plan;
+  const bool narrows = problem.dtype == DType::kFp32;
+  if (narrows) problem.dtype = DType::kBf16;
+  if (problem.kv_dtype == DType::kFp32) problem.kv_dtype = DType::kBf16;
+  Plan exact = plan_exact(problem);
+  exact.narrows = narrows;
+  return exact.refusal.empty() ? exact : plan;
+}
+
 }  // namespace
 
 std::vector<const KernelInfo*> Plan::kernels() const {
@@ -193,7 +220,14 @@ Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int nu
   } else if (arch != Arch::kCpu) {
     plan_exact_forward(arch, problem, precision.q_dtype, num_splits, plan);
   }
-  return plan;
+  // max_seqlen_k sizes the operands of paged keys. It is only a hint, so the decode kernel takes any longer request.
+  if (plan.quantized && plan.decode && problem.geometry.block_table) {
+    plan.decode_over_k = round_up(max_of(problem.geometry.max_len_k, 1), kOperandRows);
+  }
+  if (num_splits == 1) return plan;
+  return unless_mostly_padding(plan, problem, [&](const Problem& exact) {
+    return plan_forward(arch, exact, {Scheme::kExact, exact.dtype}, num_splits);
+  });
 }
 
 std::string gradient_refusal(const Problem& problem, Scheme scheme) {
@@ -214,7 +248,10 @@ Plan plan_backward(Arch arch, const Problem& problem, Precision precision, bool 
   if (precision.scheme != Scheme::kExact) {
     plan.quantized = choose(arch, problem, {Role::kQuantizedBackward, precision.scheme, deterministic});
     if (!plan.quantized) plan.refusal = no_products(arch, problem, precision.scheme);
-    return plan;
+    // The FP8 functions promise deterministic gradients.
+    return unless_mostly_padding(plan, problem, [&](const Problem& exact) {
+      return plan_backward(arch, exact, {Scheme::kExact, exact.dtype}, true);
+    });
   }
   plan.backward = choose(arch, problem, {Role::kBackward, Scheme::kExact, deterministic});
   // A kernel of its own for dQ makes the pass deterministic, and is the quicker way where atomics are slow.

@@ -21,8 +21,9 @@ struct Plan {
   const KernelInfo* decode = nullptr;     // beside one of those, it takes the sequences of up to decode_len_q queries
   const KernelInfo* backward = nullptr;
   const KernelInfo* backward_dq = nullptr;
-  int decode_len_q = 0;
-  bool widens_keys = false;  // the kernels read 16-bit copies of FP8 keys and values
+  int decode_len_q = 0, decode_over_k = 0;  // as in Problem
+  bool widens_keys = false;                 // the kernels read 16-bit copies of FP8 keys and values
+  bool narrows = false;                     // the kernels run on bf16 copies of fp32 tensors
   std::string refusal;
 
   const KernelInfo* prefill() const { return forward ? forward : quantized; }

@@ -16,6 +16,12 @@ Tensor attend(const AttentionArguments& arguments, Problem problem, const Tensor
   const int num_splits = static_cast<int>(arguments.num_splits);
   const Plan plan = plan_forward(call.arch(), problem, precision, num_splits);
   require_runnable(plan);
+  if (plan.narrows) {
+    const AttentionArguments narrow = narrowed(arguments);
+    const Tensor narrow_out = new_out(narrow), narrow_lse = attend(narrow, validate(narrow), narrow_out, prepare);
+    copy_into(out, narrow_out);
+    return narrow_lse;
+  }
   if (prepare) prepare(call, problem);
   if (out.numel() == 0) return lse;
   if (problem.geometry.batch == 0) {
@@ -27,6 +33,7 @@ Tensor attend(const AttentionArguments& arguments, Problem problem, const Tensor
   problem.out = call.write(out, problem.head_dim_v);
   problem.lse = call.write_rows(lse);
   problem.decode_len_q = plan.decode_len_q;
+  problem.decode_over_k = plan.decode_over_k;
   if (plan.quantized) {
     problem.q = call.read(arguments.q, problem.head_dim);
     run_quantized(call, plan, problem, precision.q_dtype);

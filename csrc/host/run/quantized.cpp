@@ -73,9 +73,7 @@ struct PagedPlan {
 
   explicit PagedPlan(const Problem& problem) {
     const Geometry& geometry = problem.geometry;
-    // With as many keys as queries, every row of a request that is cut short has a key to carry its NaN.
-    longest =
-        round_up(max_of(min_of(max_of(geometry.max_len_k, geometry.max_len_q), geometry.rows_k), 1), kOperandRows);
+    longest = round_up(problem.decode_over_k > 0 ? problem.decode_over_k : max_of(geometry.rows_k, 1), kOperandRows);
     const int64_t most_prefills =
         geometry.cu_seqlens_q ? min_of(geometry.batch, geometry.rows_q / (problem.decode_len_q + 1)) : geometry.batch;
     const int64_t worst = max_of<int64_t>(most_prefills, 1) * longest;
@@ -140,7 +138,7 @@ void run_quantized_forward(const KernelInfo& kernel, const Problem& problem, DTy
   portable::Quantizer quantizer{problem,      q_dtype, Divisor::of(problem.group_size()),
                                 format.width, false,   paged ? plan.longest : geometry.rows_k};
   if (!verbatim) {
-    portable::gather_statistics(quantizer, {format.scheme == Scheme::kSageMxfp4, centres_keys(problem), true}, launch);
+    portable::gather_statistics(quantizer, {format.scheme == Scheme::kSageMxfp4, centers_keys(problem), true}, launch);
   }
   if (!paged) {
     operands.kernel_transposes_v = operands.in_place && can_transpose_v(format, problem);
@@ -151,13 +149,10 @@ void run_quantized_forward(const KernelInfo& kernel, const Problem& problem, DTy
   portable::PagedRound round{0, static_cast<int>(plan.stride), keys.rows()};
   round.boundaries = new_array<int32_t>(launch, geometry.batch + 1);
   operands.paged_rows_k = round.first_rows = new_array<int32_t>(launch, geometry.batch);
-  Problem bounded = problem;
-  bounded.geometry.seqused_k = round.seqused_k = new_array<int32_t>(launch, geometry.batch);
-  bounded.geometry.appended_k = 0;
   for (; round.number < plan.rounds; ++round.number) {
     portable::lay_out_round(quantizer, round, launch);
     fill(quantizer, operands, &round, launch);
-    kernel.launcher.quantized_forward(bounded, operands, launch);
+    kernel.launcher.quantized_forward(problem, operands, launch);
   }
 }
 
@@ -166,7 +161,7 @@ void run_quantized_backward(const KernelInfo& kernel, const Problem& problem, co
   const BackwardOperands operands = new_backward_operands(kernel, problem, launch);
   portable::Quantizer quantizer{
       problem, problem.dtype, Divisor::of(problem.group_size()), operands.format.width, true, problem.geometry.rows_k};
-  portable::gather_statistics(quantizer, {false, centres_keys(problem), false}, launch);
+  portable::gather_statistics(quantizer, {false, centers_keys(problem), false}, launch);
   portable::quantize_backward(quantizer, gradients, operands, launch);
   kernel.launcher.quantized_backward(problem, gradients, operands, launch);
 }

@@ -88,7 +88,7 @@ FA_QUANTIZER void store_unrotated(const BackwardOperands& operands, const Work& 
 FA_QUANTIZER void quantize_queries_or_keys(const Quantizer& quantizer, const Source& source, const Gradients& gradients,
                                            const BackwardOperands& operands, const Work& work, const Tile& tile) {
   const Problem& problem = quantizer.problem;
-  const bool keys = work.operand == kKeys, centre_columns = centres_keys_for_dq(problem, gradients);
+  const bool keys = work.operand == kKeys, center_columns = centers_keys_for_dq(problem, gradients);
   const Parts parts = key_parts(quantizer, quantizer.k_sum, work);
   const PatchRows rows = tile.rows_in(problem, work, source);
   Patch patch;
@@ -99,9 +99,9 @@ FA_QUANTIZER void quantize_queries_or_keys(const Quantizer& quantizer, const Sou
     tile.for_each_row(patch.dot(tile.place, mean),
                       [&](int row, float shift) { store_offset(problem, operands, work, tile, row, shift); });
   }
-  if (keys && centre_columns) patch.centre(mean, rows);
+  if (keys && center_columns) patch.center(mean, rows);
   store_unrotated(operands, work, tile, patch);
-  if (keys && !centre_columns) patch.centre(mean, rows);
+  if (keys && !center_columns) patch.center(mean, rows);
   patch.rotate(tile.place);
   tile.store_rotated_fp8(either(keys, operands.k, operands.q), patch);
 }

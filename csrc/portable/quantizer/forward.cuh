@@ -24,18 +24,17 @@ FA_QUANTIZER void with_forward_tile(const Quantizer& quantizer, const Sweep& swe
 FA_QUANTIZER void store_v_scale(const Problem& problem, const ForwardOperands& operands, const Work& work,
                                 const Tile& tile, float scale) {
   const int64_t pair = int64_t{work.sequence.index} * problem.heads_k + work.head;
-  if (tile.first_row == 0) operands.v_scales[pair * tile.width + threadIdx.x] = work.overlong ? kNanScale : scale;
+  if (tile.first_row == 0) operands.v_scales[pair * tile.width + threadIdx.x] = scale;
 }
 
-FA_QUANTIZER void store_terms_of_row(const ForwardOperands& operands, const Work& work, const Tile& tile, int row,
-                                     QueryTerms terms) {
-  *operands.terms.at(tile.head, tile.operand_row + row) = {terms.scale, work.overlong ? kNanScale : terms.shift};
+FA_QUANTIZER void store_terms_of_row(const ForwardOperands& operands, const Tile& tile, int row, QueryTerms terms) {
+  *operands.terms.at(tile.head, tile.operand_row + row) = terms;
 }
 
-FA_QUANTIZER void store_terms(const ForwardOperands& operands, const Work& work, const Tile& tile,
-                              const RowFloats& scales, const RowFloats& shifts) {
-  tile.for_each_row(
-      scales, [&](int row, float scale) { store_terms_of_row(operands, work, tile, row, {scale, tile.own(shifts)}); });
+FA_QUANTIZER void store_terms(const ForwardOperands& operands, const Tile& tile, const RowFloats& scales,
+                              const RowFloats& shifts) {
+  tile.for_each_row(scales,
+                    [&](int row, float scale) { store_terms_of_row(operands, tile, row, {scale, tile.own(shifts)}); });
 }
 
 FA_QUANTIZER RowFloats same_for_rows(float value) { return {{value, value, value, value}}; }
@@ -114,7 +113,7 @@ FA_QUANTIZER void quantize_queries_or_keys(const Quantizer& quantizer, const For
   RowFloats shifts{};
   if (!keys) shifts = patch.dot(tile.place, mean);
   if (!keys && mxfp4) mean = tile.share(query_parts(quantizer, work.sequence, work.head).mean());
-  if (keys || mxfp4) patch.centre(mean, rows);
+  if (keys || mxfp4) patch.center(mean, rows);
   if (keys && mxfp4) store_key_bias(quantizer, operands, work, tile, patch);
 
   patch.rotate(tile.place);
@@ -127,7 +126,7 @@ FA_QUANTIZER void quantize_queries_or_keys(const Quantizer& quantizer, const For
   } else {
     scales = same_for_rows(tile.store_rotated_fp8(target, patch));
   }
-  if (!keys) store_terms(operands, work, tile, scales, shifts);
+  if (!keys) store_terms(operands, tile, scales, shifts);
 }
 
 // Finding the work and its statistics takes a quarter of a tile's instructions, so on NVIDIA a block takes all of a
@@ -170,7 +169,7 @@ FA_QUANTIZER void rearrange_fp8_tile(const Quantizer& quantizer, const Source& s
                                      const Work& work, const Tile& tile) {
   if (work.operand == kQueries) {
     tile.store_scale(operands.q, 1.f);
-    store_terms(operands, work, tile, same_for_rows(1.f), same_for_rows(0.f));
+    store_terms(operands, tile, same_for_rows(1.f), same_for_rows(0.f));
   }
   const PatchRows rows = tile.rows_in(quantizer.problem, work, source);
   RowCodes codes;

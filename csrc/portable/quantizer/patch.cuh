@@ -115,7 +115,7 @@ struct Patch {
     load_as<DType::kFp32>(rows);
   }
 
-  FA_QUANTIZER void centre(const ChannelFloats& mean, const PatchRows& rows) {
+  FA_QUANTIZER void center(const ChannelFloats& mean, const PatchRows& rows) {
     // The product with 0 or 1 is exact, and costs less than a choice for each value.
     for_each([&](int row, int i) { value[row][i] = fmaf(rows.live[row] ? -1.f : 0.f, mean.value[i], value[row][i]); });
   }

@@ -91,9 +91,8 @@ __global__ __launch_bounds__(kLayoutThreads) void lay_out_round_kernel(FA_PARAME
   const Geometry& geometry = quantizer.problem.geometry;
   const int thread = threadIdx.x, run = ceil_div(geometry.batch, kLayoutThreads);
   const int begin = thread * run, end = min_of(begin + run, geometry.batch);
-  const auto kept_keys = [&](const Sequence& request) { return min_of(request.len_k, quantizer.longest_k); };
   const auto rows_of = [&](const Sequence& request) {
-    return left_to_decode(quantizer.problem, request.index, request) ? 0 : round_up(kept_keys(request), kOperandRows);
+    return left_to_decode(quantizer.problem, request.index, request) ? 0 : round_up(request.len_k, kOperandRows);
   };
 
   int64_t total = 0;
@@ -111,11 +110,9 @@ __global__ __launch_bounds__(kLayoutThreads) void lay_out_round_kernel(FA_PARAME
   for (int index = begin; index < end; ++index) {
     const Sequence request = locate_sequence(geometry, index);
     const int rows = rows_of(request);
-    // Only cu_seqlens_q out of order can give more prefills than the operands have room for.
-    const bool here = start >= 0 && start < round.stride && start + rows <= round.rows;
+    const bool here = start >= 0 && start < round.stride;
     // The first round serves the requests that need no rows.
     round.first_rows[index] = rows == 0 ? (round.number == 0 ? 0 : -1) : here ? static_cast<int>(start) : -1;
-    round.seqused_k[index] = request.begin_k + kept_keys(request);
     start += rows;
     round.boundaries[index + 1] = static_cast<int>(clamp_to<int64_t>(start, 0, round.rows));
   }

@@ -20,7 +20,7 @@ struct Quantizer {
   Divisor group;  // query heads for each KV head
   int width;
   bool backward;
-  int longest_k;  // the operands have room for so many keys of a sequence; a longer one gets NaN for its results
+  int longest_k;  // no sequence that is quantized has more keys
   Statistic q_sum, k_sum, v_amax;
 };
 
@@ -30,7 +30,6 @@ struct PagedRound {
   int rows;             // of the operands: enough for the last request to overhang the stride
   int32_t* boundaries;  // (batch + 1): the stretch of the operands that each request covers
   int32_t* first_rows;  // (batch): ForwardOperands::paged_rows_k
-  int32_t* seqused_k;   // (batch): the requests' lengths, cut to longest_k
 };
 
 struct WantedStatistics {

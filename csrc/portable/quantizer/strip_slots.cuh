@@ -34,7 +34,7 @@ FA_QUANTIZER void quantize_forward_slot(const Quantizer& quantizer, Source sourc
   if (work.operand == kValues) return quantize_tiles(quantizer, source, operands, work, tile);
   quantize_rotated_slot<kDType, kScheme>(
       quantizer, source, operands, work, tile,
-      [&](const Tile& at, int row, QueryTerms terms) { store_terms_of_row(operands, work, at, row, terms); });
+      [&](const Tile& at, int row, QueryTerms terms) { store_terms_of_row(operands, at, row, terms); });
 }
 
 template <DType kDType>
@@ -50,15 +50,15 @@ FA_QUANTIZER void quantize_backward_slot(const Quantizer& quantizer, Source sour
                                                   store_offset(problem, operands, work, at, row, terms.shift);
                                                 });
   }
-  const bool centred = work.operand == kKeys && centres_keys_for_dq(problem, gradients);
-  const float mean = centred ? key_parts(quantizer, quantizer.k_sum, work).mean() : 0.f;
+  const bool centered = work.operand == kKeys && centers_keys_for_dq(problem, gradients);
+  const float mean = centered ? key_parts(quantizer, quantizer.k_sum, work).mean() : 0.f;
 #pragma unroll 1
   for (int within = 0; within < kTilesPerSlot; ++within, tile.advance()) {
     if (rotated) {
       const PatchRows rows = tile.rows_in(problem, work, source);
       Patch patch;
       patch.load<false>(rows);
-      if (centred) patch.centre(tile.share(mean), rows);
+      if (centered) patch.center(tile.share(mean), rows);
       store_unrotated(operands, work, tile, patch);
     } else {
       quantize_dout_or_values(problem, source, gradients, operands, work, tile);

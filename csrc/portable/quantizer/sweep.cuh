@@ -76,17 +76,14 @@ struct BlockPlace {
 
 struct Work : BlockPlace {
   Sequence sequence;
-  int tile;       // the slot's number within the sequence
-  bool overlong;  // len_k was cut to longest_k
-  bool wanted;    // not a margin, nor left to the decode kernel
+  int tile;     // the slot's number within the sequence
+  bool wanted;  // not a margin, nor left to the decode kernel
 
   FA_QUANTIZER Work(const Quantizer& quantizer, const TileSlots& slots, const BlockPlace& place) : BlockPlace(place) {
     const Problem& problem = quantizer.problem;
     const WorkItem item = WorkOrder{slots, 1, 1, true}.locate(problem, slot);
     sequence = item.sequence;
     tile = item.tile;
-    overlong = sequence.len_k > quantizer.longest_k;
-    sequence.len_k = min_of(sequence.len_k, quantizer.longest_k);
     const bool margin = slots.first_slot(sequence.index) != slot - tile;
     wanted = !margin && (quantizer.backward || !left_to_decode(problem, sequence.index, sequence));
   }
