@@ -19,6 +19,9 @@ DEBIAN_PACKAGES = [f"{name}-{LLVM_VERSION}" for name in ("clang", "lld", "clang-
 PROGRAMS = ("clang++", "ld.lld", "clang-offload-bundler", "llvm-objdump", "llvm-objcopy", "llvm-readelf", "llvm-mca")
 TRITON = PinnedWheel("triton", "3.8.0", "68988ac85d5e7086baeda0ddc175af9667db7529b3c5e11a5c0601b8bef2200a")
 HIP_VERSION = {"MAJOR": 7, "MINOR": 1, "PATCH": 25424}
+# What the emulator runs, whether or not it has kernels here. A generic target's code serves a whole generation.
+RDNA_TARGETS = [f"gfx{number}" for number in (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153, 1200, 1201)]
+TARGETS = {*AMD_ARCHS, *RDNA_TARGETS, "gfx11-generic", "gfx12-generic"}
 
 
 def prefix() -> Path:
@@ -26,7 +29,7 @@ def prefix() -> Path:
 
 
 def installed() -> Path | None:
-    files = ["bin/hipcc", *(f"amdgcn/bitcode/oclc_isa_version_{arch[3:]}.bc" for arch in AMD_ARCHS)]
+    files = ["bin/hipcc", *(f"amdgcn/bitcode/oclc_isa_version_{arch[3:]}.bc" for arch in TARGETS)]
     return prefix() if all((prefix() / file).exists() for file in files) and not _missing_programs() else None
 
 
@@ -72,8 +75,9 @@ def _unpack_headers_and_bitcode(home: Path) -> None:
 def _compile_control_libraries(folder: Path) -> None:
     """Clang configures the device libraries by linking one-constant modules, which the wheel leaves out."""
     modules = {"opencl": "", "hip": "", "oclc_abi_version_600": _constant("ABI_version", "i32", 600)}
-    for arch in AMD_ARCHS:
-        version = int(arch[3:-2]) * 1000 + int(arch[-2], 16) * 100 + int(arch[-1], 16)
+    for arch in TARGETS:
+        digits = arch[3:].replace("-generic", "00")
+        version = int(digits[:-2]) * 1000 + int(digits[-2], 16) * 100 + int(digits[-1], 16)
         modules[f"oclc_isa_version_{arch[3:]}"] = _constant("ISA_version", "i32", version)
     switches = {
         "correctly_rounded_sqrt": "correctly_rounded_sqrt32",
