@@ -6,19 +6,23 @@ import pytest
 
 from flash_attn import explain
 from flash_attn._kernels.manifest import DTYPES as GPU_DTYPES
-from flash_attn._kernels.manifest import all_instances
+from flash_attn._kernels.manifest import GENERAL, PLAIN, Feature, all_instances
 from tests.support import backends
 from tests.support.case import DTYPES, Case
 from tests.support.checks import PASSES, check
 
 RARE_FEATURES = {"softcap": 3.0, "alibi": "batch", "dropout": 0.17}
+NEEDS = {"softcap": Feature.SOFT_CAP, "alibi": Feature.ALIBI, "dropout": Feature.DROPOUT}
 
 
-def shapes(base, block_q, block_k, general):
-    """{name: case}. A general kernel gets its features singly and together, since it branches on them."""
+def shapes(base, block_q, block_k, features):
+    """{name: case}. A kernel gets its features singly and together, since it branches on them."""
 
-    def using(*features):
-        return base.but(**{name: RARE_FEATURES[name] for name in features if general})
+    def using(*names):
+        carried = [name for name in NEEDS if NEEDS[name] in features]
+        return base.but(
+            **{name: RARE_FEATURES[name] for name in [name for name in names if name in carried] or carried}
+        )
 
     tile = max(block_q, block_k)
     cases = {
@@ -44,14 +48,14 @@ def shapes(base, block_q, block_k, general):
 
 
 def kernels_of(backend):
-    """(name, direction, base case, block_q, block_k, general) for each kernel that the back end can reach."""
+    """(name, direction, base case, block_q, block_k, features) for each kernel that the back end can reach."""
     if backend.arch == "cpu" or backend.reference:
         sizes = ((64, 64), (128, 128), (192, 128), (256, 256))
         dtypes = DTYPES if backend.arch == "cpu" else GPU_DTYPES
         for direction, dtype, size, general in itertools.product(PASSES, dtypes, sizes, (False, True)):
             base = Case(dtype, *size)
             name = f"{direction}_{base.but(softcap=float(general)).label.replace('-', '_')}"
-            yield name, direction, base, 64, 48, general
+            yield name, direction, base, 64, 48, GENERAL if general else PLAIN
         return
     for kernel in all_instances():
         if (
@@ -66,7 +70,7 @@ def kernels_of(backend):
         base = Case(kernel.dtype, kernel.head_dim, kernel.head_dim_v, deterministic=deterministic)
         base = base.but(page_size=24 if kernel.paged else 0)
         direction = "forward" if kernel.role == "forward" else "backward"
-        yield kernel.name, direction, base, kernel.block_q, kernel.block_k, kernel.general
+        yield kernel.name, direction, base, kernel.block_q, kernel.block_k, kernel.features
 
 
 def reaches(arch, kernel, direction, case):

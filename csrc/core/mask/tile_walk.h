@@ -23,6 +23,13 @@ class TileWalk {
     steps_ = tiles.end - tiles.begin;
   }
 
+  FA_INLINE static TileWalk over_tiles(Interval tiles) {
+    TileWalk walk;
+    walk.first_tile_ = tiles.begin;
+    walk.steps_ = tiles.end - tiles.begin;
+    return walk;
+  }
+
   FA_INLINE int steps() const { return steps_; }
   FA_INLINE bool empty() const { return steps_ == 0; }
   FA_INLINE int tile(int step) const { return first_tile_ + (kOrder == Order::kAscending ? step : steps_ - 1 - step); }

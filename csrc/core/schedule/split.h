@@ -20,7 +20,7 @@
 //   }
 #pragma once
 
-#include "core/mask/mask.h"
+#include "core/mask/tile_walk.h"
 #include "core/softmax.h"
 #include "core/util/divisor.h"
 
@@ -78,6 +78,11 @@ struct Segment {
   FA_INLINE int head(int row) const { return head_k * group.value + group.remainder(first_row + row); }
   FA_INLINE int queries() const { return query(rows - 1) + 1 - query(0); }
 
+  template <int kBlockK>
+  FA_INLINE TileWalk<Streams::kKeys, kBlockK> walk() const {
+    return TileWalk<Streams::kKeys, kBlockK>::over_tiles(tiles);
+  }
+
   template <class Element>
   FA_INLINE Element* row_in(const Strided& tensor, int row) const {
     return tensor.at<Element>(sequence.batch_q, sequence.begin_q + query(row), head(row));
@@ -97,7 +102,10 @@ FA_INLINE SequenceSteps steps_of(const Problem& problem, const Split& split, Til
   const Sequence sequence = locate_sequence(problem.geometry, number);
   const bool served = split.alone || left_to_decode(problem, number, sequence);
   const int seen = Mask(problem.window, sequence).keys_of_any(0, sequence.len_q).tiles(shape.block_k).size();
-  const int in_window = (problem.window.left + problem.window.right + shape.block_q) / shape.block_k + 2;
+  // A row tile may straddle two chunks, so a chunk bounds each side as a window would.
+  const int chunk = problem.window.chunks.size.value;
+  const int reach = min_of(problem.window.left, chunk - 1) + min_of(problem.window.right, chunk - 1);
+  const int in_window = (reach + shape.block_q) / shape.block_k + 2;
   return {sequence, served ? ceil_div(sequence.len_q * split.group.value, shape.block_q) : 0,
           clamp_to(seen, 1, in_window) + kRestartSteps};
 }

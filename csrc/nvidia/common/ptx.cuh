@@ -18,6 +18,16 @@ constexpr uint32_t kAllLanes = 0xffffffffu;
 
 // Through a shuffle, so that the compiler knows that the lanes agree and uses uniform registers.
 FA_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+template <class Record>
+FA_DEVICE Record uniform_copy(const Record& record) {
+  struct Words {
+    int word[sizeof(Record) / sizeof(int)];
+  };
+  Words words = bit_cast<Words>(record);
+#pragma unroll
+  for (int& word : words.word) word = uniform(word);
+  return bit_cast<Record>(words);
+}
 FA_DEVICE int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // Four 8 x 8 blocks of 16-bit elements: an A operand, or two B operands.

@@ -1,12 +1,13 @@
-// Masks, score transforms and dropout on a warp's 16 rows of accumulators, which mma and wgmma lay out alike.
+// Masks, variants and dropout on a warp's 16 rows of accumulators, which mma and wgmma lay out alike.
 //
 // A lane holds rows l / 4 and l / 4 + 8, its two halves, and of each block of 8 columns the two from 2 * (l % 4) on.
 // Rows are queries and columns keys, or the reverse for the transposed GEMM K Q^T.
 #pragma once
 
 #include "core/dropout.h"
-#include "core/mask/mask.h"
+#include "core/mask/tile_walk.h"
 #include "core/variant/score.h"
+#include "core/variant/variant.h"
 #include "nvidia/common/ptx.cuh"
 
 namespace fa::nvidia {
@@ -103,6 +104,43 @@ FA_DEVICE ValueBits<kBlocks> surviving_bits(const DropoutStream& stream, int fir
     if (keep) bits.set(block, index);
   });
   return bits;
+}
+
+// Where this lane's first score lies, in a warp's tile from (first_row, first_column) on.
+template <bool kTransposed = false>
+FA_DEVICE At<> lane_position(const Sequence& sequence, int head, int first_row, int first_column) {
+  const int row = first_row + lane_row(0), column = first_column + lane_column();
+  return At<>::of(sequence.index, head, kTransposed ? column : row, kTransposed ? row : column,
+                  sequence.len_k - sequence.len_q);
+}
+
+// Calls visit(block, index, where that score lies). `first` is lane_position().
+template <int kBlocks, bool kTransposed, class Visit>
+FA_DEVICE void for_each_score(const At<>& first, Visit visit) {
+  for_each_value<kBlocks>([&](int block, int index) {
+    const int down = 8 * (index / 2), across = 8 * block + index % 2;
+    visit(block, index, kTransposed ? first.moved(across, down) : first.moved(down, across));
+  });
+}
+
+// Takes Q K^T through a variant's stages.
+template <bool kTransposed = false, class Variant, int kBlocks>
+FA_DEVICE void apply_variant(const Variant& variant, Accumulator (&tile)[kBlocks], const At<>& first) {
+  variant.apply([&](auto visit) {
+    for_each_score<kBlocks, kTransposed>(
+        first, [&](int block, int index, const At<>& at) { visit(tile[block].value[index], at); });
+  });
+}
+
+// The same in the backward pass: `ds` takes the stages' derivatives.
+template <bool kTransposed = false, class Variant, int kBlocks>
+FA_DEVICE void apply_variant(const Variant& variant, Accumulator (&tile)[kBlocks], Accumulator (&ds)[kBlocks],
+                             const At<>& first) {
+  variant.apply_with_gradient([&](auto visit) {
+    for_each_score<kBlocks, kTransposed>(first, [&](int block, int index, const At<>& at) {
+      visit(tile[block].value[index], ds[block].value[index], at);
+    });
+  });
 }
 
 // Adds the ALiBi bias. `first_distance` is that of the warp's first row to the first column, growing with the column.

@@ -31,6 +31,7 @@ FA_DEVICE void attend_segment(const Problem& problem, const Split& split, const 
   typename DecodeMemory<Config>::Loader loader(problem, segment, keys, memory.loader);
   // The merge's launch slows the set-up of this kernel, so it is let in only once the first keys are in flight.
   let_next_kernel_start();
+  const auto walk = segment.walk<Config::kBlockK>();
   const WarpRoles roles(segment.rows);
   WarpAttention<Config> warp(problem, segment, Mask(problem.window, segment.sequence), roles.first_row);
   // Loads return in order, so the queries go between the first tile and the others.
@@ -38,13 +39,13 @@ FA_DEVICE void attend_segment(const Problem& problem, const Split& split, const 
   warp.prepare_queries();
 
 #pragma unroll 1
-  for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
+  for (int step = 0; step < walk.steps(); ++step) {
     // Wait for this tile, and load into the stage of the one before.
-    loader.advance(tile);
-    const int live = roles.first_row < segment.rows ? min_of(keys.end - tile * kBlockK, kBlockK) : 0;
+    loader.advance(step);
+    const int live = roles.first_row < segment.rows ? min_of(keys.end - walk.first_row(step), kBlockK) : 0;
 #pragma unroll 1
     for (int row = roles.first_key; row < live; row += roles.key_warps * kStepKeys) {
-      warp.step(loader.keys(loader.stage()), loader.values(loader.stage()), row, tile * kBlockK + row);
+      warp.step(loader.keys(loader.stage()), loader.values(loader.stage()), row, walk.first_row(step) + row);
     }
   }
   __syncthreads();
@@ -90,13 +91,14 @@ template <class Config>
 FA_DEVICE void attend_segment(const Problem& problem, const Split& split, const Segment& segment,
                               FewRowsMemory<Config>& memory, typename FewRowsMemory<Config>::Pipeline& pipeline) {
   const int end = keys_of(problem, segment, Config::kBlockK).end;
+  const auto walk = segment.walk<Config::kBlockK>();
   const WarpRoles roles(kStepRows);
   WarpAttention<Config> warp(problem, segment, Mask(problem.window, segment.sequence), 0);
   warp.prepare_queries();
   let_next_kernel_start();
 #pragma unroll 1
-  for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
-    const int key = tile * Config::kBlockK + roles.first_key;
+  for (int step = 0; step < walk.steps(); ++step) {
+    const int key = walk.first_row(step) + roles.first_key;
     pipeline.consumer_wait();
     if (key < end) warp.step(pipeline.keys(), pipeline.values(), roles.first_key, key);
     pipeline.consumer_release();

@@ -31,41 +31,47 @@ class KeyLoader {
 
   // Starts the first tile. Its barrier comes before any write to the stages.
   FA_DEVICE KeyLoader(const Problem& problem, const Segment& segment, Interval keys, Memory& memory)
-      : problem_(problem), segment_(segment), keys_(keys), memory_(memory), base_(shared_address(memory.stages)) {
+      : problem_(problem),
+        segment_(segment),
+        walk_(segment.walk<kBlockK>()),
+        keys_(keys),
+        memory_(memory),
+        base_(shared_address(memory.stages)) {
     constexpr int kFirstKeys = (kStages - 1) * kBlockK, kKeysEach = ceil_div(kFirstKeys, kThreads);
-    const int first = segment.tiles.begin * kBlockK + threadIdx.x;
     KeyPlace places[kKeysEach];
 #pragma unroll
-    for (int i = 0; i < kKeysEach; ++i) places[i] = look_up(first + i * kThreads);
+    for (int i = 0; i < kKeysEach; ++i) {
+      const uint32_t entry = threadIdx.x + i * kThreads;
+      places[i] = look_up(entry / kBlockK, entry % kBlockK);
+    }
 #pragma unroll
     for (int i = 0; i < kKeysEach; ++i) {
       if (const int key = threadIdx.x + i * kThreads; key < kFirstKeys) publish(key, places[i]);
     }
     __syncthreads();
-    start_copy(0, segment.tiles.begin);
+    start_copy(0, 0);
   }
 
   // Starts the other tiles that the stages have room for. Comes before advance().
   FA_DEVICE void fill() {
-    const int first = segment_.tiles.begin * kBlockK + threadIdx.x;
     KeyPlace last{};
     if (threadIdx.x < kBlockK) {
-      last = look_up(first + (kStages - 1) * kBlockK);
-      upcoming_ = look_up(first + kStages * kBlockK);
+      last = look_up(kStages - 1, threadIdx.x);
+      upcoming_ = look_up(kStages, threadIdx.x);
     }
 #pragma unroll 1
-    for (int stage = 1; stage < kStages - 1; ++stage) start_copy(stage, segment_.tiles.begin + stage);
+    for (int stage = 1; stage < kStages - 1; ++stage) start_copy(stage, stage);
     if (threadIdx.x < kBlockK) publish((kStages - 1) * kBlockK + threadIdx.x, last);
   }
 
-  // Waits for `tile`, the one after the last call's, and refills the stage that the block has just left.
-  FA_DEVICE void advance(int tile) {
+  // Waits for the tile of `step`, the one after the last call's, and refills the stage that the block has just left.
+  FA_DEVICE void advance(int step) {
     // Loads return in order: a page number requested after the copies would take as long as they do.
     const KeyPlace known = upcoming_;
-    if (threadIdx.x < kBlockK) upcoming_ = look_up((tile + kStages + 1) * kBlockK + threadIdx.x);
+    if (threadIdx.x < kBlockK) upcoming_ = look_up(step + kStages + 1, threadIdx.x);
     wait_for_copies<kStages - 2>();
     __syncthreads();
-    start_copy(stage_, tile + kStages - 1);
+    start_copy(stage_, step + kStages - 1);
     stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
     if (threadIdx.x < kBlockK) publish(stage_ * kBlockK + threadIdx.x, known);
   }
@@ -75,7 +81,9 @@ class KeyLoader {
   FA_DEVICE int stage() const { return stage_; }
 
  private:
-  FA_DEVICE KeyPlace look_up(int key) const { return stated_place(problem_.geometry, segment_.sequence, keys_, key); }
+  FA_DEVICE KeyPlace look_up(int step, int row) const {
+    return stated_place(problem_.geometry, segment_.sequence, keys_, walk_.first_row(step) + row);
+  }
 
   FA_DEVICE void publish(int entry, KeyPlace stated) const {
     const KeyPlace place = bounded_place(problem_.geometry, stated);
@@ -86,10 +94,10 @@ class KeyLoader {
     memory_.rows[entry] = place.row < 0 ? RowAddresses{} : RowAddresses{address(problem_.k), address(problem_.v)};
   }
 
-  FA_DEVICE void start_copy(int stage, int tile) const {
+  FA_DEVICE void start_copy(int stage, int step) const {
     constexpr int kRowsAtOnce = kThreads / Tile::kRun, kRowsEach = kBlockK / kRowsAtOnce;
     static_assert(kBlockK % kRowsAtOnce == 0);
-    if (tile < segment_.tiles.end) {
+    if (step < walk_.steps()) {
       const int row = threadIdx.x / Tile::kRun, chunk = threadIdx.x % Tile::kRun;
       RowAddresses sources[kRowsEach];
 #pragma unroll
@@ -108,6 +116,7 @@ class KeyLoader {
 
   const Problem& problem_;
   const Segment& segment_;
+  const TileWalk<Streams::kKeys, kBlockK> walk_;
   const Interval keys_;
   Memory& memory_;
   const uint32_t base_;

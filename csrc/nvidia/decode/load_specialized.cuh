@@ -46,13 +46,14 @@ class KeyPipeline {
     int64_t requested = 0;
     for (Segment segment; range.next(problem, split, segment);) {
       const Interval keys = keys_of(problem, segment, kBlockK);
-      const auto look_up = [&](int tile) {
-        return stated_place(problem.geometry, segment.sequence, keys, tile * kBlockK + tile_row(threadIdx.x % 4));
+      const auto walk = segment.walk<kBlockK>();
+      const auto look_up = [&](int step) {
+        return stated_place(problem.geometry, segment.sequence, keys, walk.first_row(step) + tile_row(threadIdx.x % 4));
       };
       // Loads return in order, so a page number comes only after the copies before it: it is asked for two tiles ahead.
-      KeyPlace next = look_up(segment.tiles.begin), after_next = look_up(segment.tiles.begin + 1);
+      KeyPlace next = look_up(0), after_next = look_up(1);
 #pragma unroll 1
-      for (int tile = segment.tiles.begin; tile < segment.tiles.end; ++tile) {
+      for (int step = 0; step < walk.steps(); ++step) {
         const KeyPlace place = bounded_place(problem.geometry, next);
         const char* own = place.row < 0 ? nullptr : origin + place.batch * batch_bytes + place.row * row_bytes;
         const char* rows[8];
@@ -63,7 +64,7 @@ class KeyPipeline {
         if (requested >= kInFlight) deliver();
         if (requested >= kStages) wait_at_barrier<kThreads>(kEmpty + stage_);
         next = after_next;
-        after_next = look_up(tile + 2);
+        after_next = look_up(step + 2);
         start_copy(problem, rows);
         if (++requested == kInFlight) started();
       }

@@ -1,7 +1,7 @@
 // The step of a decode block's consumer warps: 16 packed rows against 16 keys.
 #pragma once
 
-#include "core/variant/score.h"
+#include "core/variant/variant.h"
 #include "nvidia/decode/gemm.cuh"
 
 namespace fa::nvidia {
@@ -12,45 +12,47 @@ class WarpAttention {
  public:
   // Rows past the segment's last repeat it.
   FA_DEVICE WarpAttention(const Problem& problem, const Segment& segment, const Mask& mask, int first_row)
-      : unmasked_(mask.keys_of_all(segment.query(0), segment.queries())), has_alibi_(problem.alibi_slopes.data) {
+      : masking_(mask, segment.query(0), segment.queries()),
+        sequence_(segment.sequence.index),
+        diagonal_(mask.diagonal()) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int index = min_of<int>(first_row + 8 * half + threadIdx.x % kWarpSize / 4, segment.rows - 1);
       Row& row = rows_[half];
-      row.transform = ScoreTransform(problem, segment.sequence.index, segment.head(index));
+      row.head = segment.head(index);
+      row.query = segment.query(index);
+      row.variant = {problem, sequence_, row.head};
       gemms_.load_query(half, segment.row_in<const uint16_t>(problem.q, index), problem.head_dim);
-      row.keys = mask.keys_of(segment.query(index));
-      row.diagonal = segment.query(index) + mask.diagonal();
+      row.keys = mask.keys_of(row.query);
     }
   }
 
   // Waits for the queries, if they must be converted.
   FA_DEVICE void prepare_queries() {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) rows_[half].transform.product_scale *= gemms_.prepare_query(half);
+    for (int half = 0; half < 2; ++half) rows_[half].variant.scale_products(gemms_.prepare_query(half));
   }
 
   // Takes in the 16 keys from `key`, which start at row `tile_row` of the tiles.
   template <class Tile>
   FA_DEVICE void step(const Tile& keys, const Tile& values, int tile_row, int key) {
-    // S = Q K^T, transformed and masked.
+    // S = Q K^T, through the variant to log2 units, and masked.
     Accumulator scores[2];
     gemms_.gemm_qk(keys, tile_row, scores);
-    if (rows_[0].transform.capped()) {
-      for_each(scores, key,
-               [](Row& row, float& score, int) { score = row.transform.cap(row.transform.squash(score)); });
-    } else {
-      for_each(scores, key, [](Row& row, float& score, int) { score = row.transform.scale(score); });
-    }
-    if (has_alibi_) {
-      for_each(scores, key, [](Row& row, float& score, int at) { score += row.transform.bias(at - row.diagonal); });
-    }
-    if (!unmasked_.covers(key, kStepKeys)) {
-      for_each(scores, key, [](Row& row, float& score, int at) { score = row.keys.contains(at) ? score : -kInfinity; });
+    rows_[0].variant.for_each_stage([&](auto stage_of) {
+      for_each_score(scores, key, [&](Row& row, float& score, int at) {
+        score = row.variant.score_or_hide(stage_of(row.variant), score,
+                                          At<>::of(sequence_, row.head, row.query, at, diagonal_));
+      });
+    });
+    for_each_score(scores, key, [](Row& row, float& score, int) { score *= row.variant.exponent_scale(); });
+    if (masking_.needed(key)) {
+      for_each_score(scores, key,
+                     [](Row& row, float& score, int at) { score = row.keys.contains(at) ? score : -kInfinity; });
     }
     // Lazy rescaling, and P.
     update_maxima(scores);
-    for_each(scores, key, [](Row& row, float& score, int) {
+    for_each_score(scores, key, [](Row& row, float& score, int) {
       score = fast_exp2(score - offset_for(row.maximum));
       row.sum += score;
     });
@@ -71,15 +73,16 @@ class WarpAttention {
 
  private:
   struct Row {
-    ScoreTransform transform;
+    Variant<Config::kFeatures> variant;
     Interval keys;
-    int diagonal;
+    int head, query;
     float maximum = -kInfinity;  // may be stale
     float sum = 0.f;             // over this lane's keys
   };
 
+  // Calls action(its row, score, its key) for each of this lane's scores.
   template <class Action>
-  FA_DEVICE void for_each(Accumulator (&scores)[2], int key, Action action) {
+  FA_DEVICE void for_each_score(Accumulator (&scores)[2], int key, Action action) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       action(rows_[i / 2 % 2], scores[i / 4].value[i % 4], key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
@@ -109,8 +112,8 @@ class WarpAttention {
 
   DecodeGemms<Config> gemms_;
   Row rows_[2];
-  const Interval unmasked_;
-  const bool has_alibi_;
+  const TileMasking<Streams::kKeys, kStepKeys> masking_;
+  const int sequence_, diagonal_;
 };
 
 }  // namespace fa::nvidia

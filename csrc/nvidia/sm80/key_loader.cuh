@@ -11,13 +11,15 @@ namespace fa::sm80 {
 template <class Config, int kThreads>
 class KeyLoader {
   static constexpr int kBlockK = Config::kBlockK;
+  static constexpr bool kPaged = has_any(Config::kFeatures, kPages);
   using KeyTile = HalfTile<kBlockK, Config::kHeadDim>;
   using ValueTile = HalfTile<kBlockK, Config::kHeadDimV>;
   // A run of lanes copies a row in each round.
   static constexpr int kRun = KeyTile::kRun, kRowsAtOnce = kThreads / kRun, kRounds = kBlockK / kRowsAtOnce;
-  static_assert(ValueTile::kRun == kRun && kBlockK % kRowsAtOnce == 0 && (kRounds <= kRun || !Config::kPaged));
+  static_assert(ValueTile::kRun == kRun && kBlockK % kRowsAtOnce == 0 && (kRounds <= kRun || !kPaged));
 
  public:
+  using Walk = TileWalk<Streams::kKeys, kBlockK, Order::kDescending>;
   static constexpr int kBytes = KeyTile::kBytes + ValueTile::kBytes;
 
   const KeyTile keys;
@@ -33,20 +35,20 @@ class KeyLoader {
 
   // Reads the page numbers for the next two copies without waiting for them: each lane of a run those of one round.
   // Keys that no query sees will be zeros, since the pages before a window may have gone to other requests.
-  FA_DEVICE void look_up(int tile) {
-    if constexpr (Config::kPaged) {
-      const int key = tile * kBlockK + own_row() + own_chunk() % kRounds * kRowsAtOnce;
+  FA_DEVICE void look_up(int first_key) {
+    if constexpr (kPaged) {
+      const int key = first_key + own_row() + own_chunk() % kRounds * kRowsAtOnce;
       place_ = source_.seen.contains(key) ? stated_page_place(problem_.geometry, source_.sequence, source_.begin + key)
                                           : KeyPlace{0, -1};
     }
   }
 
   // Each starts one group of copies. `first` marks the block's first tile.
-  FA_DEVICE void start_keys(int tile, bool first = false) const {
-    start(keys, source_.keys, problem_.k, problem_.head_dim, tile, first);
+  FA_DEVICE void start_keys(int first_key, bool first = false) const {
+    start(keys, source_.keys, problem_.k, problem_.head_dim, first_key, first);
   }
-  FA_DEVICE void start_values(int tile, bool first = false) const {
-    start(values, source_.values, problem_.v, problem_.head_dim_v, tile, first);
+  FA_DEVICE void start_values(int first_key, bool first = false) const {
+    start(values, source_.values, problem_.v, problem_.head_dim_v, first_key, first);
   }
 
  private:
@@ -58,14 +60,14 @@ class KeyLoader {
 
   FA_DEVICE static const uint16_t* origin(const Problem& problem, const Strided& tensor, const Sequence& sequence,
                                           int head) {
-    const KeyPlace place = Config::kPaged ? KeyPlace{0, 0} : KeyPlace{sequence.batch_k, sequence.begin_k};
+    const KeyPlace place = kPaged ? KeyPlace{0, 0} : KeyPlace{sequence.batch_k, sequence.begin_k};
     return tensor.at<uint16_t>(place.batch, place.row, head / problem.group_size());
   }
   FA_DEVICE static int own_row() { return threadIdx.x / kRun; }
   FA_DEVICE static int own_chunk() { return threadIdx.x % kRun; }
 
   template <class Tile>
-  FA_DEVICE void start(Tile target, const uint16_t* source, const Strided& tensor, int channels, int tile,
+  FA_DEVICE void start(Tile target, const uint16_t* source, const Strided& tensor, int channels, int first_key,
                        bool first) const {
     // A to itself, the compiler would hold this lane's offset as 64 bits for the whole loop.
     asm("{.reg .b32 low, high; mov.b64 {low, high}, %0; add.cc.u32 low, low, %1; addc.u32 high, high, 0; "
@@ -79,7 +81,7 @@ class KeyLoader {
                    live && own_chunk() * kChunkChannels < channels - run * kRun * kChunkChannels);
       });
     };
-    if constexpr (Config::kPaged) {
+    if constexpr (kPaged) {
       const KeyPlace place = bounded_place(problem_.geometry, place_);
       const int64_t own_offset = place.row < 0 ? -1 : tensor.offset(place.batch, place.row, 0);
       unrolled<kRounds>([&](int round) {
@@ -87,7 +89,7 @@ class KeyLoader {
         copy_row(round, source + offset, offset >= 0);
       });
     } else {
-      const int key = tile * kBlockK + own_row();
+      const int key = first_key + own_row();
       source += static_cast<uint32_t>(key) * tensor.row_stride;
       unrolled<kRounds>([&](int round) {
         copy_row(round, source + round * kRowsAtOnce * tensor.row_stride,

@@ -42,15 +42,16 @@ FA_DEVICE Origin transposed_origin(int row, int head) { return {0, row / kOperan
 
 // An item that sees nothing may have no rows in the operands. It goes through one tile like any other, but loads from
 // beyond their end, which gives zeros.
-struct QuantizedWork : TileWork {
+struct QuantizedWork : TileWork<Streams::kKeys, kOperandRows> {
   static constexpr int kBeyondOperands = 1 << 30;
   QuantizedSequence start;
 
   FA_DEVICE void stream_operands(const Interval& seen, const Geometry& geometry, const int32_t* paged_rows_k) {
-    stream(seen.tiles(kOperandRows));
+    stream(seen);
     start = seen.empty() ? QuantizedSequence{kBeyondOperands, kBeyondOperands}
                          : locate_quantized(geometry, paged_rows_k, sequence.index);
   }
+  FA_DEVICE int first_tile() const { return walk.tile(walk.steps() - 1); }
   FA_DEVICE bool has_operands() const { return start.first_row_k != kBeyondOperands; }
 };
 

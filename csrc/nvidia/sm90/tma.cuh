@@ -15,8 +15,10 @@ struct Extents {
   int channels, rows, heads, entries;
 };
 
-// A map of boxes of 128 bytes by `box_rows` rows. Reads past an extent give zeros, and writes there are dropped.
-inline CUtensorMap make_tensor_map(const Strided& tensor, int element_bytes, const Extents& extents, int box_rows) {
+// A map of boxes of 128 bytes by `box_rows` rows, of `box_heads` heads one below the other. Reads past an extent give
+// zeros, and writes there are dropped.
+inline CUtensorMap make_tensor_map(const Strided& tensor, int element_bytes, const Extents& extents, int box_rows,
+                                   int box_heads = 1) {
   // Reached through the runtime, so that the library loads on a machine without the driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -32,7 +34,7 @@ inline CUtensorMap make_tensor_map(const Strided& tensor, int element_bytes, con
   const cuuint64_t strides[] = {wide(tensor.row_stride * element_bytes), wide(tensor.head_stride * element_bytes),
                                 wide(tensor.batch_stride * element_bytes)};
   const cuuint32_t box[] = {static_cast<cuuint32_t>(kPanelRowBytes / element_bytes), static_cast<cuuint32_t>(box_rows),
-                            1, 1};
+                            static_cast<cuuint32_t>(box_heads), 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   const auto type = element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
@@ -50,8 +52,9 @@ inline Extents query_extents(const Problem& problem, int channels) {
 }
 
 // For q, out or their gradients.
-inline CUtensorMap query_map(const Problem& problem, const Strided& tensor, int channels, int box_rows) {
-  return make_tensor_map(tensor, 2, query_extents(problem, channels), box_rows);
+inline CUtensorMap query_map(const Problem& problem, const Strided& tensor, int channels, int box_rows,
+                             int box_heads = 1) {
+  return make_tensor_map(tensor, 2, query_extents(problem, channels), box_rows, box_heads);
 }
 
 // For k or v. A map cannot be empty, so with no keys it shows a scrap of q, which no sequence will count as live.
@@ -83,11 +86,12 @@ FA_DEVICE void load_box(uint32_t address, const CUtensorMap& map, int channel, c
       : "memory");
 }
 
+// A box for each panel, from the tile's row `first_row` on.
 template <class Tile>
-FA_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, const Origin& origin, Barrier& full) {
+FA_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, const Origin& origin, Barrier& full, int first_row = 0) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel)
-    load_box(tile.address(panel), map, panel * kPanelChannels, origin, full);
+    load_box(tile.address(panel) + first_row * kPanelRowBytes, map, panel * kPanelChannels, origin, full);
 }
 
 // The same for a tile that has `full` to itself.

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "core/mask/mask.h"
+#include "core/mask/tile_walk.h"
 #include "core/schedule/work_order.h"
 #include "host/launch.h"
 #include "nvidia/sm90/pipeline.cuh"
@@ -43,27 +43,29 @@ inline uint32_t* new_counters(int64_t count, const Launch& launch) {
 // Whether a call's items differ in length, so that blocks should draw them as they become free.
 inline bool uneven_work(const Problem& problem) {
   const Geometry& geometry = problem.geometry;
-  return problem.window.left < kMaxLength || problem.window.right < kMaxLength || geometry.cu_seqlens_q ||
-         geometry.seqused_k || geometry.leftpad_k;
+  return problem.window.bounded_left() || problem.window.bounded_right() || geometry.cu_seqlens_q ||
+         geometry.seqused_q || geometry.seqused_k || geometry.leftpad_k;
 }
 
 inline Schedule schedule_of(const WorkOrder& order, const Problem& problem, const Launch& launch) {
   return {order, uneven_work(problem) && order.count() > launch.multiprocessors ? new_counters(1, launch) : nullptr};
 }
 
-// A tile of resident rows, and the tiles that stream past it.
-struct TileWork {
+// A tile of resident rows.
+struct WorkTile {
   Sequence sequence;
   int head;
   int first_row;
-  int first_tile;
-  int tiles;  // at least 1, even if all of it is masked; 0 ends the queue
+};
 
-  FA_DEVICE int last_tile() const { return first_tile + tiles - 1; }
-  FA_DEVICE void stream(const Interval& range) {
-    first_tile = range.begin;
-    tiles = max(range.size(), 1);
-  }
+// The same with the tiles that stream past it, from the last to the first.
+template <Streams kStreams, int kBlock>
+struct TileWork : WorkTile {
+  using Walk = TileWalk<kStreams, kBlock, Order::kDescending>;
+
+  Walk walk;  // An item takes at least one step, even if all of it is masked. An empty walk ends the queue.
+
+  FA_DEVICE void stream(const Interval& rows) { walk = Walk(rows).at_least_one(); }
 };
 
 struct EverySequence {};
@@ -102,7 +104,7 @@ class WorkQueue {
       load(work);
       wanted_.wait(number++ % 2);
     }
-    slots_[number % kSlots].tiles = 0;
+    slots_[number % kSlots].walk = typename Work::Walk(Interval{});
     published_[number % kSlots].arrive();
   }
 

@@ -1,7 +1,7 @@
 """The mma.sync training kernels of sm80, and of sm86, whose smaller shared memory also suits Ada and later cards."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..architectures import ARCHITECTURES
@@ -86,10 +86,9 @@ def instance_of(arch: str, role: str, dtype: str, tile: Tile, features: Feature 
 def instances() -> Iterator[Instance]:
     for arch in TEAM_BACKWARD:
         for dtype in DTYPES:
-            yield from (instance_of(arch, "forward", dtype, tile) for tile in PLAIN_FORWARD)
-            for tile in GENERAL_FORWARD:
-                general = instance_of(arch, "forward", dtype, tile, GENERAL)
-                yield from (general, replace(general, features=GENERAL | Feature.PAGES))
+            for pages in (PLAIN, Feature.PAGES):
+                yield from (instance_of(arch, "forward", dtype, tile, pages) for tile in PLAIN_FORWARD)
+                yield from (instance_of(arch, "forward", dtype, tile, pages | GENERAL) for tile in GENERAL_FORWARD)
             for team in TEAM_BACKWARD[arch]:
                 yield instance_of(arch, "backward", dtype, PAIRED_BACKWARD.get(team.head_dim, team))
                 yield instance_of(arch, "backward", dtype, team, GENERAL)

@@ -39,9 +39,9 @@ struct KeyBlock {
   // Calls accumulate(steps), unless no query sees these keys.
   template <class Accumulate>
   FA_DEVICE void sweep(Accumulate accumulate) const {
-    const Interval seeing = mask().queries_of_any(first_key(), kBlockK);
     const Interval heads{item.head * problem.group_size(), (item.head + 1) * problem.group_size()};
-    if (!seeing.empty()) accumulate(QuerySteps{heads, {seeing.begin / kBlockQ * kBlockQ, seeing.end}, kBlockQ});
+    const QuerySteps<kBlockQ> steps{heads, {mask(), first_key(), kBlockK}};
+    if (!steps.walk.empty()) accumulate(steps);
   }
 
   // Starts loading this block's rows of K or V.

@@ -9,6 +9,7 @@ namespace fa::sm80 {
 // One tile of one head's queries.
 struct QueryStep {
   int head, query;
+  int number;  // in the walk
 
   FA_DEVICE int64_t offset(int64_t head_stride, int64_t row_stride) const {
     return static_cast<uint32_t>(head) * head_stride + static_cast<uint32_t>(query) * row_stride;
@@ -38,15 +39,19 @@ struct QueryOrigins {
   FA_DEVICE int rows_of(QueryStep step, bool exists) const { return exists ? len_q - step.query : 0; }
 };
 
+// Walks the query tiles once for each head.
+template <int kBlockQ>
 struct QuerySteps {
-  Interval heads, queries;  // queries.begin is a multiple of the block
-  int block;
+  Interval heads;
+  TileWalk<Streams::kQueries, kBlockQ> walk;
 
-  FA_DEVICE QueryStep first() const { return {heads.begin, queries.begin}; }
+  FA_DEVICE QueryStep first() const { return {heads.begin, walk.first_row(0), 0}; }
   FA_DEVICE bool has(QueryStep step) const { return step.head < heads.end; }
+  FA_DEVICE bool opens_head(QueryStep step) const { return step.query == walk.first_row(0); }
   FA_DEVICE QueryStep after(QueryStep step) const {
-    const bool wraps = step.query + block >= queries.end;
-    return {step.head + wraps, wraps ? queries.begin : step.query + block};
+    const bool wraps = step.query == walk.first_row(walk.steps() - 1);
+    return {step.head + wraps, wraps ? walk.first_row(0) : walk.row_after(step.number, step.query),
+            wraps ? 0 : step.number + 1};
   }
 };
 

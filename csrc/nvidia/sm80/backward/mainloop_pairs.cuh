@@ -18,13 +18,14 @@ class PairBackward {
   static constexpr int kBlockQ = Config::kBlockQ, kBlockK = Config::kBlockK, kHeadDim = Config::kHeadDim;
   static constexpr int kThreads = Config::kWarps * kWarpSize, kPairs = Config::kWarps / 2;
   static constexpr int kPairRows = kBlockK / kPairs, kStrips = kPairRows / kStripRows, kBlocks = kBlockQ / 8;
-  static_assert(!Config::kGeneral && Config::kHeadDimV == kHeadDim);
+  static_assert(Config::kFeatures == 0 && Config::kHeadDimV == kHeadDim);
 
   using Block = KeyBlock<Config>;
   using Keys = ResidentRows<kThreads, kBlockK, kHeadDim, kStrips, false>;
   using Operands = ResidentRows<kThreads, kBlockK, kHeadDim, kStrips, true>;
   using Stage = QueryStage<Config, kThreads / 2>;
-  using Scores = ScoreGradient<kStrips, kBlocks, true>;
+  using Scores = ScoreGradient<Config, kStrips, kBlocks, true>;
+  using Masking = TileMasking<Streams::kQueries, kBlockQ>;
   using ScoreTile = typename Block::ScoreTile;
 
   // Shared memory: K, P, dO, then dS and Q for each stage.
@@ -42,7 +43,7 @@ class PairBackward {
 
   FA_DEVICE void run() {
     const Problem& problem = block_.problem;
-    block_.sweep([&](QuerySteps steps) { accumulate(steps); });
+    block_.sweep([&](QuerySteps<kBlockQ> steps) { accumulate(steps); });
     block_.store(sums_, pair_row(), 0, leads() ? block_.gradients.dv : block_.gradients.dk,
                  leads() ? 1.f : problem.scale, leads() ? problem.head_dim_v : problem.head_dim);
   }
@@ -63,7 +64,7 @@ class PairBackward {
     return {shared_ + kStagesAt + stage * kStageBytes + ScoreTile::kBytes, shared_address(shared_) + kDoutAt};
   }
 
-  FA_DEVICE void accumulate(const QuerySteps steps) {
+  FA_DEVICE void accumulate(const QuerySteps<kBlockQ> steps) {
     const Problem& problem = block_.problem;
     const auto start_dout = [&](QueryStep step) {
       queries(0).start_dout(problem, block_.gradients, block_.origins, step, steps.has(step));
@@ -83,16 +84,16 @@ class PairBackward {
     queries(0).wait();
     if (!leads()) start_queries(1, steps.after(step));
 
-    const Interval unmasked = block_.mask().queries_of_all(block_.first_key() + pair_row(), kPairRows);
-    const ScoreTransform transform(problem, block_.item.sequence.index, step.head);
-    QueryStep published{-1, 0};  // the latest step whose dS is complete
+    const Masking masking(block_.mask(), block_.first_key() + pair_row(), kPairRows);
+    const Variant<Config::kFeatures> variant(problem, block_.item.sequence.index, step.head);
+    QueryStep published{-1};  // the latest step whose dS is complete
     // Both roles run the same code: they differ in which side of dQ they meet the block's barrier on.
 #pragma unroll 1
     for (int stage = 0;; stage ^= 1) {
       const bool live = steps.has(step);
       const QueryStep next = steps.after(step);
       // The leader's S, P and dV, or the follower's dP, dS and dK.
-      if (live) add_step(step, queries(stage), score_gradients(stage), transform, unmasked);
+      if (live) add_step(step, queries(stage), score_gradients(stage), variant, masking);
       // The follower waits for the next Q and loads the one after it. The leader loads the next dO.
       if (!leads()) {
         if (!live) break;
@@ -118,21 +119,17 @@ class PairBackward {
     wait_for_copies<0>();
   }
 
-  FA_DEVICE void add_step(QueryStep step, Stage tiles, ScoreTile ds, const ScoreTransform& transform,
-                          Interval unmasked) {
+  FA_DEVICE void add_step(QueryStep step, Stage tiles, ScoreTile ds, const Variant<Config::kFeatures>& variant,
+                          Masking masking) {
     typename Scores::Tile values = {};
     Fragment a[kStrips][kBlocks / 2];
     const auto round = [&] { unrolled<kStrips>([&](int strip) { pack_tile<kDType>(a[strip], values[strip]); }); };
     // S = K Q^T, or dP = V dO^T.
     gemm_k_major<kDType>(values, operands_, leads() ? tiles.queries() : tiles.dout);
     if (leads()) {
-      const Scores scores{block_.problem,
-                          block_.item.sequence,
-                          transform,
-                          step.head,
-                          block_.first_key() + pair_row(),
-                          step.query,
-                          !unmasked.covers(step.query, kBlockQ)};
+      const Scores scores{
+          block_.problem, block_.item.sequence,      variant, step.head, block_.first_key() + pair_row(),
+          step.query,     masking.needed(step.query)};
       scores.hide(values);
       scores.exponentiate(values, tiles.offsets(0));
       hand_over(values);

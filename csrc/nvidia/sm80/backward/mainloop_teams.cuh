@@ -22,7 +22,8 @@ class TeamBackward {
   using Keys = ResidentRows<kThreads, kBlockK, kHeadDim, kStrips, false>;
   using Values = ResidentRows<kThreads, kBlockK, Config::kHeadDimV, kStrips, Config::kValuesInRegisters>;
   using Stage = QueryStage<Config, kThreads>;
-  using Scores = ScoreGradient<kStrips, kBlocks, true>;
+  using Scores = ScoreGradient<Config, kStrips, kBlocks, true>;
+  using Masking = TileMasking<Streams::kQueries, kColumns>;
   using ScoreTile = typename Block::ScoreTile;
 
   // Shared memory: K, V, P, then dS and the queries for each stage.
@@ -41,7 +42,7 @@ class TeamBackward {
 
   FA_DEVICE void run() {
     const Problem& problem = block_.problem;
-    block_.sweep([&](QuerySteps steps) { accumulate(steps); });
+    block_.sweep([&](QuerySteps<kBlockQ> steps) { accumulate(steps); });
     block_.store(dv_, team_row(), value_channel(), block_.gradients.dv, problem.dropout.keep_scale, problem.head_dim_v);
     block_.store(dk_, team_row(), key_channel(), block_.gradients.dk, problem.scale, problem.head_dim);
   }
@@ -60,7 +61,7 @@ class TeamBackward {
     return {memory, shared_address(memory) + Stage::kQueryBytes};
   }
 
-  FA_DEVICE void accumulate(const QuerySteps steps) {
+  FA_DEVICE void accumulate(const QuerySteps<kBlockQ> steps) {
     const Problem& problem = block_.problem;
     block_.start(keys_, problem.k, problem.head_dim);
     block_.start(values_, problem.v, problem.head_dim_v);
@@ -73,13 +74,12 @@ class TeamBackward {
     queries(0).wait();
     if (kStages == 2) start(1, steps.after(step));
 
-    const Interval unmasked = block_.mask().queries_of_all(block_.first_key() + team_row(), kTeamRows);
-    ScoreTransform transform(problem, block_.item.sequence.index, step.head);
+    const Masking masking(block_.mask(), block_.first_key() + team_row(), kTeamRows);
+    Variant<Config::kFeatures> variant(problem, block_.item.sequence.index, step.head);
 #pragma unroll 1
     for (int stage = 0; steps.has(step); stage ^= kStages - 1) {
-      if (Config::kGeneral && step.query == steps.queries.begin)
-        transform = {problem, block_.item.sequence.index, step.head};
-      add_dk_and_dv(step, stage, transform, unmasked);
+      if (Scores::kHasFeatures && steps.opens_head(step)) variant = {problem, block_.item.sequence.index, step.head};
+      add_dk_and_dv(step, stage, variant, masking);
       // This barrier publishes dS and frees the stage. With two stages it also delivers the next one.
       const QueryStep next = steps.after(step);
       if constexpr (kStages == 2) {
@@ -103,24 +103,19 @@ class TeamBackward {
     wait_for_copies<0>();
   }
 
-  FA_DEVICE void add_dk_and_dv(QueryStep step, int stage, const ScoreTransform& transform, Interval unmasked) {
+  FA_DEVICE void add_dk_and_dv(QueryStep step, int stage, const Variant<Config::kFeatures>& variant, Masking masking) {
     const Stage tiles = queries(stage);
     const int column = member() * kColumns, first_query = step.query + column;
-    const Scores scores{block_.problem,
-                        block_.item.sequence,
-                        transform,
-                        step.head,
-                        block_.first_key() + team_row(),
-                        first_query,
-                        !unmasked.covers(first_query, kColumns)};
+    const Scores scores{block_.problem, block_.item.sequence,       variant, step.head, block_.first_key() + team_row(),
+                        first_query,    masking.needed(first_query)};
     // S = K Q^T and dP = V dO^T.
     typename Scores::Tile p = {}, ds = {};
     gemm_k_major<kDType>(p, keys_, rows_from(tiles.queries(), column));
-    if (!Config::kGeneral) scores.hide(p);
+    if (!Scores::kHasFeatures) scores.hide(p);
     gemm_k_major<kDType>(ds, values_, rows_from(tiles.dout, column));
     // P = exp(S - LSE), and dS = P (dP - delta).
-    if constexpr (Config::kGeneral) {
-      scores.general(p, ds, tiles.offsets(column), tiles.deltas(column));
+    if constexpr (Scores::kHasFeatures) {
+      scores.with_features(p, ds, tiles.offsets(column), tiles.deltas(column));
     } else {
       scores.plain(p, ds, tiles.offsets(column), tiles.deltas(column));
     }

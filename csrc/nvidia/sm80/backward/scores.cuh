@@ -6,13 +6,14 @@
 
 namespace fa::sm80 {
 
-template <int kStrips, int kBlocks, bool kTransposed>
+template <class Config, int kStrips, int kBlocks, bool kTransposed>
 struct ScoreGradient {
+  static constexpr bool kHasFeatures = has_any(Config::kFeatures, kVariantFeatures | kDropout);
   using Tile = Accumulator[kStrips][kBlocks];
 
   const Problem& problem;
   const Sequence& sequence;
-  const ScoreTransform& transform;
+  const Variant<Config::kFeatures>& variant;
   int head;
   int first_row, first_column;
   bool masked;
@@ -26,12 +27,12 @@ struct ScoreGradient {
     });
   }
 
-  // Without rare features, after hide(). offset and delta give the value for the query of (strip, block, index).
+  // Without features, after hide(). offset and delta give the value for the query of (strip, block, index).
   template <class Offset, class Delta>
   FA_DEVICE void plain(Tile& p, Tile& ds, Offset offset, Delta delta) const {
     for_each([&](int strip, int block, int index) {
       float &score = p[strip][block].value[index], &gradient = ds[strip][block].value[index];
-      score = plain_probability(score, offset(strip, block, index));
+      score = probability_of(score, offset(strip, block, index));
       gradient = score * (gradient - delta(strip, block, index));
     });
   }
@@ -40,14 +41,14 @@ struct ScoreGradient {
   template <class Offset>
   FA_DEVICE void exponentiate(Tile& p, Offset offset) const {
     for_each([&](int strip, int block, int index) {
-      p[strip][block].value[index] = plain_probability(p[strip][block].value[index], offset(strip, block, index));
+      p[strip][block].value[index] = probability_of(p[strip][block].value[index], offset(strip, block, index));
     });
   }
 
   // With any features, hide() included. P comes out dropped but not rescaled: dV is, at the end.
   template <class Offset, class Delta>
-  FA_DEVICE void general(Tile& p, Tile& ds, Offset offset, Delta delta) const {
-    const bool drops = problem.dropout.rng_state;
+  FA_DEVICE void with_features(Tile& p, Tile& ds, Offset offset, Delta delta) const {
+    const bool drops = has_any(Config::kFeatures, kDropout) && problem.dropout.rng_state;
     ValueBits<kBlocks> survivors[kStrips] = {};
     if (drops) {
       const DropoutStream draws(problem.dropout, sequence.index, head);
@@ -57,32 +58,24 @@ struct ScoreGradient {
       });
     }
     for_each([&](int strip, int block, int index) {
-      float &score = p[strip][block].value[index], &gradient = ds[strip][block].value[index];
-      score = transform.scale(score);
+      float& gradient = ds[strip][block].value[index];
       gradient = fmaf(gradient, problem.dropout.keep_scale, -delta(strip, block, index));
     });
-    if (transform.capped()) {
-      for_each([&](int strip, int block, int index) {
-        const float squashed = fast_tanh(p[strip][block].value[index]);
-        p[strip][block].value[index] = transform.cap(squashed);
-        ds[strip][block].value[index] *= transform.cap_derivative(squashed);
-      });
-    }
-    if (transform.biased()) {
-      const int shift = (kTransposed ? 1 : -1) * Mask(problem.window, sequence).diagonal();
-      unrolled<kStrips>([&](int strip) { add_bias(p[strip], transform, first_column - row_of(strip) + shift); });
-    }
+    unrolled<kStrips>([&](int strip) {
+      apply_variant<kTransposed>(variant, p[strip], ds[strip],
+                                 lane_position<kTransposed>(sequence, head, row_of(strip), first_column));
+    });
     hide(p);
     for_each([&](int strip, int block, int index) {
       float& score = p[strip][block].value[index];
-      score = probability(score - offset(strip, block, index));
+      score = probability_of(score, offset(strip, block, index));
       ds[strip][block].value[index] *= score;
     });
     if (drops) unrolled<kStrips>([&](int strip) { survivors[strip].keep_or_fill(p[strip], 0.f); });
   }
 
-  FA_DEVICE float plain_probability(float product, float offset) const {
-    return probability(fmaf(product, transform.product_scale, -offset));
+  FA_DEVICE float probability_of(float score, float offset) const {
+    return probability(fmaf(score, variant.exponent_scale(), -offset));
   }
   FA_DEVICE int row_of(int strip) const { return first_row + strip * kStripRows; }
 

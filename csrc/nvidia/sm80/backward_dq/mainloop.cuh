@@ -17,7 +17,7 @@ struct QueryGradient {
   using Rows = ResidentRows<kThreads, kBlockQ, kChannels, kStrips, Config::kQueriesInRegisters>;
   using Queries = Rows<Config::kHeadDim>;
   using OutputGradients = Rows<Config::kHeadDimV>;
-  using Scores = ScoreGradient<kStrips, kBlockK / 8, false>;
+  using Scores = ScoreGradient<Config, kStrips, kBlockK / 8, false>;
   static constexpr int kSharedBytes = Loader::kBytes + Queries::kBytes + OutputGradients::kBytes;
 
   const Problem& problem;
@@ -41,18 +41,20 @@ struct QueryGradient {
   }
 
   FA_DEVICE void accumulate(uint32_t shared, Interval seen) {
-    const Interval tiles = seen.tiles(kBlockK), unmasked = mask.keys_of_all(first_query + warp_row, kWarpRows);
+    const typename Loader::Walk walk(seen);
+    const TileMasking<Streams::kKeys, kBlockK> masking(mask, first_query + warp_row, kWarpRows);
+    const int last_key = walk.first_row(walk.steps() - 1);
     const int batch = sequence.batch_q, row = sequence.begin_q + first_query, rows = sequence.len_q - first_query;
     Loader loader(shared, problem, sequence, head, seen);
     Queries queries(shared + Loader::kBytes, warp_row);
     OutputGradients dout(shared + Loader::kBytes + Queries::kBytes, warp_row);
-    int tile = tiles.end - 1;
+    int first_key = walk.first_row(0);
     dout.start(gradients.dout, batch, row, head, rows, problem.head_dim_v);
-    loader.start_values(tile, true);
+    loader.start_values(first_key, true);
     queries.start(problem.q, batch, row, head, rows, problem.head_dim);
-    loader.start_keys(tile, true);
+    loader.start_keys(first_key, true);
 
-    const ScoreTransform transform(problem, sequence.index, head);
+    const Variant<Config::kFeatures> variant(problem, sequence.index, head);
     float offsets[2 * kStrips], deltas[2 * kStrips];
     unrolled<2 * kStrips>([&](int half) {
       const int own_row = row + min(warp_row + lane_row(half), rows - 1);
@@ -64,19 +66,21 @@ struct QueryGradient {
     wait_for_tile<1>();
 
 #pragma unroll 1
-    for (;;) {
-      const bool more = tile > tiles.begin, masked = !unmasked.covers(tile * kBlockK, kBlockK);
+    for (int step = 0;; ++step) {
+      const bool more = first_key != last_key, masked = masking.needed(first_key);
+      const int next_key = walk.row_after(step, first_key);
+
       // dP = dO V^T. Then wait for K, and load the next V.
       typename Scores::Tile p = {}, ds = {};
       gemm_k_major<kDType>(ds, dout, loader.values);
       wait_for_tile();
-      if (more) loader.start_values(tile - 1);
+      if (more) loader.start_values(next_key);
 
       // S = Q K^T, P = exp(S - LSE) and dS = P (dP - delta).
       gemm_k_major<kDType>(p, queries, loader.keys);
-      const Scores scores{problem, sequence, transform, head, first_query + warp_row, tile * kBlockK, masked};
-      if constexpr (Config::kGeneral) {
-        scores.general(p, ds, offset, delta);
+      const Scores scores{problem, sequence, variant, head, first_query + warp_row, first_key, masked};
+      if constexpr (Scores::kHasFeatures) {
+        scores.with_features(p, ds, offset, delta);
       } else {
         scores.hide(p);
         scores.plain(p, ds, offset, delta);
@@ -85,7 +89,8 @@ struct QueryGradient {
       gemm_mn_major<kDType>(dq, rounded<kDType>(ds), loader.keys);
       if (!more) break;
       wait_for_tile();
-      loader.start_keys(--tile);
+      first_key = next_key;
+      loader.start_keys(first_key);
     }
   }
 };

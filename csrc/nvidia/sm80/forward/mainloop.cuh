@@ -23,7 +23,7 @@ class Forward {
   static constexpr int kSharedBytes = Loader::kBytes + Queries::kBytes;
 
   FA_DEVICE Forward(const Problem& problem, const WorkItem& item)
-      : problem_(problem), item_(set_aside(item)), transform_(problem, item.sequence.index, item.head) {}
+      : problem_(problem), item_(set_aside(item)), variant_(problem, item.sequence.index, item.head) {}
 
   FA_DEVICE void run(uint32_t shared, const WorkItem& item) {
     const Interval seen = Mask(problem_.window, item.sequence).keys_of_any(item.tile * kBlockQ, kBlockQ);
@@ -33,67 +33,64 @@ class Forward {
 
  private:
   struct KeyRanges {
-    int first_tile;
-    Interval unmasked;
+    typename Loader::Walk walk;
+    int last_key;  // where the last step starts
+    TileMasking<Streams::kKeys, kBlockK> masking;
   };
 
   FA_DEVICE Mask mask() const { return {problem_.window, item_.sequence}; }
   FA_DEVICE static int warp_row() { return threadIdx.x / kWarpSize * kWarpRows; }
   FA_DEVICE int strip_query(int strip) const { return item_.tile * kBlockQ + warp_row() + strip * kStripRows; }
-  // A general kernel scales its scores before the softmax sees them.
-  FA_DEVICE float softmax_scale() const { return Config::kGeneral ? 1.f : transform_.product_scale; }
-
   FA_DEVICE void attend(uint32_t shared, const WorkItem& item, Interval seen) {
     const Sequence& sequence = item.sequence;
     const int first_query = item.tile * kBlockQ;
-    const Interval tiles = seen.tiles(kBlockK);
-    const KeyRanges& ranges =
-        set_aside(KeyRanges{tiles.begin, Mask(problem_.window, sequence).keys_of_all(first_query, kBlockQ)});
+    const typename Loader::Walk walk(seen);
+    const KeyRanges& ranges = set_aside(
+        KeyRanges{walk, walk.first_row(walk.steps() - 1), {Mask(problem_.window, sequence), first_query, kBlockQ}});
     Loader loader(shared, problem_, sequence, item.head, seen);
     Queries queries(shared + Loader::kBytes, warp_row());
-    int tile = tiles.end - 1;
-    loader.look_up(tile);
+    int first_key = walk.first_row(0);
+    loader.look_up(first_key);
     queries.start(problem_.q, sequence.batch_q, sequence.begin_q + first_query, item.head, sequence.len_q - first_query,
                   problem_.head_dim);
-    loader.start_keys(tile, true);
-    loader.start_values(tile, true);
+    loader.start_keys(first_key, true);
+    loader.start_values(first_key, true);
     wait_for_tile<1>();
 
 #pragma unroll 1
-    for (;;) {
-      // S = Q K^T.
-      loader.look_up(tile - 1);
+    for (int step = 0;; ++step) {
+      const auto next_key = [&] { return ranges.walk.row_after(step, first_key); };
+      loader.look_up(next_key());
+
+      // S = Q K^T. Then wait for V, and load the next K.
       Accumulator scores[kStrips][kBlocks] = {};
       gemm_k_major<kDType>(scores, queries, loader.keys);
-      // Wait for V, and load the next K.
       wait_for_tile();
-      const bool more = tile > ranges.first_tile;
-      if (more) loader.start_keys(tile - 1);
+      const bool more = first_key != ranges.last_key;
+      if (more) loader.start_keys(next_key());
 
-      // O += P V.
-      exponentiate(scores, tile * kBlockK, !ranges.unmasked.covers(tile * kBlockK, kBlockK));
+      // The softmax, and O += P V. Then wait for the next K, and load its V.
+      exponentiate(scores, first_key, ranges.masking.needed(first_key));
       gemm_mn_major<kDType>(out_, rounded<kDType>(scores), loader.values);
       if (!more) break;
-      // Wait for the next K, and load its V.
       wait_for_tile();
-      loader.start_values(--tile);
+      first_key = next_key();
+      loader.start_values(first_key);
     }
   }
 
   // From S to P. The output so far is rescaled to match.
   FA_DEVICE void exponentiate(Accumulator (&scores)[kStrips][kBlocks], int first_key, bool masked) {
-    if constexpr (Config::kGeneral) {
-      unrolled<kStrips>([&](int strip) {
-        transform_products(scores[strip], transform_, first_key - strip_query(strip) - mask().diagonal());
-      });
-    }
+    unrolled<kStrips>([&](int strip) {
+      apply_variant(variant_, scores[strip], lane_position(item_.sequence, item_.head, strip_query(strip), first_key));
+    });
     if (masked) {
       unrolled<kStrips>([&](int strip) {
         visible_bits<kBlocks>(mask(), strip_query(strip), first_key).keep_or_fill(scores[strip], -kInfinity);
       });
     }
-    softmax_.update(scores, softmax_scale(), out_);
-    if (Config::kGeneral && problem_.dropout.rng_state) {
+    softmax_.update(scores, variant_.exponent_scale(), out_);
+    if (has_any(Config::kFeatures, kDropout) && problem_.dropout.rng_state) {
       const DropoutStream draws(problem_.dropout, item_.sequence.index, item_.head);
       unrolled<kStrips>([&](int strip) {
         for_each_draw<kBlocks>(draws, strip_query(strip), first_key, [&](int block, int index, bool keep) {
@@ -108,7 +105,7 @@ class Forward {
     const RowFinisher finisher(problem_, item_.sequence.index, item_.head);
     RowResult results[2];
     unrolled<2>([&](int half) {
-      results[half] = softmax_.finish(2 * strip + half, softmax_scale(), finisher);
+      results[half] = softmax_.finish(2 * strip + half, variant_.exponent_scale(), finisher);
       if (lane_column() == 0 && lane_row(half) < rows) {
         *problem_.lse.at(item_.sequence.batch_q, row + lane_row(half), item_.head) = results[half].lse;
       }
@@ -120,7 +117,7 @@ class Forward {
 
   const Problem& problem_;
   const WorkItem& item_;
-  const ScoreTransform transform_;
+  const Variant<Config::kFeatures> variant_;
   StripSoftmax<kStrips> softmax_;
   Accumulator out_[kStrips][Config::kHeadDimV / 8] = {};
 };

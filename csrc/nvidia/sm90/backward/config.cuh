@@ -36,12 +36,16 @@ struct Pass {
   // Both consumer warpgroups have the same 64 keys, one for dV and one for dK. Otherwise each has 64 rows of its own.
   static constexpr bool kSharesRows = kOutputs == Outputs::kDkDv;
   static_assert(kAddsDq || kSharesRows || !kKeysResident);
-  using Work = std::conditional_t<kAddsDq, KeyTileWork, TileWork>;
+  static constexpr bool kHasStages = Variant<Config::kFeatures>::kHasStages;
+  static constexpr bool kMayDrop = has_any(Config::kFeatures, kDropout);
   // Shared memory answers slowly while GEMMs run. So here S and dP start from their queries' terms, not from 0.
-  static constexpr bool kSeedsGemms = kSharesRows && !Config::kGeneral;
+  static constexpr bool kSeedsGemms = kSharesRows && !kHasStages && !kMayDrop;
 
   static constexpr int kResidentRows = kSharesRows ? kGroupRows : 2 * kGroupRows;
   static constexpr int kStreamedRows = kKeysResident ? Config::kBlockQ : Config::kDqBlock;
+  static constexpr Streams kStreams = kKeysResident ? Streams::kQueries : Streams::kKeys;
+  using Item = TileWork<kStreams, kStreamedRows>;
+  using Work = std::conditional_t<kAddsDq, WithDqShare<Item>, Item>;
 };
 
 struct BackwardArguments {
@@ -58,36 +62,34 @@ struct BackwardArguments {
 };
 
 struct BackwardStep {
-  const TileWork& work;
+  const WorkTile& work;
   int head, first_column;
   bool first, last;  // of the item
 };
 
-// Tiles stream from the last to the first. With the keys resident, work.head is a KV head, and each tile streams by for
-// every query head of its group. So under a causal mask all key tiles go through the same steps, in the same order.
-template <class Pass, class Visit>
-FA_DEVICE void for_each_step(const TileWork& work, int group_size, Visit visit) {
+// Calls visit(head, first column). With the keys resident, work.head is a KV head, and each tile streams by for every
+// query head of its group. So under a causal mask all key tiles go through the same steps, in the same order.
+template <class Pass, class Work, class Visit>
+FA_DEVICE void for_each_step(const Work& work, int group_size, Visit visit) {
   const int heads = Pass::kKeysResident ? group_size : 1;
   const int first_head = work.head * heads;
-  int first_column = work.last_tile() * Pass::kStreamedRows, head = 0;
+  int first_column = work.walk.first_row(0), head = 0;
 #pragma unroll 1
-  for (int tiles_left = work.tiles; tiles_left > 0;) {
+  for (int tiles_left = work.walk.steps(); tiles_left > 0;) {
     visit(first_head + head, first_column);
     if (++head == heads) {
       head = 0;
-      --tiles_left;
-      first_column -= Pass::kStreamedRows;
+      first_column = work.walk.row_after(work.walk.steps() - tiles_left--, first_column);
     }
   }
 }
 
 // Copies what for_each_step() needs of an item into uniform registers. False at the end of the queue.
-FA_DEVICE bool read_steps(const TileWork& work, TileWork& steps) {
-  steps.tiles = uniform(work.tiles);
-  if (steps.tiles == 0) return false;
+template <class Work>
+FA_DEVICE bool read_steps(const Work& work, Work& steps) {
+  steps.walk = uniform_copy(work.walk);
   steps.head = uniform(work.head);
-  steps.first_tile = uniform(work.first_tile);
-  return true;
+  return !steps.walk.empty();
 }
 
 // What a query adds to its scores and to its dP: minus its softmax offset, and minus its delta.

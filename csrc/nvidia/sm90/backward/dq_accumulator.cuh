@@ -1,8 +1,11 @@
 // Sums dQ over key tiles, which run in different blocks, with no pass before or after.
 //
-// Of the key tiles that a query tile sees, the first stores its part, the later ones add theirs, and the last loads the
-// sum, adds its own part and writes dq. A counter says how many have been. Each waits only for earlier key tiles, and
-// blocks draw those first, so every wait ends.
+// Of the key tiles in a query tile's own walk, the first stores its part, the later ones add theirs, and the last loads
+// the sum, adds its own part and writes dq. A counter says how many have been.
+//
+// A wait for that counter has no time-out, because it always ends. The walks in the two directions name the same pairs
+// of tiles, and a sequence's boundaries are in order, so every key tile that is counted on is in the schedule. Blocks
+// draw key tiles in order, and only while they run. So the earliest unfinished one is running, and waits for nothing.
 #pragma once
 
 #include "nvidia/sm90/backward/dq_tile.cuh"
@@ -27,7 +30,8 @@ struct DqHandover {
   }
 };
 
-// For which query tiles a key tile is the first, and for which the last.
+// For which query tiles a key tile is the first, and for which the last. The consumers ask at every step, so this sums
+// up the query tiles' walks in two registers.
 struct DqPlace {
   int first_from, last_before;
 
@@ -39,8 +43,8 @@ struct DqPlace {
 template <class Work>
 struct WithDqShare : Work {
   DqPlace place;
+  Interval seen_keys;   // of the whole sequence
   int summed_queries;   // the sequence's length, or 0 if no query sees these keys
-  int lowest;           // Mask::lowest
   uint32_t first_slot;  // of the sequence's query tiles
 
   template <int kQueries, int kKeys>
@@ -52,12 +56,10 @@ struct WithDqShare : Work {
     const Interval later = mask.queries_of_any(first_row + kKeys, kKeys);
     place = {earlier.empty() ? 0 : earlier.end, later.empty() ? INT32_MAX : later.begin / kQueries * kQueries};
     summed_queries = mask.queries_of_any(first_row, kKeys).empty() ? 0 : sequence.len_q;
-    lowest = mask.lowest;
+    seen_keys = mask.keys_of_any(0, sequence.len_q);
     first_slot = static_cast<uint32_t>(query_slots(problem.geometry, kQueries).first_slot(sequence.index));
   }
 };
-
-using KeyTileWork = WithDqShare<TileWork>;
 
 // A producer warp, which serves one consumer warpgroup.
 template <int kQueries, int kKeys, int kParts = 1, bool kMayWriteFloats = false>
@@ -78,9 +80,9 @@ class DqWriter {
     if (!loads) handover_.offered.arrive_as_warp();
     const uint32_t slot = work.first_slot + static_cast<uint32_t>(first_query) / kQueries;
     const int counter = 2 * (slot * problem_.heads + head) + group;
-    const uint32_t first_key = max(first_query + work.lowest, 0);
-    const uint32_t earlier_tiles = static_cast<uint32_t>(work.first_row) / kKeys - first_key / kKeys;
-    meet_other_blocks(counter, !live || first ? 0 : last || gradients_.deterministic ? earlier_tiles : 1);
+    meet_other_blocks(counter, !live || first                     ? 0
+                               : last || gradients_.deterministic ? earlier_tiles(work, first_query)
+                                                                  : 1);
     if (live && !last) unannounced_ = counter;
 #pragma unroll 1
     for (int skipped = 0; skipped < kParts * kGroupRows; skipped += kGroupRows) {
@@ -98,6 +100,12 @@ class DqWriter {
   FA_DEVICE void end_item() { meet_other_blocks(0, 0); }
 
  private:
+  // How many key tiles add to a query tile before this one.
+  FA_DEVICE uint32_t earlier_tiles(const WorkTile& work, int first_query) const {
+    const TileWalk<Streams::kKeys, kKeys> walk(Mask(problem_.window, work.sequence), first_query, kQueries);
+    return walk.steps_before(static_cast<uint32_t>(work.first_row) / kKeys);
+  }
+
   FA_DEVICE void move_tile(const Sequence& sequence, int head, int first_row, int rows, int channel, int panels,
                            bool first, bool last) {
     const auto origin = [&] { return query_origin(sequence, first_row, head); };  // holds no registers
@@ -158,9 +166,8 @@ class DqWriter {
         asm volatile("fence.proxy.async.global; fence.acq_rel.gpu;" ::: "memory");
         asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(sums_.counters + unannounced_) : "memory");
       }
-      // Boundaries out of order may hide a key tile from the schedule. After seconds of polling, the writer gives up.
 #pragma unroll 1
-      for (uint32_t polls = 0; count < wanted && patient_; patient_ = ++polls < kMostPolls) {
+      while (count < wanted) {
         asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
       }
       if (wanted > 0) asm volatile("fence.proxy.async.global;" ::: "memory");
@@ -176,8 +183,6 @@ class DqWriter {
     __syncwarp();
   }
 
-  static constexpr uint32_t kMostPolls = 1 << 24;
-
   const Problem& problem_;
   const Gradients& gradients_;
   const DqSums& sums_;
@@ -185,7 +190,6 @@ class DqWriter {
   DqHandover& handover_;
   int unannounced_ = -1;  // a counter's index
   uint32_t parity_ = 0;
-  bool patient_ = true;
 };
 
 // One allocation: the sums, a work counter for the pass, and the sums' counters. open_backward() clears the counters.

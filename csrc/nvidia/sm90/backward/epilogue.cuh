@@ -8,7 +8,7 @@ namespace fa::sm90 {
 
 // Stores a warp's rows of one gradient. A row that sees nothing becomes zeros.
 template <class Pass, bool kAsFloats = false, int kBlocks>
-FA_DEVICE void store_gradient(const Problem& problem, const TileWork& work, int warp_row,
+FA_DEVICE void store_gradient(const Problem& problem, const WorkTile& work, int warp_row,
                               const Accumulator (&tile)[kBlocks], float factor, const Strided& tensor, int channels) {
   constexpr DType kDType = Pass::Config::kDType;
   constexpr bool kKeysResident = Pass::kKeysResident;
@@ -20,7 +20,7 @@ FA_DEVICE void store_gradient(const Problem& problem, const TileWork& work, int 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + lane_row(half);
-    scale[half] = (kKeysResident ? mask.queries_of(row) : mask.keys_of(row)).empty() ? 0.f : factor;
+    scale[half] = mask.met_by<kKeysResident ? Streams::kQueries : Streams::kKeys>(row).empty() ? 0.f : factor;
   }
   const int rows = (kKeysResident ? sequence.owned_k : sequence.len_q) - first_row;
   if constexpr (kAsFloats) {
@@ -37,7 +37,7 @@ FA_DEVICE void store_gradient(const Problem& problem, const TileWork& work, int 
 
 // Stores dV and dK, or dQ.
 template <class Pass, class DkOrDq, class Dv>
-FA_DEVICE void store_gradients(const Problem& problem, const Gradients& gradients, const TileWork& work, int warp_row,
+FA_DEVICE void store_gradients(const Problem& problem, const Gradients& gradients, const WorkTile& work, int warp_row,
                                const DkOrDq& dk_or_dq, const Dv& dv) {
   if constexpr (Pass::kWritesDv)
     store_gradient<Pass>(problem, work, warp_row, dv, problem.dropout.keep_scale, gradients.dv, problem.head_dim_v);

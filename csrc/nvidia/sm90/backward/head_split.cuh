@@ -20,7 +20,7 @@ inline int choose_part_count(const Problem& problem, int block_q, int block_k, i
   constexpr double kItemCost = 1, kPartCost = 6, kSumCost = 6;
   const Geometry& geometry = problem.geometry;
   const int64_t tiles = key_slots(geometry, block_k).count() * problem.heads_k;
-  const int64_t window = int64_t{problem.window.left} + problem.window.right + block_k;
+  const int64_t window = int64_t{problem.window.width()} + block_k - 1;
   const double steps = ceil_div<int64_t>(min_of<int64_t>(geometry.max_len_q, window), block_q) * problem.group_size();
   const bool triangular = uneven_work(problem) && window > geometry.max_len_q;
   const auto time = [&](int count) {

@@ -9,14 +9,14 @@ namespace fa::sm90 {
 
 // The rows after a ragged sequence belong to the next one, and TMA would overwrite them.
 template <class Pass>
-FA_DEVICE bool leaves_by_tma(const Problem& problem, const TileWork& work) {
+FA_DEVICE bool leaves_by_tma(const Problem& problem, const WorkTile& work) {
   return !problem.geometry.cu_seqlens_k || work.first_row + Pass::kResidentRows <= work.sequence.owned_k;
 }
 
 // Sends off the dV and dK that the consumers stage for an item. That frees its buffer of K.
 template <class Pass>
 FA_DEVICE void send_gradients(const BackwardArguments& arguments, BackwardStorage<Pass>& shared, uint32_t number) {
-  const TileWork& work = shared.queue[number];
+  const WorkTile& work = shared.queue[number];
   const Origin origin = key_origin(work.sequence, work.first_row, work.head);
   const bool sends = arguments.parts.count == 1 && leaves_by_tma<Pass>(arguments.problem, work);
   shared.gradient_pipeline.consumer_wait(PipelineState<1>::after(number));
@@ -36,10 +36,7 @@ FA_DEVICE void schedule_backward(const BackwardArguments& arguments, BackwardSto
   const Problem& problem = arguments.problem;
   uint32_t items = 0;
   const auto describe = [&](typename Pass::Work& work) {
-    const Mask mask(problem.window, work.sequence);
-    const Interval seen = Pass::kKeysResident ? mask.queries_of_any(work.first_row, Pass::kResidentRows)
-                                              : mask.keys_of_any(work.first_row, Pass::kResidentRows);
-    work.stream(seen.tiles(Pass::kStreamedRows));
+    work.stream(Mask(problem.window, work.sequence).met_by_any<Pass::kStreams>(work.first_row, Pass::kResidentRows));
     if constexpr (Pass::kAddsDq) work.template join_sums<Pass::kStreamedRows, Pass::kResidentRows>(problem);
   };
   const auto send_latest = [&] {
@@ -47,7 +44,7 @@ FA_DEVICE void schedule_backward(const BackwardArguments& arguments, BackwardSto
       if (items > 0) send_gradients(arguments, shared, items - 1);
     }
   };
-  const auto load = [&](const TileWork& work) {
+  const auto load = [&](const WorkTile& work) {
     const Origin origin = (Pass::kKeysResident ? key_origin : query_origin)(work.sequence, work.first_row,
                                                                             work.head / arguments.parts.count);
     const auto qk_state = PipelineState<Storage::kResidentQkStages>::after(items);
@@ -98,12 +95,10 @@ FA_DEVICE void stream_backward(const BackwardArguments& arguments, BackwardStora
   const float score_unit = Pass::kSeedsGemms ? arguments.inverse_scale_log2 : 1.f;
   PipelineState<Storage::kQkStages> qk_state;
   PipelineState<Storage::kDovStages> dov_state;
-  for (uint32_t number = 0; shared.queue.wait_for(number).tiles > 0; ++number) {
-    const TileWork& work = shared.queue[number];
-    int steps_left = Pass::kKeysResident
-                         ? static_cast<int>(min_of<int64_t>(int64_t{work.tiles} * group_size, INT32_MAX))
-                         : work.tiles;
-    steps_left = max(steps_left, shared.queue.kLeadTiles);
+  for (uint32_t number = 0; !shared.queue.wait_for(number).walk.empty(); ++number) {
+    const auto& work = shared.queue[number];
+    const int64_t steps = int64_t{work.walk.steps()} * (Pass::kKeysResident ? group_size : 1);
+    int steps_left = static_cast<int>(clamp_to<int64_t>(steps, shared.queue.kLeadTiles, INT32_MAX));
     for_each_step<Pass>(work, group_size, [&](int head, int first_column) {
       if (steps_left-- == shared.queue.kLeadTiles && elected()) shared.queue.ask_for_more();
       const Origin origin = Pass::kKeysResident ? query_origin(work.sequence, first_column, head)
@@ -139,8 +134,8 @@ FA_DEVICE void write_dq(const BackwardArguments& arguments, BackwardStorage<Pass
   const Problem& problem = arguments.problem;
   DqWriter<Pass::kStreamedRows, Pass::kResidentRows> writer(problem, arguments.gradients, arguments.dq_sums,
                                                             shared.exchange.dq[group], shared.dq_handover[group]);
-  for (uint32_t number = 0; shared.queue.wait_for(number).tiles > 0; ++number) {
-    const KeyTileWork& work = shared.queue[number];
+  for (uint32_t number = 0; !shared.queue.wait_for(number).walk.empty(); ++number) {
+    const auto& work = shared.queue[number];
     for_each_step<Pass>(work, arguments.group_size, [&](int head, int first_query) {
       writer.take(work, head, first_query, group, kSplitsQueries ? group * kGroupRows : 0,
                   kSplitsQueries ? 0 : group * kPanelChannels);

@@ -9,7 +9,6 @@ namespace fa::sm90 {
 // Waits for a step's tiles, and leaves its P and dS in `p` and `ds`. P comes out dropped; dV is rescaled at the end.
 template <class Pass, class ScoreTile>
 FA_DEVICE void differentiate(BackwardGroup<Pass>& own, const BackwardStep& step, ScoreTile& p, ScoreTile& ds) {
-  using Config = typename Pass::Config;
   // Issue S and dP.
   own.wait_for_qk();
   own.clear_dead_columns(step);
@@ -29,11 +28,11 @@ FA_DEVICE void differentiate(BackwardGroup<Pass>& own, const BackwardStep& step,
     own.drop(ds, survivors);
     own.subtract_delta(ds);
   };
-  wait_for_gemms<!Config::kGeneral>(p);
+  wait_for_gemms<!Pass::kHasStages>(p);
   if (!Pass::kAddsDq && step.last) own.release_resident_qk();
-  if (Config::kGeneral) finish_dp();
+  if (Pass::kHasStages) finish_dp();
   own.exponentiate(step, p, ds);
-  if (!Config::kGeneral) finish_dp();
+  if (!Pass::kHasStages) finish_dp();
   own.multiply(ds, p);
   if (Pass::kAddsDq) own.drop(p, survivors);
 }
@@ -49,7 +48,7 @@ class DqConsumer {
     if (own.group == 0) ping_pong_signal(0);
   }
 
-  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_qk(); }
+  FA_DEVICE void open_item(const WorkTile&) { own_.wait_for_resident_qk(); }
 
   FA_DEVICE void take_step(const BackwardStep& step) {
     typename Group::ScoreTile p, ds;
@@ -62,7 +61,7 @@ class DqConsumer {
     own_.release_qk();
   }
 
-  FA_DEVICE void end_item(const TileWork& work) {
+  FA_DEVICE void end_item(const WorkTile& work) {
     const Problem& problem = own_.problem;
     store_gradient<Pass>(problem, work, own_.warp_row(), dq_, problem.scale, own_.arguments.gradients.dq,
                          problem.head_dim);
@@ -88,8 +87,8 @@ class FullConsumer {
  public:
   FA_DEVICE explicit FullConsumer(Group& own) : own_(own), shared_(own.shared) {}
 
-  FA_DEVICE void open_item(const KeyTileWork& work) {
-    place_ = {uniform(work.place.first_from), uniform(work.place.last_before)};
+  FA_DEVICE void open_item(const typename Pass::Work& work) {
+    place_ = uniform_copy(work.place);
     own_.wait_for_resident_qk();
     own_.wait_for_resident_dov();
     // Keys past the sequence's end would spoil dQ, which sums over them.
@@ -135,7 +134,7 @@ class FullConsumer {
     own_.release_qk();
   }
 
-  FA_DEVICE void end_item(const TileWork& work) {
+  FA_DEVICE void end_item(const typename Pass::Work& work) {
     DqRows::Part dq;
     if (leads()) {
       ping_pong_wait(own_.group);
@@ -179,15 +178,15 @@ class FullConsumer {
   }
 
   // dV leaves through the buffers of dS, and dK through that of K, once the last dQ has read both.
-  FA_DEVICE void stage_gradients(const TileWork& work) {
+  FA_DEVICE void stage_gradients(const typename Pass::Work& work) {
     const Problem& problem = own_.problem;
     const Gradients& gradients = own_.arguments.gradients;
     const int begin = own_.warp_row(), end = begin + kWarpRows;
-    const Interval seen = Mask(problem.window, work.sequence).keys_of_any(0, work.sequence.len_q);
+    const Interval seen = work.seen_keys;
     const bool by_tma = leaves_by_tma<Pass>(problem, work),
                whole = by_tma && seen.covers(work.first_row + begin, kWarpRows);
     shared_.last_dq_done.wait(own_.items % 2);
-    stage_rows<kDType>(dv_, Config::kGeneral ? problem.dropout.keep_scale : 1.f, shared_.staged_dv(), begin);
+    stage_rows<kDType>(dv_, Pass::kMayDrop ? problem.dropout.keep_scale : 1.f, shared_.staged_dv(), begin);
     stage_rows<kDType>(dk_, problem.scale, own_.resident_qk(), begin);
     __syncwarp();
     if (!uniform(whole)) {

@@ -14,7 +14,7 @@ class DvConsumer {
  public:
   FA_DEVICE explicit DvConsumer(Group& own) : own_(own) {}
 
-  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_qk(); }
+  FA_DEVICE void open_item(const WorkTile&) { own_.wait_for_resident_qk(); }
 
   FA_DEVICE void take_step(const BackwardStep& step) {
     typename Group::ScoreTile p, ds_factors;
@@ -44,10 +44,10 @@ class DvConsumer {
     own_.release_dov();
   }
 
-  FA_DEVICE void end_item(const TileWork& work) { own_.store_dv(work, dv_); }
+  FA_DEVICE void end_item(const WorkTile& work) { own_.store_dv(work, dv_); }
 
  private:
-  // P before dropout, times the soft cap's derivative.
+  // P before dropout, times the variant's derivative.
   FA_DEVICE void hand_over(const typename Group::ScoreTile& ds_factors) {
     auto& slots = own_.shared.exchange.p[own_.p_state().stage];
     const int thread = fresh_thread_index() % kGroupThreads;
@@ -73,7 +73,7 @@ class DkConsumer {
  public:
   FA_DEVICE explicit DkConsumer(Group& own) : own_(own) {}
 
-  FA_DEVICE void open_item(const TileWork&) { own_.wait_for_resident_dov(); }
+  FA_DEVICE void open_item(const WorkTile&) { own_.wait_for_resident_dov(); }
 
   FA_DEVICE void take_step(const BackwardStep& step) {
     typename Group::ScoreTile ds;
@@ -102,7 +102,7 @@ class DkConsumer {
     own_.release_qk();
   }
 
-  FA_DEVICE void end_item(const TileWork& work) { own_.store_dk(work, dk_); }
+  FA_DEVICE void end_item(const WorkTile& work) { own_.store_dk(work, dk_); }
 
  private:
   FA_DEVICE void multiply_by_p(typename Group::ScoreTile& ds) {

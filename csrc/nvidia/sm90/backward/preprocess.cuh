@@ -2,9 +2,10 @@
 //
 // The first clears counters and marks every delta as unknown. The second finds the deltas on a quarter of the card,
 // while the backward kernel starts on the rest and waits only for those that it needs: a delta is its own flag.
+// It starts only once every block of the second kernel is running, and those wait for nothing, so the wait always ends.
 #pragma once
 
-#include "core/mask/mask.h"
+#include "core/mask/tile_walk.h"
 #include "core/schedule/work_order.h"
 #include "host/launch.h"
 #include "nvidia/sm90/tma.cuh"
@@ -26,7 +27,9 @@ __global__ void open_backward_kernel(const Problem problem, const Gradients grad
   if (!zeroes_dq) return;
   const WorkItem item = WorkOrder{query_slots(problem.geometry, kQueries), 1, 1, false}.locate(problem, blockIdx.x);
   const int first_query = item.tile * kQueries;
-  if (!item.live || !Mask(problem.window, item.sequence).keys_of_any(first_query, kQueries).empty()) return;
+  if (!item.live ||
+      !TileWalk<Streams::kKeys, kQueries>(Mask(problem.window, item.sequence), first_query, kQueries).empty())
+    return;
   const int rows = min(item.sequence.len_q - first_query, kQueries), size = element_bytes(problem.dtype);
   const int chunks = problem.head_dim * size / 16;
   for (int head = 0; head < problem.heads; ++head) {

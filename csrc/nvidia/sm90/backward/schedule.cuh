@@ -16,13 +16,13 @@ struct StaggeredSchedule : Schedule {
   using Schedule::Schedule;
 
   // A key tile should have streamed `rows_apart` queries when the next of its head starts.
-  // Leaves the plain order to ragged batches, windows and groups of query heads, and to calls with few heads.
+  // Leaves the plain order to ragged batches, windows, chunks and groups of query heads, and to calls with few heads.
   void stagger(const Problem& problem, int rows_apart, const Launch& launch) {
     const Geometry& geometry = problem.geometry;
     const int64_t tiles = order.slots.per_dense_sequence(), pairs = int64_t{geometry.batch} * order.heads;
-    if (geometry.cu_seqlens_q || geometry.cu_seqlens_k || problem.window.left < kMaxLength) return;
+    if (geometry.cu_seqlens_q || geometry.cu_seqlens_k || problem.window.bounded_left()) return;
     if (order.heads != problem.heads || tiles < 4) return;
-    const bool causal = problem.window.right < kMaxLength;
+    const bool causal = problem.window.bounded_right();
     const int64_t mean_rows = max_of(geometry.rows_q - causal * min_of(geometry.rows_q, geometry.rows_k) / 2, 1);
     const int64_t wanted = ceil_div(int64_t{rows_apart} * launch.multiprocessors, mean_rows);
     if (pairs < 2 * wanted) return;

@@ -23,7 +23,7 @@ struct BackwardGroup {
   Storage& shared;
   const int warp, group;
   uint32_t items = 0, steps_taken = 0;  // so far; these give the pipelines' states
-  Interval unmasked = {};
+  TileMasking<Pass::kStreams, kColumns> masking = {};
   int columns_end = 0;
   QueryTerms rows[2] = {};  // with the queries resident
 
@@ -36,11 +36,11 @@ struct BackwardGroup {
     const int group_size = arguments.group_size;
     for (;; ++items) {
       const auto& work = shared.queue.wait_for(items);
-      TileWork steps;
+      typename Pass::Work steps;
       if (!read_steps(work, steps)) return;
       open_item(work);
       consumer.open_item(work);
-      uint32_t later = 0, steps_left = static_cast<uint32_t>(steps.tiles) * (kKeysResident ? group_size : 1);
+      uint32_t later = 0, steps_left = static_cast<uint32_t>(steps.walk.steps()) * (kKeysResident ? group_size : 1);
       for_each_step<Pass>(steps, group_size, [&](int head, int first_column) {
         consumer.take_step({work, head, first_column, !later, --steps_left == 0});
         later = 1;
@@ -107,18 +107,17 @@ struct BackwardGroup {
     if (drops()) survivors.keep_or_fill(tile, 0.f);
   }
 
-  // From S to P. `gradient` takes the soft cap's derivative.
+  // From S to P. `gradient` takes the variant's derivative.
   FA_DEVICE void exponentiate(const BackwardStep& step, ScoreTile& p, ScoreTile& gradient) const {
-    if constexpr (Config::kGeneral) {
-      const ScoreTransform transform(problem, step.work.sequence.index, step.head);
-      cap_products<true>(p, gradient, transform);
-      if (transform.biased()) {
-        const int diagonal = Mask(problem.window, step.work.sequence).diagonal();
-        add_bias(p, transform,
-                 step.first_column - step.work.first_row - warp_row() + (kKeysResident ? diagonal : -diagonal));
-      }
+    float scale = problem.scale * kLog2e;
+    if constexpr (Pass::kHasStages) {
+      const Sequence& sequence = step.work.sequence;
+      const Variant<Config::kFeatures> variant(problem, sequence.index, step.head);
+      apply_variant<kKeysResident>(
+          variant, p, gradient,
+          lane_position<kKeysResident>(sequence, step.head, step.work.first_row + warp_row(), step.first_column));
+      scale = variant.exponent_scale();
     }
-    const float scale = Config::kGeneral ? 1.f : problem.scale * kLog2e;
     if constexpr (Pass::kSeedsGemms) {
       for_each_value<kBlocks>(
           [&](int block, int index) { p[block].value[index] = probability(p[block].value[index] * scale); });
@@ -128,7 +127,7 @@ struct BackwardGroup {
       });
     }
     // Masking last also keeps the assembler from moving the exponentials below the wait for dP.
-    if (!unmasked.covers(step.first_column, kColumns)) {
+    if (masking.needed(step.first_column)) {
       visible_bits<kBlocks, kKeysResident>(Mask(problem.window, step.work.sequence), step.work.first_row + warp_row(),
                                            step.first_column)
           .keep_or_fill(p, 0.f);
@@ -138,7 +137,7 @@ struct BackwardGroup {
   // From dP, already dropped, to dP - delta.
   FA_DEVICE void subtract_delta(ScoreTile& dp) const {
     if constexpr (!Pass::kSeedsGemms) {
-      const float factor = Config::kGeneral ? problem.dropout.keep_scale : 1.f;
+      const float factor = Pass::kMayDrop ? problem.dropout.keep_scale : 1.f;
       for_each_term<true>([&](int block, int index, float term) {
         dp[block].value[index] = fmaf(dp[block].value[index], factor, term);
       });
@@ -147,12 +146,12 @@ struct BackwardGroup {
 
   // Store the warp's rows of dV or dK from registers, as a part if the group is divided.
   template <class Sums>
-  FA_DEVICE void store_dv(const TileWork& work, const Sums& dv) const {
+  FA_DEVICE void store_dv(const WorkTile& work, const Sums& dv) const {
     store_key_rows(work, dv, problem.dropout.keep_scale, arguments.gradients.dv, arguments.parts.dv,
                    problem.head_dim_v);
   }
   template <class Sums>
-  FA_DEVICE void store_dk(const TileWork& work, const Sums& dk) const {
+  FA_DEVICE void store_dk(const WorkTile& work, const Sums& dk) const {
     store_key_rows(work, dk, problem.scale, arguments.gradients.dk, arguments.parts.dk, problem.head_dim);
   }
 
@@ -161,10 +160,10 @@ struct BackwardGroup {
   }
 
  private:
-  FA_DEVICE bool drops() const { return Config::kGeneral && problem.dropout.rng_state; }
+  FA_DEVICE bool drops() const { return Pass::kMayDrop && problem.dropout.rng_state; }
 
   template <class Sums>
-  FA_DEVICE void store_key_rows(const TileWork& work, const Sums& sums, float factor, const Strided& whole,
+  FA_DEVICE void store_key_rows(const WorkTile& work, const Sums& sums, float factor, const Strided& whole,
                                 const Strided& parts, int channels) const {
     if (Pass::kAddsDq || arguments.parts.count > 1) {
       store_gradient<Pass, true>(problem, work, warp_row(), sums, factor, parts, channels);
@@ -173,13 +172,11 @@ struct BackwardGroup {
     }
   }
 
-  FA_DEVICE void open_item(const TileWork& work) {
+  FA_DEVICE void open_item(const WorkTile& work) {
     const Sequence& sequence = work.sequence;
     const Mask mask(problem.window, sequence);
     const int first_row = work.first_row + warp_row();
-    const Interval all =
-        kKeysResident ? mask.queries_of_all(first_row, kWarpRows) : mask.keys_of_all(first_row, kWarpRows);
-    unmasked = {uniform(all.begin), uniform(all.end)};
+    masking = uniform_copy(decltype(masking)(mask, first_row, kWarpRows));
     columns_end = uniform(kKeysResident ? sequence.len_q : sequence.len_k);
     if constexpr (!kKeysResident) {
       const auto query = [&](int half) { return first_row + lane_row(half); };

@@ -15,7 +15,7 @@ struct alignas(16) EpilogueParams {
   int rows;  // live ones from the first on
 };
 
-FA_DEVICE EpilogueParams epilogue_params(const Problem& problem, const TileWork& work) {
+FA_DEVICE EpilogueParams epilogue_params(const Problem& problem, const WorkTile& work) {
   const Sequence& sequence = work.sequence;
   const Origin origin = query_origin(sequence, work.first_row, work.head);
   return {problem.out.offset(origin.entry, origin.row, origin.head),
@@ -26,12 +26,12 @@ FA_DEVICE EpilogueParams epilogue_params(const Problem& problem, const TileWork&
 // Writes the LSE, and finds the factors for store_out(). This needs no output, so it runs under the last P V.
 template <class Softmax>
 FA_DEVICE void finish_rows(const Problem& problem, const EpilogueParams& epilogue, const Softmax& softmax, float scale,
-                           const int& warp_row, float (&out_scale)[2]) {
+                           int warp_query, float (&out_scale)[2]) {
   RowResult rows[2];
   softmax.finish(scale, epilogue.finisher, rows);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = warp_row + lane_row(half);
+    const int row = warp_query + lane_row(half);
     out_scale[half] = rows[half].out_scale;
     if (lane_column() == 0 && row < epilogue.rows) problem.lse.data[epilogue.lse_offset + row] = rows[half].lse;
   }
@@ -39,10 +39,10 @@ FA_DEVICE void finish_rows(const Problem& problem, const EpilogueParams& epilogu
 
 template <DType kDType, int kBlocks>
 FA_DEVICE void store_out(const Problem& problem, const EpilogueParams& epilogue, const Accumulator (&out)[kBlocks],
-                         const int& warp_row, const float (&out_scale)[2]) {
+                         int warp_query, const float (&out_scale)[2]) {
   const int64_t row_stride = problem.out.row_stride;
-  uint16_t* first_row = static_cast<uint16_t*>(problem.out.data) + epilogue.out_offset + warp_row * row_stride;
-  store_rows<kDType>(out, out_scale, first_row, row_stride, epilogue.rows - warp_row, problem.head_dim_v);
+  uint16_t* first_row = static_cast<uint16_t*>(problem.out.data) + epilogue.out_offset + warp_query * row_stride;
+  store_rows<kDType>(out, out_scale, first_row, row_stride, epilogue.rows - warp_query, problem.head_dim_v);
 }
 
 }  // namespace fa::sm90

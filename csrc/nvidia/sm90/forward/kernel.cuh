@@ -11,21 +11,28 @@ template <class Config>
 __global__ __launch_bounds__(ForwardStorage<Config>::kThreads,
                              1) void forward_kernel(const __grid_constant__ ForwardArguments arguments) {
   using Storage = ForwardStorage<Config>;
-  run_roles<Storage>(
-      [&](Storage& shared, int warp) { produce_forward(arguments, shared, warp); },
-      [&](Storage& shared, int warp) { ForwardConsumer<Config>(arguments.problem, shared, warp).run(); });
+  run_roles<Storage>([&](Storage& shared, int warp) { produce_forward(arguments, shared, warp); },
+                     [&](Storage& shared, int warp) { ForwardConsumer<Config>(arguments, shared, warp).run(); });
 }
 
 template <class Config>
 void launch_forward(const Problem& problem, const Launch& launch) {
   using Storage = ForwardStorage<Config>;
-  const WorkOrder order = query_tile_order(problem, Config::kBlockQ, cache_share(launch));
-  const Schedule schedule = schedule_of(order, problem, launch);
-  ForwardArguments arguments{
-      query_map(problem, problem.q, problem.head_dim, Config::kBlockQ), {}, {}, problem, schedule};
-  if constexpr (!Config::kPaged) {
+  const HeadPacking packing = choose_packing(problem, Config::kBlockQ);
+  const int queries = packing.queries.value;
+  // The heads of a tile are scheduled as if they were one.
+  Problem packed = problem;
+  packed.heads /= packing.heads;
+  const Schedule schedule = schedule_of(query_tile_order(packed, queries, cache_share(launch)), problem, launch);
+  const CUtensorMap q = query_map(problem, problem.q, problem.head_dim, queries, Config::kBlockQ / queries);
+  ForwardArguments arguments{q, {}, {}, problem, schedule, packing};
+  if constexpr (!has_any(Config::kFeatures, kPages)) {
     arguments.k = key_map(problem, problem.k, problem.head_dim, Config::kBlockK);
     arguments.v = key_map(problem, problem.v, problem.head_dim_v, Config::kBlockK);
+  } else if (const int rows = page_box_rows(problem.geometry, Config::kBlockK); rows > 0) {
+    arguments.k = page_map(problem, problem.k, problem.head_dim, rows);
+    arguments.v = page_map(problem, problem.v, problem.head_dim_v, rows);
+    arguments.page_box_rows = rows;
   }
   launch_kernel<forward_kernel<Config>, Storage::kThreads, sizeof(Storage)>(
       "the forward kernel", arguments.schedule.blocks(launch), launch, arguments);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nvidia/sm90/forward/config.cuh"
+#include "nvidia/sm90/forward/load_pages.cuh"
 
 namespace fa::sm90 {
 
@@ -9,17 +10,24 @@ template <class Config>
 FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorage<Config>& shared) {
   using QTile = typename ForwardStorage<Config>::QTile;
   const Problem& problem = arguments.problem;
+  const HeadPacking& packing = arguments.packing;
   PipelineState<Config::kQStages> state;
-  const auto describe = [&](ForwardWork& work) {
+  const auto describe = [&](ForwardWork<Config>& work) {
     const Sequence& sequence = work.sequence;
-    work.stream(Mask(problem.window, sequence).keys_of_any(work.first_row, Config::kBlockQ).tiles(Config::kBlockK));
-    work.transform = ScoreTransform(problem, sequence.index, work.head);
+    work.head *= packing.heads;
+    work.seen = Mask(problem.window, sequence).keys_of_any(work.first_row, packing.queries.value);
+    work.stream(work.seen);
     work.epilogue = epilogue_params(problem, work);
+    work.epilogue.rows = min(work.epilogue.rows, packing.queries.value);
+#pragma unroll 1
+    for (int index = 0; index < packing.heads; ++index) {
+      work.heads[index] = {{problem, sequence.index, work.head + index}, {problem, sequence.index, work.head + index}};
+    }
     const bool ends_tensor =
         sequence.begin_k + sequence.len_k == problem.geometry.rows_k && problem.geometry.rows_k > 0;
-    work.first_dead_row = ends_tensor ? Config::kBlockK : sequence.len_k - work.last_tile() * Config::kBlockK;
+    work.first_dead_row = ends_tensor ? Config::kBlockK : sequence.len_k - work.walk.first_row(0);
   };
-  const auto load = [&](const ForwardWork& work) {
+  const auto load = [&](const WorkTile& work) {
     const Origin origin = query_origin(work.sequence, work.first_row, work.head);
     if (Config::kQStages == 1 && !Config::kQInRegisters) prefetch_tile<QTile>(arguments.q, origin);
     fetch_tile(shared.q[state.stage], arguments.q, origin, shared.q_pipeline.producer_acquire(state));
@@ -28,60 +36,34 @@ FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorag
   shared.queue.run_scheduler(arguments.schedule, problem, describe, load);
 }
 
-// A warp copies a tile row by row from pages of any size. Rows past the sequence's end become zeros.
-template <class Tile, int kStages>
-FA_DEVICE void gather_tile(Tile& tile, Pipeline<kStages>& pipeline, const PipelineState<kStages>& state,
-                           const Geometry& geometry, const Strided& tensor, int channels, const Sequence& sequence,
-                           int head, int first_key) {
-  constexpr int kRounds = ceil_div(Tile::kRows, kWarpSize);
-  const int live_rows = sequence.len_k - first_key;
-  int64_t offsets[kRounds];
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    const int row = round * kWarpSize + lane_index();
-    const KeyPlace place = row < live_rows ? locate_paged_key(geometry, sequence, first_key + row) : KeyPlace{};
-    offsets[round] = tensor.offset(place.batch, place.row, head);
-  }
-  Barrier& full = pipeline.producer_acquire(state);
-  const int chunk = lane_index() % 8;
-#pragma unroll
-  for (int first = 0; first < Tile::kRows; first += 4) {
-    const int row = first + lane_index() / 8;
-    const auto* source =
-        static_cast<const uint16_t*>(tensor.data) + __shfl_sync(kAllLanes, offsets[first / kWarpSize], row) + 8 * chunk;
-#pragma unroll
-    for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      copy_async(tile.address(panel) + swizzled_offset(row, chunk), source + panel * kPanelChannels,
-                 row < live_rows && panel * kPanelChannels + 8 * chunk < channels);
-    }
-  }
-  commit_copies();
-  wait_for_copies<0>();
-  fence_for_async_readers();
-  __syncwarp();
-  full.arrive_as_warp();
-}
-
+// Loads K, or with kValues V. From pages that takes a whole warp, and otherwise one thread.
 template <class Config, bool kValues, class Tile>
-FA_DEVICE void load_kv(const ForwardArguments& arguments, WorkQueue<ForwardWork>& queue, Tile* tiles,
+FA_DEVICE void load_kv(const ForwardArguments& arguments, WorkQueue<ForwardWork<Config>>& queue, Tile* tiles,
                        Pipeline<Config::kStages>& pipeline) {
+  constexpr bool kPaged = has_any(Config::kFeatures, kPages);
   const Problem& problem = arguments.problem;
+  const CUtensorMap& map = kValues ? arguments.v : arguments.k;
   PipelineState<Config::kStages> state;
   for (uint32_t number = 0;; ++number) {
-    const ForwardWork& work = queue.wait_for(number);
-    const int steps = work.tiles;
+    const ForwardWork<Config>& work = queue.wait_for(number);
+    const int steps = work.walk.steps();
     if (steps == 0) return;
     const int head = work.head / problem.group_size();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, state.advance()) {
-      const int first_key = (work.last_tile() - step) * Config::kBlockK;
-      if (!kValues && step == max(steps - queue.kLeadTiles, 0) && (!Config::kPaged || elected())) queue.ask_for_more();
-      if constexpr (Config::kPaged) {
-        gather_tile(tiles[state.stage], pipeline, state, problem.geometry, kValues ? problem.v : problem.k,
-                    kValues ? problem.head_dim_v : problem.head_dim, work.sequence, head, first_key);
+      const int first_key = work.walk.first_row(step);
+      if (!kValues && step == max(steps - queue.kLeadTiles, 0) && (!kPaged || elected())) queue.ask_for_more();
+      Tile& tile = tiles[state.stage];
+      if constexpr (kPaged) {
+        const PagedKeys keys{problem.geometry, work.sequence, work.seen, head};
+        if (arguments.page_box_rows > 0) {
+          keys.load_boxes(tile, pipeline, state, map, arguments.page_box_rows, first_key);
+        } else {
+          keys.gather(tile, pipeline, state, kValues ? problem.v : problem.k,
+                      kValues ? problem.head_dim_v : problem.head_dim, first_key);
+        }
       } else {
-        const Origin origin = key_origin(work.sequence, first_key, head);
-        fetch_tile(tiles[state.stage], kValues ? arguments.v : arguments.k, origin, pipeline.producer_acquire(state));
+        fetch_tile(tile, map, key_origin(work.sequence, first_key, head), pipeline.producer_acquire(state));
       }
     }
   }
@@ -91,7 +73,7 @@ template <class Config>
 FA_DEVICE void produce_forward(const ForwardArguments& arguments, ForwardStorage<Config>& shared, int warp) {
   if (warp == 0) {
     if (elected()) schedule_forward(arguments, shared);
-  } else if (Config::kPaged || elected()) {
+  } else if (has_any(Config::kFeatures, kPages) || elected()) {
     if (warp == 1) load_kv<Config, false>(arguments, shared.queue, shared.k, shared.k_pipeline);
     if (warp == 2) load_kv<Config, true>(arguments, shared.queue, shared.v, shared.v_pipeline);
   }

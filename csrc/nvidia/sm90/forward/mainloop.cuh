@@ -16,11 +16,16 @@ class ForwardConsumer {
   static constexpr DType kDType = Config::kDType;
   static constexpr int kBlockK = Config::kBlockK;
   static constexpr int kScoreBlocks = kBlockK / 8;
+  using Work = ForwardWork<Config>;
   using ScoreTile = Accumulator[kScoreBlocks];
 
  public:
-  FA_DEVICE ForwardConsumer(const Problem& problem, Storage& shared, int warp)
-      : problem_(problem), shared_(shared), group_(warp / kGroupWarps), warp_row_(warp * kWarpRows) {}
+  FA_DEVICE ForwardConsumer(const ForwardArguments& arguments, Storage& shared, int warp)
+      : problem_(arguments.problem),
+        shared_(shared),
+        group_(warp / kGroupWarps),
+        warp_row_(warp * kWarpRows),
+        rows_(arguments.packing.rows_of(warp)) {}
 
   FA_DEVICE void run() {
     if (group_ == 0) ping_pong_signal(0);
@@ -32,30 +37,36 @@ class ForwardConsumer {
     if (items_ == 0) return;
 
     // Drain: the last P V, and its epilogue.
-    const EpilogueParams epilogue = work().epilogue;
+    const EpilogueParams epilogue = own_epilogue(work());
     shared_.v_pipeline.consumer_wait(v_state_);
     start_pv_gemm();
     float out_scale[2];
-    finish_rows(problem_, epilogue, softmax_, scale(), warp_row_, out_scale);
+    finish_rows(problem_, epilogue, softmax_, scale_, rows_.query, out_scale);
     wait_for_gemms<0>(out_, p_);
-    store_out<kDType>(problem_, epilogue, out_, warp_row_, out_scale);
+    store_out<kDType>(problem_, epilogue, out_, rows_.query, out_scale);
   }
 
  private:
-  FA_DEVICE const ForwardWork& work() const { return shared_.queue[items_ - 1]; }
+  FA_DEVICE const Work& work() const { return shared_.queue[items_ - 1]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
-  // General kernels transform Q K^T first, so their softmax sees scores.
-  FA_DEVICE float scale() const { return Config::kGeneral ? 1.f : scale_; }
+  FA_DEVICE int first_query() const { return work().first_row + rows_.query; }
+  FA_DEVICE int head() const { return work().head + rows_.head; }
+  FA_DEVICE const auto& variant() const { return work().heads[rows_.head].variant; }
+  FA_DEVICE EpilogueParams own_epilogue(const Work& item) const {
+    const EpilogueParams& first = item.epilogue;
+    return {first.out_offset + rows_.head * problem_.out.head_stride,
+            first.lse_offset + rows_.head * problem_.lse.head_stride, item.heads[rows_.head].finisher, first.rows};
+  }
 
   FA_DEVICE bool open_item() {
     if (Config::kQStages > 1 && !Config::kQInRegisters && items_ > 0) release_queries();
-    steps_left_ = uniform(shared_.queue.wait_for(items_).tiles);
+    steps_left_ = uniform(shared_.queue.wait_for(items_).walk.steps());
     if (steps_left_ == 0) return false;
     ++items_;
     shared_.q_pipeline.consumer_wait(q_state_);
     if constexpr (Config::kQInRegisters) shared_.q[q_state_.stage].load_operands(queries_, warp_row_);
-    first_key_ = work().last_tile() * kBlockK;
-    unmasked_ = mask().keys_of_all(work().first_row + warp_row_, kWarpRows);
+    first_key_ = work().walk.first_row(0);
+    masking_ = {mask(), first_query(), kWarpRows};
     return true;
   }
 
@@ -63,11 +74,11 @@ class ForwardConsumer {
   FA_DEVICE void first_step() {
     const bool has_values = items_ > 1;
     // Shared memory answers slowly while GEMMs run, so these reads come before them.
-    const EpilogueParams epilogue = shared_.queue[items_ - 2].epilogue;
-    const float next_scale = work().transform.product_scale;
+    const EpilogueParams epilogue = own_epilogue(shared_.queue[items_ - 2]);
+    const float next_scale = variant().exponent_scale();
     const int first_dead_row = work().first_dead_row;
     const Mask mask = this->mask();
-    const int first_row = work().first_row + warp_row_;
+    const int first_row = first_query();
 
     // Issue this item's first S = Q K^T, and the last O += P V of the item before.
     ScoreTile scores;
@@ -76,10 +87,10 @@ class ForwardConsumer {
 
     // Under these GEMMs, end the old item's rows. Then take the new rows' maxima.
     float out_scale[2] = {};
-    if (has_values) finish_rows(problem_, epilogue, softmax_, scale(), warp_row_, out_scale);
+    if (has_values) finish_rows(problem_, epilogue, softmax_, scale_, rows_.query, out_scale);
     scale_ = next_scale;
     take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask, first_row, first_key_); });
-    softmax_.start(scores, scale());
+    softmax_.start(scores, scale_);
 
     // Wait for P V, release V, and exponentiate.
     wait_for_gemms<0>(out_, p_);
@@ -89,10 +100,10 @@ class ForwardConsumer {
     end_step(sums, false);
 
     // Store the old item's output.
-    if (has_values) store_out<kDType>(problem_, epilogue, out_, warp_row_, out_scale);
+    if (has_values) store_out<kDType>(problem_, epilogue, out_, rows_.query, out_scale);
 
     // Zero the rows of V that lie past the sequence.
-    if (!Config::kPaged && uniform(first_dead_row) < kBlockK) {
+    if (uniform(first_dead_row) < kBlockK) {
       shared_.v_pipeline.consumer_wait(v_state_);
       shared_.v[v_state_.stage].clear_rows(first_dead_row, kBlockK, group_);
     }
@@ -102,14 +113,14 @@ class ForwardConsumer {
     // Issue S = Q K^T for this tile and O += P V for the one before. Wait for S, and release K.
     ScoreTile scores;
     start_gemms(scores, true);
-    take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask(), work().first_row + warp_row_, first_key_); });
+    take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask(), first_query(), first_key_); });
 
     // Exponentiate the first keys into spare registers, while P V still reads the old P.
     TileSums sums;
     Accumulator early[max_of(2 * Config::kEarlySteps, 1)];
 #pragma unroll
     for (int block = 0; block < 2 * Config::kEarlySteps; ++block)
-      early[block] = softmax_.exponentiate(scores[block], scale(), sums);
+      early[block] = softmax_.exponentiate(scores[block], scale_, sums);
     // The assembler would hoist the wait for P V above them, but not above a loop. This one ends at once.
     if (Config::kEarlySteps > 0) shared_.v_pipeline.consumer_wait(v_state_);
 
@@ -125,7 +136,7 @@ class ForwardConsumer {
     // Lazy rescaling: only if P has grown too large, update the maximum, rescale O and exponentiate again.
     if (__builtin_expect(softmax_.needs_rescale(sums), false)) {
       float rescale[2];
-      softmax_.update_maximum(scores, scale(), sums, rescale);
+      softmax_.update_maximum(scores, scale_, sums, rescale);
       scale_rows(out_, rescale);
       sums = {};
       exponentiate<0>(scores, sums);
@@ -152,7 +163,7 @@ class ForwardConsumer {
     start_gemm_rs<kDType>(out_, p_, shared_.v[v_state_.stage].mn_major(), accumulates_);
   }
 
-  // Waits for Q K^T, and transforms and masks it.
+  // Waits for Q K^T, and applies the variant and the mask.
   template <class Visible>
   FA_DEVICE void take_scores(ScoreTile& scores, Visible visible) {
     wait_for_gemms<1>(scores);
@@ -160,33 +171,32 @@ class ForwardConsumer {
     k_state_.advance();
     --steps_left_;
     if (Config::kQStages == 1 && !Config::kQInRegisters && steps_left_ == 0) release_queries();
-    if constexpr (Config::kGeneral) {
-      const int diagonal = work().first_row + warp_row_ + mask().diagonal();
-      transform_products(scores, ScoreTransform(work().transform), first_key_ - diagonal);
+    if constexpr (Variant<Config::kFeatures>::kHasStages) {
+      apply_variant(Variant<Config::kFeatures>(variant()), scores,
+                    lane_position(work().sequence, head(), first_query(), first_key_));
     }
-    if (!unmasked_.covers(first_key_, kBlockK)) visible().keep_or_fill(scores, -kInfinity);
+    if (masking_.needed(first_key_)) visible().keep_or_fill(scores, -kInfinity);
   }
 
   template <int kFirstStep>
   FA_DEVICE void exponentiate(const ScoreTile& scores, TileSums& sums) {
 #pragma unroll
     for (int step = kFirstStep; step < kBlockK / 16; ++step) {
-      const Accumulator low = softmax_.exponentiate(scores[2 * step], scale(), sums);
-      p_[step] = pack<kDType>(low, softmax_.exponentiate(scores[2 * step + 1], scale(), sums));
+      const Accumulator low = softmax_.exponentiate(scores[2 * step], scale_, sums);
+      p_[step] = pack<kDType>(low, softmax_.exponentiate(scores[2 * step + 1], scale_, sums));
     }
   }
 
   FA_DEVICE void end_step(const TileSums& sums, bool accumulates) {
     softmax_.accept(sums);
-    if (Config::kGeneral && problem_.dropout.rng_state) {
-      const DropoutStream stream(problem_.dropout, work().sequence.index, work().head);
-      for_each_draw<kScoreBlocks>(
-          stream, work().first_row + warp_row_, first_key_, [&](int block, int index, bool keep) {
-            if (!keep) p_[block / 2].word[block % 2 * 2 + index / 2] &= index % 2 ? 0x0000ffffu : 0xffff0000u;
-          });
+    if (has_any(Config::kFeatures, kDropout) && problem_.dropout.rng_state) {
+      const DropoutStream stream(problem_.dropout, work().sequence.index, head());
+      for_each_draw<kScoreBlocks>(stream, first_query(), first_key_, [&](int block, int index, bool keep) {
+        if (!keep) p_[block / 2].word[block % 2 * 2 + index / 2] &= index % 2 ? 0x0000ffffu : 0xffff0000u;
+      });
     }
     accumulates_ = accumulates;
-    first_key_ -= kBlockK;
+    first_key_ = work().walk.row_after(work().walk.steps() - steps_left_ - 1, first_key_);
   }
 
   FA_DEVICE void release_queries() {
@@ -202,11 +212,12 @@ class ForwardConsumer {
   const Problem& problem_;
   Storage& shared_;
   const int group_, warp_row_;
+  const WarpRows rows_;
   const int next_group_ = group_ + 1 == Storage::kGroups ? 0 : group_ + 1;
   uint32_t items_ = 0;  // opened so far
   int steps_left_ = 0;
   int first_key_ = 0;
-  Interval unmasked_ = {};
+  TileMasking<Streams::kKeys, kBlockK> masking_ = {};
   float scale_ = 1.f;
   PipelineState<Config::kQStages> q_state_;
   PipelineState<Config::kStages> k_state_, v_state_;

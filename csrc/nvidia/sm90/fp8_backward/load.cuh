@@ -89,13 +89,13 @@ class QuantizedBackwardProducer {
                                            .operand;
     const QuantizedOperand& resident = (field == 0 ? arguments_.resident_qk : arguments_.resident_dov).operand;
     uint32_t steps = 0;
-    for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
+    for (uint32_t number = 0; !shared_.queue.wait_for(number).walk.empty(); ++number) {
       const QuantizedWork& work = shared_.queue[number];
       float factor = field == 0 && !Pass::Config::kGeneral ? problem_.scale * kLog2e : 1.f;
       // A third warpgroup's rows may lie past the end of the operand.
       const int own_row = min(resident_row(work) + group * kGroupRows, resident.rows - 1);
       if (field < 2 && work.has_operands()) factor *= *resident.scale_at(work.head, own_row);
-      const int64_t tiles = int64_t{work.tiles} * (kKeysResident ? problem_.group_size() : 1);
+      const int64_t tiles = int64_t{work.walk.steps()} * (kKeysResident ? problem_.group_size() : 1);
       int until_asking = static_cast<int>(clamp_to<int64_t>(tiles - shared_.queue.kLeadTiles, 0, INT32_MAX));
       for_each_tile(work, [&](int head, int first_row) {
         if (until_asking-- == 0 && elected()) shared_.queue.ask_for_more();
@@ -148,7 +148,7 @@ class QuantizedBackwardProducer {
     DqWriter<kOperandRows, Pass::kResidentRows, kStepsPerTile, true> writer(
         problem_, arguments_.gradients, arguments_.dq_sums, shared_.dq.staged[group],
         shared_.dq_barriers.handover[group]);
-    for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
+    for (uint32_t number = 0; !shared_.queue.wait_for(number).walk.empty(); ++number) {
       const auto& work = shared_.queue[number];
       for_each_step<Pass>(work, problem_.group_size(), [&](int head, int first_query) {
         writer.take(work, head, first_query, group, 0, group * kPanelChannels);

@@ -57,10 +57,10 @@ class QuantizedBackwardConsumer {
   }
 
   FA_DEVICE bool open_item() {
-    TileWork steps;
+    typename Pass::Work steps;
     if (!read_steps(shared_.queue.wait_for(items_), steps)) return false;
-    tiles_left_ = steps.tiles;
-    tile_column_ = steps.last_tile() * kOperandRows;
+    tiles_left_ = steps.walk.steps();
+    tile_column_ = steps.walk.first_row(0);
     scores_.open_item(arguments_, work());
     for (auto& sum : sums_) {
       for (Accumulator& block : sum) block = {};

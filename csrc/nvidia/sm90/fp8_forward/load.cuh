@@ -71,13 +71,13 @@ class QuantizedForwardProducer {
       filled.arrive_expecting(shared_.k[0].kBytes + shared_.v[0].kBytes);
       load_tile(shared_.k[at.stage], arguments_.k, keys, filled);
     };
-    for (uint32_t number = 0; shared_.queue.wait_for(number).tiles > 0; ++number) {
+    for (uint32_t number = 0; !shared_.queue.wait_for(number).walk.empty(); ++number) {
       const Work& work = shared_.queue[number];
       const int head = work.head / problem_.group_size();
 #pragma unroll 1
-      for (int tile = work.tiles - 1; tile >= 0; --tile) {
-        if (tile == min(work.tiles, shared_.queue.kLeadTiles) - 1) shared_.queue.ask_for_more();
-        const int key = (work.first_tile + tile) * kOperandRows, row = work.start.first_row_k + key;
+      for (int tile = work.walk.steps() - 1; tile >= 0; --tile) {
+        if (tile == min(work.walk.steps(), shared_.queue.kLeadTiles) - 1) shared_.queue.ask_for_more();
+        const int key = (work.first_tile() + tile) * kOperandRows, row = work.start.first_row_k + key;
         fetch(operands_.in_place ? key_origin(work.sequence, key, head) : row_major_origin(row, head),
               has_scales(work) ? *reinterpret_cast<const float2*>(operands_.k.scale_at(head, row)) : float2{1.f, 1.f});
         if (kernel_transposes_v() && work.has_operands()) arguments_.transpose.wait_for(operands_.v, head, row);
@@ -93,7 +93,7 @@ class QuantizedForwardProducer {
       const auto at = PipelineState<Storage::kItemStages>::after(number);
       Barrier& filled = shared_.items.producer_acquire(at);
       auto& terms = shared_.terms[at.stage];
-      const int tiles = uniform(work.tiles);
+      const int tiles = uniform(work.walk.steps());
       terms.tiles = tiles;
       if (tiles > 0) fill_terms(work, terms);
       __syncwarp();
@@ -123,10 +123,10 @@ class QuantizedForwardProducer {
     if (group >= Storage::kGroups) return;
     const Mask mask(problem_.window, work.sequence);
     const Interval all = mask.keys_of_all(first_row, kGroupRows), any = mask.keys_of_any(first_row, kGroupRows);
-    terms.unmasked[group] = {ceil_div(all.begin, kOperandRows) - work.first_tile,
-                             all.end / kOperandRows - work.first_tile};
+    terms.unmasked[group] = {ceil_div(all.begin, kOperandRows) - work.first_tile(),
+                             all.end / kOperandRows - work.first_tile()};
     const bool live = group * kGroupRows < work.epilogue.rows;
-    terms.seen_tiles[group] = live ? max(ceil_div(any.end, kOperandRows) - work.first_tile, 1) : 0;
+    terms.seen_tiles[group] = live ? max(ceil_div(any.end, kOperandRows) - work.first_tile(), 1) : 0;
   }
 
   const QuantizedForwardArguments& arguments_;

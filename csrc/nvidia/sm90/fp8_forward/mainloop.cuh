@@ -56,7 +56,7 @@ class QuantizedForwardConsumer {
  private:
   FA_DEVICE const QuantizedForwardWork& work() const { return shared_.queue[item_]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
-  FA_DEVICE int first_key() const { return (work().first_tile + tile_) * kOperandRows; }
+  FA_DEVICE int first_key() const { return (work().first_tile() + tile_) * kOperandRows; }
   FA_DEVICE auto step_state(int later = 0) const { return PipelineState<Config::kStages>::after(step_ + later); }
   FA_DEVICE auto item_state() const { return PipelineState<Storage::kItemStages>::after(item_); }
   FA_DEVICE const auto& terms() const { return shared_.terms[item_state().stage]; }
