@@ -107,7 +107,7 @@ SCENARIOS = {
     "unpadded": lambda model: _logits(model, None),
     "left": lambda model: _logits(model, "left"),
     "right": lambda model: _logits(model, "right"),
-    "dynamic": lambda model: _generated_logits(model, "left", None),
+    "dynamic_left": lambda model: _generated_logits(model, "left", None),
     "static": lambda model: _generated_logits(model, None, "static"),
     "static_left": lambda model: _generated_logits(model, "left", "static"),
 }

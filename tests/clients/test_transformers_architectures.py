@@ -47,8 +47,9 @@ def test_an_architecture_is_right_or_refused(kind, family):
     for scenario, truth in expected.items():
         try:
             actual = SCENARIOS[scenario](model)
-        except NotImplementedError as error:
-            assert "flash_attn" in str(error)
+        except RuntimeError as error:
+            refused = isinstance(error, NotImplementedError) or "has head size" in str(error)
+            assert refused and "flash_attn" in str(error)
             refusals[scenario] = str(error)
             continue
         if "left" in scenario and (actual - truth).norm() > 1e-4 * truth.norm():

@@ -57,7 +57,7 @@ def _visible_blocks(request: dict[str, Any]) -> Iterator[Tensor]:
     # windowed, the queries may belong to another sequence than the one that the padding describes.
     positional = "allow_is_bidirectional_skip" not in request or request.get("local_size") is not None
     for rows in _row_ranges(request["batch_size"], len(positions), request["kv_length"]):
-        part = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        part: dict[str, Any] = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         part.update(cache_position=positions[rows], q_length=rows.stop - rows.start, q_offset=positions[rows.start])
         block = cast(Tensor, masking_utils.sdpa_mask(**part))[:, 0]
         if padding is not None and positional:
