@@ -10,6 +10,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 # Further ops for which fwd stands in, such as aten's under the SDPA switch.
 FORWARD_ALIASES: list[Any] = []
 
+_SDPA_SWITCH = torch.ops.aten._scaled_dot_product_fused_attention_overrideable.default  # Its eager calls' fwd.
 _RECOMPUTE = (False, CheckpointPolicy.PREFER_RECOMPUTE, CheckpointPolicy.MUST_RECOMPUTE)
 
 
@@ -22,9 +23,9 @@ class _PolicyWithAliases:
     def __call__(self, context: Any, op: Any, *arguments: Any, **keywords: Any) -> Any:
         answer = self._policy(context, op, *arguments, **keywords)
         ops = torch.ops.flash_attn
-        if op is ops.fwd.default and answer in _RECOMPUTE:
+        if op in (ops.fwd.default, _SDPA_SWITCH) and answer in _RECOMPUTE:
             upstream = ops._flash_attn_forward if arguments[0].dim() == 4 else ops._flash_attn_varlen_forward
-            for alias in (upstream.default, *FORWARD_ALIASES):
+            for alias in (ops.fwd.default, upstream.default, *FORWARD_ALIASES):
                 if (other := self._policy(context, alias, *arguments, **keywords)) not in _RECOMPUTE:
                     return other
         return answer

@@ -39,6 +39,11 @@ def _scores(given: dict[str, Any], q: Tensor, k: Tensor) -> Any:
     return q.shape[-2] * sum(len_q * len_k for len_q, len_k in zip(queries, keys, strict=True))
 
 
+def flops_per_score(head_dim: int, head_dim_v: int, backward: bool) -> int:
+    # The backward pass makes the scores again, and then dP, dV, dQ and dK.
+    return 2 * (3 * head_dim + 2 * head_dim_v if backward else head_dim + head_dim_v)
+
+
 def count_flops(op: Any, backward: bool) -> None:
     """Registers the formula for an op whose arguments have the names of fwd's."""
     defaults = {argument.name: argument.default_value for argument in op.default._schema.arguments}
@@ -47,9 +52,7 @@ def count_flops(op: Any, backward: bool) -> None:
     def formula(*arguments: Any, out_val: Any = None, **keywords: Any) -> Any:
         given = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
         q, k, v = given["q"], given.get("k_cache", given["k"]), given.get("v_cache", given["v"])
-        # The backward pass makes the scores again, and then dP, dV, dQ and dK.
-        channels = 3 * q.shape[-1] + 2 * v.shape[-1] if backward else q.shape[-1] + v.shape[-1]
-        return 2 * channels * _scores(given, q, k)
+        return flops_per_score(q.shape[-1], v.shape[-1], backward) * _scores(given, q, k)
 
 
 for _op in (torch.ops.flash_attn.fwd, torch.ops.flash_attn._fwd_into, torch.ops.flash_attn._fwd_kvcache):

@@ -20,7 +20,8 @@ def _refuse_tangents(arguments: Sequence[Any]) -> None:
         raise NotImplementedError("flash_attn has no forward-mode derivatives (jvp, jacfwd); use reverse mode")
 
 
-def _guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls the function, and turns the library's lack of memory into torch.OutOfMemoryError."""
     try:
         return function(*arguments)
     except (RuntimeError, MemoryError) as error:
@@ -40,7 +41,7 @@ def launch(op: Callable[..., Any], *arguments: Any, writes: Sequence[Tensor] = (
         _refuse_tangents(arguments)
     if torch.compiler.is_compiling():
         return op(*arguments)  # The compiler reads the writes from the schema.
-    results = _guarded(op, *arguments)
+    results = guarded(op, *arguments)
     if writes:
         torch.autograd.graph.increment_version(writes)
     return results
@@ -66,7 +67,7 @@ def backward_into(
 
 def below_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
-        return _guarded(function, *arguments)
+        return guarded(function, *arguments)
 
 
 def _redispatch(op: Any, keyset: torch.DispatchKeySet, *arguments: Any) -> Any:

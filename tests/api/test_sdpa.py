@@ -22,6 +22,8 @@ from tests.api.common import (
 
 pytestmark = pytest.mark.native
 
+BACKWARD_OPS = {"flash_attn::_sdpa_bwd", "flash_attn::_bwd_into"}  # The reference back end runs the second.
+
 
 def restore():
     if hasattr(torch.nn.attention, "restore_flash_attention_impl"):
@@ -68,7 +70,7 @@ def test_is_causal_aligns_at_the_top_left(backend, len_q, len_k):
 
     with recording() as ran:
         actual = with_gradients(lambda *xs: sdpa(*xs, is_causal=True, scale=0.1), *inputs)
-    assert {"flash_attn::fwd", "flash_attn::_bwd_into"} <= ran
+    assert "flash_attn::fwd" in ran and ran & BACKWARD_OPS
     assert_matches_oracle(actual, inputs, truth)
 
 
@@ -109,7 +111,7 @@ def test_multihead_attention_runs_these_kernels(backend):
 
     with recording() as ran:
         actual = step()
-    assert {"flash_attn::fwd", "flash_attn::_bwd_into"} <= ran
+    assert "flash_attn::fwd" in ran and ran & BACKWARD_OPS
     if backend.is_gpu and not backend.reference:
         kernels = [name for name in ran if "fa::" in name]
         assert any("forward" in name for name in kernels) and any("backward" in name for name in kernels), ran
@@ -169,8 +171,10 @@ def test_the_seed_survives_either_of_atens_encodings(backend, monkeypatch, hip):
     settings, keywords = (cu, cu, 40, 40, 0.3, False), {"scale": 0.1, "window_size_left": 9}
     with torch.no_grad():
         torch.manual_seed(1)
-        out, lse, *state, _ = switch._flash_attention_forward(*inputs, *settings, False, **keywords)
-        gradients = switch._flash_attention_backward(cotangent(out), *inputs, out, lse, *settings, *state, **keywords)
+        out, lse, *state, _ = switch.aten.flash_attention_forward(*inputs, *settings, False, **keywords)
+        gradients = switch.aten.flash_attention_backward(
+            cotangent(out), *inputs, out, lse, *settings, *state, **keywords
+        )
     inputs = [x[None] for x in inputs]
     torch.manual_seed(1)
     keep = flash_attn_func(*inputs, 0.3, return_attn_probs=True)[2][:, :, :40, :40] >= 0

@@ -1,4 +1,6 @@
 // The ops fwd, _fwd_into and _bwd_into.
+#include "host/ops/attention.h"
+
 #include <torch/csrc/stable/library.h>
 
 #include "host/error.h"
@@ -36,12 +38,6 @@ void fwd_into(StableIValue* values, uint64_t, uint64_t) {
   stack.give(attend(arguments, problem, out));
 }
 
-struct BackwardTensors {
-  Tensor dout;
-  OptionalTensor dlse;
-  Tensor out, lse, dq, dk, dv;
-};
-
 void validate_backward(const AttentionArguments& arguments, const BackwardTensors& tensors) {
   const Tensor& q = arguments.q;
   const Shape outputs = out_shape(arguments), rows = lse_shape(arguments);
@@ -63,7 +59,8 @@ void write_empty_gradients(const BackwardTensors& tensors, const Tensor& delta) 
   if (tensors.dlse) copy_into(delta, difference(delta, *tensors.dlse));
 }
 
-// Returns delta.
+}  // namespace
+
 Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors& tensors) {
   Problem problem = validate(arguments);
   const Precision precision = precision_of(arguments);
@@ -107,6 +104,8 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
   call.finish();
   return delta;
 }
+
+namespace {
 
 void bwd_into(StableIValue* values, uint64_t, uint64_t) {
   OpStack stack(values);

@@ -1,0 +1,109 @@
+"""The replacement for scaled_dot_product_attention: which calls it serves, and how PyTorch lays out their results."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.backends import cuda
+from torch.nn.attention import SDPBackend
+
+from flash_attn._dispatch.arguments import draw_seed
+from flash_attn._dispatch.options import Options
+from flash_attn._integrations.sdpa.eager import attend_eagerly
+from flash_attn._reference import backend as reference
+
+SDPA = torch.ops.aten.scaled_dot_product_attention.default
+
+_MAX_HEAD_DIM = 256
+_GPU_DTYPES = {torch.float16, torch.bfloat16}
+_CPU_DTYPES = {*_GPU_DTYPES, torch.float32}
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor}
+# The reference back end replaces the op fwd, which the eager way does not call.
+_EAGER_TYPES = set() if reference.requested() else {Tensor, torch.nn.Parameter}
+_HEAD_MAJOR, _TOKEN_MAJOR = [0, 1, 2, 3], [0, 2, 1, 3]
+
+
+def _serves(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, enable_gqa: bool) -> bool:
+    if not (type(q) in _PLAIN_TYPES and type(k) in _PLAIN_TYPES and type(v) in _PLAIN_TYPES):
+        return False
+    try:
+        (batch, heads, len_q, size), (batch_k, heads_k, len_k, size_k) = q.shape, k.shape
+        batch_v, heads_v, len_v, size_v = v.shape
+    except ValueError:
+        return False
+    dtype = q.dtype
+    return (
+        dtype is k.dtype is v.dtype
+        and dtype in (_CPU_DTYPES if q.is_cpu else _GPU_DTYPES)
+        and batch == batch_k == batch_v > 0
+        and heads_k == heads_v > 0
+        and (heads == heads_k or (enable_gqa and heads > 0 and heads % heads_k == 0))
+        and len_q > 0
+        and len_k == len_v > 0
+        and 0 < size == size_k <= _MAX_HEAD_DIM
+        and 0 < size_v <= _MAX_HEAD_DIM
+        and 0 <= dropout_p < 1
+        and torch._C._get_flash_sdp_enabled()
+        and forward_ad._current_level < 0
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def _pytorchs_order(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, is_causal: bool, enable_gqa: bool) -> Any:
+    """The dimensions of PyTorch's own result, outermost first, which callers' view() relies on. None: empty_like(q).
+
+    It depends on the back end that PyTorch would choose. Its flash kernels follow q, and serve most calls.
+    """
+    same_size, adjacent = q.shape[3] == v.shape[3], q.stride()[3] == k.stride()[3] == v.stride()[3] == 1
+    if q.is_cpu:
+        return None if same_size and adjacent and dropout_p == 0 else _HEAD_MAJOR
+    if same_size and adjacent and not (is_causal and q.shape[2] != k.shape[2]):
+        return None if q.shape[3] % 8 == 0 else _HEAD_MAJOR  # Other sizes are padded first.
+    call = cuda.SDPAParams(q, k, v, None, dropout_p, is_causal, enable_gqa)
+    for backend in map(SDPBackend, torch._C._get_sdp_priority_order()):
+        if backend == SDPBackend.CUDNN_ATTENTION and cuda.can_use_cudnn_attention(call):
+            return None if same_size else [*sorted(range(3), key=lambda dim: -q.stride()[dim]), 3]
+        if backend == SDPBackend.EFFICIENT_ATTENTION and cuda.can_use_efficient_attention(call):
+            return _TOKEN_MAJOR
+        if backend == SDPBackend.MATH and cuda.math_sdp_enabled():
+            break
+    return _HEAD_MAJOR
+
+
+def _attend_by_op(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, is_causal: bool, scale: float | None) -> Tensor:
+    options = Options(
+        scale,
+        window_right=q.shape[2] - k.shape[2] if is_causal else -1,
+        dropout_p=dropout_p,
+        rng_state=draw_seed(q.device) if dropout_p > 0 else None,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    out, _ = torch.ops.flash_attn.fwd.default(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), *options)
+    return out.transpose(1, 2)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if attn_mask is not None or not _serves(query, key, value, dropout_p, enable_gqa):
+        return SDPA.decompose(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    order = _pytorchs_order(query, key, value, dropout_p, is_causal, enable_gqa)
+    # PyTorch aligns the mask at the top left: surplus keys are never seen, and surplus queries see every key.
+    if is_causal and key.shape[2] > query.shape[2]:
+        key, value = key[:, :, : query.shape[2]], value[:, :, : query.shape[2]]
+    attend = attend_eagerly if type(query) in _EAGER_TYPES else _attend_by_op
+    out = attend(query, key, value, dropout_p, is_causal, scale)
+    if order is None or out.permute(order).is_contiguous():
+        return out
+    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
