@@ -16,7 +16,7 @@ def _on_device(backend, inputs):
 
 def _score_options(case, options):
     shared = {name: options.get(name) for name in ("softmax_scale", "causal", "softcap", "alibi_slopes", *DESCALES)}
-    return shared | {"window_size": case.window}
+    return shared | {"window_size": case.window, "attention_chunk": case.chunk}
 
 
 def attend(backend, inputs):

@@ -71,7 +71,12 @@ class Lattice(Inputs):
 
     def _fill(self, q, k, v, dout, dlse):
         case = self.case
-        seen = oracle.visible_keys(len(q), len(k), case.causal, case.window).any(0).nonzero()[:, 0].tolist()
+        seen = (
+            oracle.visible_keys(len(q), len(k), case.causal, case.window, chunk=case.chunk)
+            .any(0)
+            .nonzero()[:, 0]
+            .tolist()
+        )
         first, last = (seen[0], seen[-1] + 1) if seen else (0, 0)
         k.fill_(UNSEEN), v.fill_(UNSEEN)
         self._fill_scores(q, k[first:last], first)

@@ -24,6 +24,7 @@ CALLS = {
     "dense_many_queries_narrow": GQA.but(len_q=128, len_k=400, heads=8, heads_k=1, head_dim=48, window=(90, 0)),
     "dense_many_queries_wide": GQA.but(len_q=128, len_k=140, heads=8, heads_k=1, head_dim=208),
     "dense_many_queries_no_keys": GQA.but(len_q=128, len_k=0, heads=8, heads_k=1),
+    "dense_many_queries_chunk": GQA.but(len_q=128, len_k=400, heads=8, heads_k=1, chunk=150),
     "varlen": GQA.but(len_q=(130, 1, 0, 47), len_k=(101, 150, 9, 47), margins=(3, 5)),
     "varlen_general": GQA.but(len_q=(40, 20), len_k=(70, 9), softcap=1.0, alibi="batch"),
     "varlen_paged": GQA.but(len_q=(70, 1, 20), len_k=(101, 150, 47), page_size=16),
@@ -75,14 +76,25 @@ def test_cache_call(backend, encoding, len_q, appended):
     verify(inputs, *flash_attn.flash_attn_with_kvcache(**arguments))
 
 
-def test_many_queries_over_a_cache_with_nan_in_its_unseen_keys(backend, encoding):
-    case = GQA.but(len_q=128, len_k=400, heads=8, heads_k=1, batch=2, used_k=(333, 0), window=(40, 0))
+@pytest.mark.parametrize(
+    "changes", [{"window": (40, 0)}, {"chunk": 90}, {"chunk": 90, "used_q": (50, 0)}], ids=["window", "chunk", "used_q"]
+)
+def test_many_queries_over_a_cache_with_nan_in_its_unseen_keys(backend, encoding, changes):
+    case = GQA.but(len_q=128, len_k=400, heads=8, heads_k=1, batch=2, used_k=(333, 0), **changes)
     inputs = Lattice(in_fp8(case, encoding))
     exact = inputs.evaluate(None, backward=False)
     inputs.spoil_unseen_keys()
     backend.require_case(inputs.case)
     backend.require_case(inputs.case.but(len_q=1))  # The decode kernel reads a cache in the other encoding.
     report(*forward_faults(inputs, exact, *run_forward(backend, inputs)))
+
+
+@pytest.mark.parametrize("sm_margin", [1, 3])
+def test_sm_margin_changes_no_bit(backend, encoding, sm_margin):
+    """On Hopper, fewer blocks must still transpose all of V, and wait for it."""
+    inputs = Inputs(in_fp8(CALLS["dense_many_queries"], encoding))
+    backend.require_case(inputs.case)
+    assert_identical("out", run_forward(backend, inputs, sm_margin=sm_margin)[0], run_forward(backend, inputs)[0])
 
 
 def test_unified_call(backend, encoding):

@@ -16,6 +16,8 @@ FEATURES = {
     "causal": {},
     "window_sinks": {"window": (31, 0), "sink": True, "page_size": 24},
     "full": {"causal": False},
+    "chunk": {"chunk": 48},
+    "freed_first_page": {"len_q": (17,), "len_k": (64,), "window": (15, 0)},
     "pages_of_one": {"page_size": 1},
     "softcap_alibi": {"softcap": 5.0, "alibi": "head"},
     "e4m3_cache": {"kv_dtype": "e4m3", "descales": True},

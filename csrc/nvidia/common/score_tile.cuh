@@ -6,7 +6,6 @@
 
 #include "core/dropout.h"
 #include "core/mask/tile_walk.h"
-#include "core/variant/score.h"
 #include "core/variant/variant.h"
 #include "nvidia/common/ptx.cuh"
 
@@ -141,44 +140,6 @@ FA_DEVICE void apply_variant(const Variant& variant, Accumulator (&tile)[kBlocks
       visit(tile[block].value[index], ds[block].value[index], at);
     });
   });
-}
-
-// Adds the ALiBi bias. `first_distance` is that of the warp's first row to the first column, growing with the column.
-template <int kBlocks>
-FA_DEVICE void add_bias(Accumulator (&scores)[kBlocks], const ScoreTransform& transform, int first_distance) {
-  const float distance = static_cast<float>(first_distance + lane_column() - lane_row(0));
-  for_each_value<kBlocks>([&](int block, int index) {
-    scores[block].value[index] += transform.bias(distance + (8 * (block - index / 2) + index % 2));
-  });
-}
-
-// Turns products into scores, in log2 units.
-template <int kBlocks>
-FA_DEVICE void transform_products(Accumulator (&tile)[kBlocks], const ScoreTransform& transform, int first_distance) {
-  if (transform.capped()) {
-    for_each_value<kBlocks>([&](int block, int index) {
-      tile[block].value[index] = transform.cap(transform.squash(tile[block].value[index]));
-    });
-  } else {
-    for_each_value<kBlocks>(
-        [&](int block, int index) { tile[block].value[index] = transform.scale(tile[block].value[index]); });
-  }
-  if (transform.biased()) add_bias(tile, transform, first_distance);
-}
-
-// Turns products into scores that still lack their bias. With kOfGradient, `ds` takes the soft cap's derivative.
-template <bool kOfGradient, int kBlocks>
-FA_DEVICE void cap_products(Accumulator (&tile)[kBlocks], Accumulator (&ds)[kBlocks], const ScoreTransform& transform) {
-  const bool capped = transform.capped();
-  for_each_value<kBlocks>(
-      [&](int block, int index) { tile[block].value[index] = transform.scale(tile[block].value[index]); });
-  if (capped) {
-    for_each_value<kBlocks>([&](int block, int index) {
-      const float squashed = fast_tanh(tile[block].value[index]);
-      tile[block].value[index] = transform.cap(squashed);
-      if (kOfGradient) ds[block].value[index] *= transform.cap_derivative(squashed);
-    });
-  }
 }
 
 // Rounds a tile into the A operands of the next GEMM.

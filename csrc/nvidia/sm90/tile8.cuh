@@ -42,16 +42,21 @@ FA_DEVICE Origin transposed_origin(int row, int head) { return {0, row / kOperan
 
 // An item that sees nothing may have no rows in the operands. It goes through one tile like any other, but loads from
 // beyond their end, which gives zeros.
-struct QuantizedWork : TileWork<Streams::kKeys, kOperandRows> {
-  static constexpr int kBeyondOperands = 1 << 30;
+constexpr int kBeyondOperands = 1 << 30;
+
+template <Streams kStreams>
+struct QuantizedWork : TileWork<kStreams, kOperandRows> {
+  using TileWork<kStreams, kOperandRows>::walk;
   QuantizedSequence start;
 
   FA_DEVICE void stream_operands(const Interval& seen, const Geometry& geometry, const int32_t* paged_rows_k) {
-    stream(seen);
+    this->stream(seen);
     start = seen.empty() ? QuantizedSequence{kBeyondOperands, kBeyondOperands}
-                         : locate_quantized(geometry, paged_rows_k, sequence.index);
+                         : locate_quantized(geometry, paged_rows_k, this->sequence.index);
   }
-  FA_DEVICE int first_tile() const { return walk.tile(walk.steps() - 1); }
+  // The forward pass counts its steps down: `left` of them come after the tile in question.
+  FA_DEVICE int first_key(int left) const { return walk.first_row(walk.steps() - 1 - left); }
+  FA_DEVICE int tiles_below(int tile) const { return walk.steps() - walk.steps_before(tile - 1); }
   FA_DEVICE bool has_operands() const { return start.first_row_k != kBeyondOperands; }
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/softmax.h"
-#include "core/variant/score.h"
 #include "portable/quantizer/statistics.cuh"
 #include "portable/quantizer/tile.cuh"
 
@@ -15,7 +14,7 @@ FA_QUANTIZER void store_offset(const Problem& problem, const BackwardOperands& o
   float offset = kInfinity;
   if (query < sequence.len_q) {
     offset = backward_offset(*problem.lse.at(sequence.batch_q, sequence.begin_q + query, work.head)) -
-             ScoreTransform(problem, sequence.index, work.head).scale(shift);
+             shift * (problem.scale * kLog2e);
   }
   *operands.offset.at(work.head, tile.operand_row + row) = offset;
 }

@@ -17,10 +17,13 @@ struct QuantizedPass {
   static constexpr bool kAddsDq = kOutputs == Outputs::kAll;
   static constexpr bool kNeedsDs = kOutputs != Outputs::kDv;
   static constexpr bool kWritesDv = kKeysResident && kOutputs != Outputs::kDk;
+  // Whether anything comes between S and its exponential, or between dP and dS.
+  static constexpr bool kModifiesScores = has_any(Config::kFeatures, kVariantFeatures | kDropout);
   static constexpr int kStreamedRows = kOperandRows;
   static constexpr int kWidth = Config::kHeadDim;
   static constexpr int kGroups = kKeysResident ? 2 : Config::kDqGroups, kResidentRows = kGroups * kGroupRows;
-  using Work = std::conditional_t<kAddsDq, WithDqShare<QuantizedWork>, QuantizedWork>;
+  using StreamedWork = QuantizedWork<kKeysResident ? Streams::kQueries : Streams::kKeys>;
+  using Work = std::conditional_t<kAddsDq, WithDqShare<StreamedWork>, StreamedWork>;
   static_assert(Config::kHeadDimV == kWidth && (!kAddsDq || kWidth == 2 * kPanelChannels));
 };
 
@@ -44,7 +47,7 @@ struct QuantizedBackwardArguments {
   DqSums dq_sums;
 };
 
-// The scales of a warpgroup's four GEMMs in one step. A plain kernel's `score` leads to log2 units.
+// The scales of a warpgroup's four GEMMs in one step. Unless kModifiesScores, `score` leads to log2 units.
 struct alignas(16) StepScales {
   float score, dp, qk_transposed, dov_transposed;
 };
@@ -113,7 +116,8 @@ struct QuantizedBackwardStorage {
 };
 
 // `row` counts in the operands.
-FA_DEVICE QueryTerms read_query_terms(const QuantizedBackwardArguments& arguments, const QuantizedWork& work, int head,
+template <class Work>
+FA_DEVICE QueryTerms read_query_terms(const QuantizedBackwardArguments& arguments, const Work& work, int head,
                                       int row) {
   if (!work.has_operands()) return {-kInfinity, 0.f};
   return {-*arguments.offset.at(head, row), -*arguments.delta.at(head, row)};

@@ -9,6 +9,7 @@ namespace fa::sm90 {
 template <class Pass>
 class QuantizedBackwardProducer {
   using Storage = QuantizedBackwardStorage<Pass>;
+  using Work = typename Pass::Work;
   static constexpr bool kKeysResident = Pass::kKeysResident;
 
  public:
@@ -26,20 +27,20 @@ class QuantizedBackwardProducer {
   }
 
  private:
-  FA_DEVICE static int resident_row(const QuantizedWork& work) {
+  FA_DEVICE static int resident_row(const Work& work) {
     return (kKeysResident ? work.start.first_row_k : work.start.first_row_q) + work.first_row;
   }
 
   FA_DEVICE void schedule() {
     uint32_t items = 0;
-    const auto describe = [&](typename Pass::Work& work) {
+    const auto describe = [&](Work& work) {
       const Mask mask(problem_.window, work.sequence);
       work.stream_operands(kKeysResident ? mask.queries_of_any(work.first_row, Pass::kResidentRows)
                                          : mask.keys_of_any(work.first_row, Pass::kResidentRows),
                            problem_.geometry, nullptr);
       if constexpr (Pass::kAddsDq) work.template join_sums<kOperandRows, Pass::kResidentRows>(problem_);
     };
-    const auto load = [&](const QuantizedWork& work) {
+    const auto load = [&](const Work& work) {
       const auto at = PipelineState<Storage::kResidentStages>::after(items);
       const Origin origin = row_major_origin(resident_row(work), work.head);
       if constexpr (Pass::kAddsDq) {
@@ -70,7 +71,7 @@ class QuantizedBackwardProducer {
 
   // Calls visit(head, row) for each streamed tile of an item, with its place in the operands.
   template <class Visit>
-  FA_DEVICE void for_each_tile(const QuantizedWork& work, Visit visit) const {
+  FA_DEVICE void for_each_tile(const Work& work, Visit visit) const {
     const int group_size = problem_.group_size();
     const int first_row = kKeysResident ? work.start.first_row_q : work.start.first_row_k;
     const int head_k = kKeysResident ? work.head : work.head / group_size;
@@ -90,8 +91,8 @@ class QuantizedBackwardProducer {
     const QuantizedOperand& resident = (field == 0 ? arguments_.resident_qk : arguments_.resident_dov).operand;
     uint32_t steps = 0;
     for (uint32_t number = 0; !shared_.queue.wait_for(number).walk.empty(); ++number) {
-      const QuantizedWork& work = shared_.queue[number];
-      float factor = field == 0 && !Pass::Config::kGeneral ? problem_.scale * kLog2e : 1.f;
+      const Work& work = shared_.queue[number];
+      float factor = field == 0 && !Pass::kModifiesScores ? problem_.scale * kLog2e : 1.f;
       // A third warpgroup's rows may lie past the end of the operand.
       const int own_row = min(resident_row(work) + group * kGroupRows, resident.rows - 1);
       if (field < 2 && work.has_operands()) factor *= *resident.scale_at(work.head, own_row);
@@ -119,7 +120,7 @@ class QuantizedBackwardProducer {
     }
   }
 
-  FA_DEVICE void fetch_step(const QuantizedWork& work, int head, int row, float scale,
+  FA_DEVICE void fetch_step(const Work& work, int head, int row, float scale,
                             const PipelineState<Storage::kStepStages>& at) {
     constexpr int kRounds = kKeysResident ? kStepRows / kWarpSize : 0;
     QueryTerms queries[max_of(kRounds, 1)];

@@ -12,14 +12,14 @@ class QuantizedScores {
   using Config = typename Pass::Config;
   using StepTerms = typename QuantizedBackwardStorage<Pass>::StepTerms;
   static constexpr bool kKeysResident = Pass::kKeysResident;
-  static constexpr bool kPreloads = kKeysResident && !Config::kGeneral;
+  static constexpr bool kPreloads = kKeysResident && !Pass::kModifiesScores;
   static constexpr int kBlocks = kStepRows / 8;
 
  public:
   FA_DEVICE QuantizedScores(const Problem& problem, int warp)
       : problem_(problem), group_(warp / kGroupWarps), warp_row_(warp * kWarpRows) {}
 
-  FA_DEVICE void open_item(const QuantizedBackwardArguments& arguments, const QuantizedWork& work) {
+  FA_DEVICE void open_item(const QuantizedBackwardArguments& arguments, const typename Pass::Work& work) {
     const Mask mask(problem_.window, work.sequence);
     const int first_row = work.first_row + warp_row_;
     const Interval unmasked =
@@ -53,12 +53,13 @@ class QuantizedScores {
   template <class Wait>
   FA_DEVICE void find_exponents(const BackwardStep& step, const StepTerms& terms, StepTile& s, StepTile& dp, bool ready,
                                 Wait wait) {
-    if constexpr (Config::kGeneral) {
-      apply_features(step, terms, s, dp);
+    float scale = scales_.score;
+    if constexpr (Pass::kModifiesScores) {
+      scale = modify_scores(step, terms, s, dp);
     } else {
       wait_for_gemms<Pass::kNeedsDs>(s);
     }
-    add_terms<false>(terms, s, Config::kGeneral ? 1.f : scales_.score);
+    add_terms<false>(terms, s, scale);
     tops_ = TopExponents::of(s);
     const bool usual = tops_.negative() & unmasked_.covers(step.first_column, kStepRows);
     if (__builtin_expect(__all_sync(kAllLanes, ready & usual), true)) return;
@@ -79,7 +80,7 @@ class QuantizedScores {
   // the end.
   FA_DEVICE RowAmax differentiate(const StepTerms& terms, StepTile& p, StepTile& ds) const {
     const RowAmax amax = RowAmax::of(tops_);
-    if constexpr (Pass::kNeedsDs && !Config::kGeneral) add_terms<true>(terms, ds, scales_.dp);
+    if constexpr (Pass::kNeedsDs && !Pass::kModifiesScores) add_terms<true>(terms, ds, scales_.dp);
     for_each_value<kBlocks>([&](int block, int index) {
       p[block].value[index] = fast_exp2(p[block].value[index]);
       if constexpr (Pass::kNeedsDs) ds[block].value[index] *= p[block].value[index];
@@ -89,7 +90,7 @@ class QuantizedScores {
   }
 
  private:
-  FA_DEVICE bool drops() const { return Config::kGeneral && problem_.dropout.rng_state; }
+  FA_DEVICE bool drops() const { return has_any(Config::kFeatures, kDropout) && problem_.dropout.rng_state; }
 
   // Scales each value, and adds what its query adds to its score or to its dP.
   template <bool kOfDp>
@@ -107,8 +108,9 @@ class QuantizedScores {
     }
   }
 
-  // Waits for both GEMMs. Leaves the scores in `s`, and in `dp` what P is multiplied by to give dS.
-  FA_DEVICE void apply_features(const BackwardStep& step, const StepTerms& terms, StepTile& s, StepTile& dp) {
+  // Waits for both GEMMs. Leaves the scores in `s`, and in `dp` what P is multiplied by to give dS. Returns the factor
+  // that takes the scores to log2 units.
+  FA_DEVICE float modify_scores(const BackwardStep& step, const StepTerms& terms, StepTile& s, StepTile& dp) {
     const Sequence& sequence = step.work.sequence;
     const int first_row = step.work.first_row + warp_row_;
     survivors_ = {};
@@ -116,19 +118,21 @@ class QuantizedScores {
       const DropoutStream stream(problem_.dropout, sequence.index, step.head);
       survivors_ = surviving_bits<kBlocks, kKeysResident>(stream, first_row, step.first_column);
     }
-    ScoreTransform transform(problem_, sequence.index, step.head);
-    transform.product_scale *= scales_.score;
+    Variant<Config::kFeatures> variant(problem_, sequence.index, step.head);
+    variant.scale_products(scales_.score);
     wait_for_gemms<0>(s);
     if constexpr (Pass::kNeedsDs) {
       pin(dp);
       if (drops()) survivors_.keep_or_fill(dp, 0.f);
       add_terms<true>(terms, dp, scales_.dp * problem_.dropout.keep_scale);
     }
-    cap_products<Pass::kNeedsDs>(s, dp, transform);
-    if (transform.biased()) {
-      const int diagonal = Mask(problem_.window, sequence).diagonal();
-      add_bias(s, transform, step.first_column - first_row + (kKeysResident ? diagonal : -diagonal));
+    const At<> first = lane_position<kKeysResident>(sequence, step.head, first_row, step.first_column);
+    if constexpr (Pass::kNeedsDs) {
+      apply_variant<kKeysResident>(variant, s, dp, first);
+    } else {
+      apply_variant<kKeysResident>(variant, s, first);
     }
+    return variant.exponent_scale();
   }
 
   const Problem& problem_;

@@ -15,8 +15,9 @@ struct QuantizedForwardArguments {
   Schedule schedule;
 };
 
-struct QuantizedForwardWork : QuantizedWork {
-  ScoreTransform transform;
+template <Features kFeatures>
+struct QuantizedForwardWork : QuantizedWork<Streams::kKeys> {
+  Variant<kFeatures> variant;
   EpilogueParams epilogue;
 };
 
@@ -39,6 +40,8 @@ struct SplitPipeline : Pipeline<kStages> {
 
 template <class Config>
 struct QuantizedForwardStorage {
+  using Work = QuantizedForwardWork<Config::kFeatures>;
+  static constexpr bool kHasStages = Variant<Config::kFeatures>::kHasStages;
   static constexpr int kWidth = Config::kHeadDim;
   static constexpr int kGroups = Config::kBlockQ / kGroupRows;
   static constexpr int kWarps = kGroups * kGroupWarps;
@@ -50,7 +53,7 @@ struct QuantizedForwardStorage {
 
   // What an item needs beside its tiles. It is kept until the item's rows are stored.
   struct alignas(16) Terms {
-    fa::QueryTerms rows[Config::kBlockQ];  // shifts are in log2 units, and so are a plain kernel's scales
+    fa::QueryTerms rows[Config::kBlockQ];  // shifts are in log2 units, and so are the scales unless kHasStages
     float v_scales[kWidth];
     Interval unmasked[kGroups];  // tiles that need no mask, counted from the item's lowest
     int seen_tiles[kGroups];     // from the lowest to the highest that a warpgroup sees; 0 if it has no live rows
@@ -65,7 +68,7 @@ struct QuantizedForwardStorage {
   float2 k_scales[Config::kStages];
   SplitPipeline<kItemStages> items;      // Q, early, and the terms
   SplitPipeline<Config::kStages> steps;  // V of the step before, early, and K
-  WorkQueue<QuantizedForwardWork> queue;
+  WorkQueue<Work> queue;
 
   FA_DEVICE void init() {
     items.init(2, kWarps);

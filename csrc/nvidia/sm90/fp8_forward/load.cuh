@@ -9,7 +9,7 @@ namespace fa::sm90 {
 template <class Config>
 class QuantizedForwardProducer {
   using Storage = QuantizedForwardStorage<Config>;
-  using Work = QuantizedForwardWork;
+  using Work = typename Storage::Work;
 
  public:
   FA_DEVICE QuantizedForwardProducer(const QuantizedForwardArguments& arguments, Storage& shared)
@@ -44,7 +44,7 @@ class QuantizedForwardProducer {
       work.first_row = max(work.first_row - spare, 0);
       const Interval keys = Mask(problem_.window, work.sequence).keys_of_any(work.first_row, rows);
       work.stream_operands(keys, problem_.geometry, operands_.paged_rows_k);
-      work.transform = ScoreTransform(problem_, work.sequence.index, work.head);
+      work.variant = Variant<Config::kFeatures>(problem_, work.sequence.index, work.head);
       work.epilogue = epilogue_params(problem_, work);
       work.epilogue.rows = min(work.epilogue.rows, rows);
     };
@@ -60,7 +60,7 @@ class QuantizedForwardProducer {
   // Each item's key tiles go from the last to the first. The block's first step has zeros for V, and its last for K.
   FA_DEVICE void stream_tiles() {
     uint32_t step = 0;
-    Origin values = transposed_origin(Work::kBeyondOperands, 0);
+    Origin values = transposed_origin(kBeyondOperands, 0);
     const auto fetch = [&](const Origin& keys, float2 scales) {
       const auto at = PipelineState<Config::kStages>::after(step);
       shared_.steps.wait_until_early_part_is_free(at.after(step++ + Storage::kHoldsKeys));
@@ -77,14 +77,14 @@ class QuantizedForwardProducer {
 #pragma unroll 1
       for (int tile = work.walk.steps() - 1; tile >= 0; --tile) {
         if (tile == min(work.walk.steps(), shared_.queue.kLeadTiles) - 1) shared_.queue.ask_for_more();
-        const int key = (work.first_tile() + tile) * kOperandRows, row = work.start.first_row_k + key;
+        const int key = work.first_key(tile), row = work.start.first_row_k + key;
         fetch(operands_.in_place ? key_origin(work.sequence, key, head) : row_major_origin(row, head),
               has_scales(work) ? *reinterpret_cast<const float2*>(operands_.k.scale_at(head, row)) : float2{1.f, 1.f});
         if (kernel_transposes_v() && work.has_operands()) arguments_.transpose.wait_for(operands_.v, head, row);
         values = transposed_origin(row, head);
       }
     }
-    if (step > 0) fetch(row_major_origin(Work::kBeyondOperands, 0), {});
+    if (step > 0) fetch(row_major_origin(kBeyondOperands, 0), {});
   }
 
   FA_DEVICE void fetch_terms() {
@@ -107,12 +107,12 @@ class QuantizedForwardProducer {
     const int rows = has_scales(work) ? work.epilogue.rows : 0;
     const fa::QueryTerms* source = operands_.terms.at(work.head, work.start.first_row_q + work.first_row);
     const int64_t pair = int64_t{work.sequence.index} * problem_.heads_k + work.head / problem_.group_size();
-    const float product_scale = work.transform.product_scale;
+    const float scale_log2 = work.variant.scale_log2;
 #pragma unroll
     for (int first = 0; first < Config::kBlockQ; first += kWarpSize) {
       const int row = first + lane_index();
       const fa::QueryTerms raw = row < rows ? source[row] : fa::QueryTerms{1.f, 0.f};
-      terms.rows[row] = {Config::kGeneral ? raw.scale : raw.scale * product_scale, raw.shift * product_scale};
+      terms.rows[row] = {Storage::kHasStages ? raw.scale : raw.scale * scale_log2, raw.shift * scale_log2};
     }
 #pragma unroll
     for (int first = 0; first < Storage::kWidth; first += kWarpSize) {
@@ -123,10 +123,10 @@ class QuantizedForwardProducer {
     if (group >= Storage::kGroups) return;
     const Mask mask(problem_.window, work.sequence);
     const Interval all = mask.keys_of_all(first_row, kGroupRows), any = mask.keys_of_any(first_row, kGroupRows);
-    terms.unmasked[group] = {ceil_div(all.begin, kOperandRows) - work.first_tile(),
-                             all.end / kOperandRows - work.first_tile()};
+    terms.unmasked[group] = {work.tiles_below(ceil_div(all.begin, kOperandRows)),
+                             work.tiles_below(all.end / kOperandRows)};
     const bool live = group * kGroupRows < work.epilogue.rows;
-    terms.seen_tiles[group] = live ? max(ceil_div(any.end, kOperandRows) - work.first_tile(), 1) : 0;
+    terms.seen_tiles[group] = live ? max(work.tiles_below(ceil_div(any.end, kOperandRows)), 1) : 0;
   }
 
   const QuantizedForwardArguments& arguments_;

@@ -32,6 +32,8 @@ class QuantizedForwardConsumer {
   static constexpr bool kRecomputesQk = Storage::kGroups > 2 && kWidth > 64;
   static constexpr bool kPaced = kRecomputesQk;
   static_assert(Storage::kHoldsKeys || !kRecomputesQk);
+  static constexpr bool kMayDrop = has_any(Config::kFeatures, kDropout);
+  static constexpr bool kSpeculates = !Storage::kHasStages && !kMayDrop;
   // Peaked rows often meet a new maximum, and one failed speculation costs as much as several maxima.
   static constexpr int kBackOffTiles = 6;
 
@@ -54,9 +56,9 @@ class QuantizedForwardConsumer {
   }
 
  private:
-  FA_DEVICE const QuantizedForwardWork& work() const { return shared_.queue[item_]; }
+  FA_DEVICE const auto& work() const { return shared_.queue[item_]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
-  FA_DEVICE int first_key() const { return (work().first_tile() + tile_) * kOperandRows; }
+  FA_DEVICE int first_key() const { return work().first_key(tile_); }
   FA_DEVICE auto step_state(int later = 0) const { return PipelineState<Config::kStages>::after(step_ + later); }
   FA_DEVICE auto item_state() const { return PipelineState<Storage::kItemStages>::after(item_); }
   FA_DEVICE const auto& terms() const { return shared_.terms[item_state().stage]; }
@@ -93,7 +95,7 @@ class QuantizedForwardConsumer {
     PartialO partial;
     QkTile own_qk;
     QkTile& qk = registers_for_qk(partial, own_qk);
-    const int top_unmasked = uniform(unmasked().end) - 1, lowest_unmasked = max(uniform(unmasked().begin), 0);
+    const int top_unmasked = uniform(unmasked().end) - 1, lowest_unmasked = uniform(unmasked().begin);
     speculate_below_ = min(tile_, top_unmasked + 1);
     ScoreScales scales = read_scales();
     // S = Q K^T for the first tile.
@@ -103,7 +105,7 @@ class QuantizedForwardConsumer {
     for (;;) {
       // P = exp2(S - offset). A failed speculation is done again with the maximum.
       float rescale[2] = {1.f, 1.f};
-      if (Config::kGeneral || tile_ < lowest_unmasked || tile_ >= speculate_below_) {
+      if (!kSpeculates || tile_ < lowest_unmasked || tile_ >= speculate_below_) {
         exponentiate_with_maximum(qk, scales, rescale);
       } else {
         speculate_on_tiles(partial, qk, scales, tile_ == top_unmasked ? tile_ : lowest_unmasked);
@@ -157,9 +159,8 @@ class QuantizedForwardConsumer {
     ScoreTile scores;
     to_scores(qk, masked, scores, scales);
     const bool unsettled = softmax_.exponentiate_with_maximum(scores, scales, p_, rescale);
-    if (Config::kGeneral) {
-      if (problem_.dropout.rng_state) apply_dropout();
-    } else if (tile_ <= speculate_below_ && any(unsettled)) {
+    if (kMayDrop && problem_.dropout.rng_state) apply_dropout();
+    if (kSpeculates && tile_ <= speculate_below_ && any(unsettled)) {
       speculate_below_ = tile_ - (uniform(masked) ? 1 : kBackOffTiles);
     }
   }
@@ -195,16 +196,18 @@ class QuantizedForwardConsumer {
     return {{{row_scales_[0] * keys.x, row_scales_[0] * keys.y}, {row_scales_[1] * keys.x, row_scales_[1] * keys.y}}};
   }
 
-  // Transforms and masks Q K^T. General kernels apply the scales here, so their softmax sees scores.
+  // Takes Q K^T through the variant and the mask. A variant needs true values, so the operands' scales come first.
   FA_DEVICE void to_scores(const QkTile& qk, bool masked, ScoreTile& scores, ScoreScales& scales) const {
     for_each_value<kScoreBlocks>([&](int block, int index) {
       const float dot = static_cast<float>(qk[block].value[index]);
-      scores[block].value[index] = Config::kGeneral ? dot * scales.of(block, index) : dot;
+      scores[block].value[index] = Storage::kHasStages ? dot * scales.of(block, index) : dot;
     });
-    if constexpr (Config::kGeneral) {
-      const int diagonal = work().first_row + warp_row_ + mask().diagonal();
-      transform_products(scores, ScoreTransform(work().transform), first_key() - diagonal);
-      scales = {{{1.f, 1.f}, {1.f, 1.f}}};
+    if constexpr (Storage::kHasStages) {
+      const auto variant = work().variant;
+      apply_variant(variant, scores,
+                    lane_position(work().sequence, work().head, work().first_row + warp_row_, first_key()));
+      const float scale = variant.exponent_scale();
+      scales = {{{scale, scale}, {scale, scale}}};
     }
     if (!masked) return;
     visible_bits<kScoreBlocks>(mask(), work().first_row + warp_row_, first_key()).keep_or_fill(scores, -kInfinity);
