@@ -141,7 +141,7 @@ def unified_attention(
         q_scales, output_scale, qq_bias: must be None.
         quantization: "fp8", "sage" or "sage_mxfp4" multiplies in that format for the requests of more than 16 queries.
             The cache stays as it is.
-        max_seqlen_k: with quantization, or if q is FP8, it sizes a workspace: a longer request may come back as NaN.
+        max_seqlen_q, max_seqlen_k: the longest lengths. They only help to choose kernels.
     """
     unsupported = {"q_scales": q_scales, "output_scale": output_scale, "qq_bias": qq_bias}
     for name, value in unsupported.items():

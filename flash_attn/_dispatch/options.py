@@ -29,6 +29,8 @@ TENSOR_PLACES = tuple(place for place, option in enumerate(TABLE) if option.sche
 if TYPE_CHECKING:
 
     class Options(tuple[Any, ...]):
+        _fields: tuple[str, ...]
+
         def __new__(cls, *values: Any, **named: Any) -> "Options": ...
         def __getattr__(self, name: str) -> Any: ...
 

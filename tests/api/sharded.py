@@ -30,6 +30,7 @@ def check(mesh, function, tensors, dims, out_dim, communicates=False):
 
 
 def main():
+    dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
     q, (k, v), qkv = torch.randn(2, 20, 4, 16), torch.randn(2, 2, 28, 2, 16), torch.randn(2, 20, 3, 4, 16)

@@ -29,6 +29,7 @@ FEATURES = {
     "fp32": {"dtype": torch.float32},
     "Causal, windows, GQA": {"causal": True, "window_size": (512, 0), "heads_k": 2},
     "Ragged batches": {"varlen": True},
+    "`attention_chunk`, `seqused_q`": {"attention_chunk": 512, "seqused_q": True},
     "Soft cap, ALiBi, dropout": {"softcap": 30.0, "alibi": True, "dropout_p": 0.1},
     "Deterministic": {"deterministic": True},
     "Head size 256": {"head_dim": 256},

@@ -129,7 +129,9 @@ Tensor widened(const AttentionArguments& arguments, const Tensor& tensor);
 // A bf16 copy of an fp32 tensor; any other tensor as it is.
 Tensor narrowed(const Tensor& tensor);
 AttentionArguments narrowed(AttentionArguments arguments);
-// Sets k and v, and pads the head sizes to what the kernels take.
+// To what the kernels take. With `widens`, they read 16-bit copies of FP8 keys and values.
+void pad_head_sizes(const Call& call, bool widens, Problem& problem);
+// Sets k and v, for a problem whose head sizes are padded.
 void bind_keys(Call& call, const AttentionArguments& arguments, bool widens, Problem& problem);
 
 }  // namespace fa

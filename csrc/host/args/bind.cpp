@@ -60,10 +60,13 @@ AttentionArguments narrowed(AttentionArguments arguments) {
   return arguments;
 }
 
-void bind_keys(Call& call, const AttentionArguments& arguments, bool widens, Problem& problem) {
+void pad_head_sizes(const Call& call, bool widens, Problem& problem) {
   if (widens) problem.kv_dtype = problem.dtype;
   problem.head_dim = call.padded(problem.head_dim, problem.kv_dtype);
   problem.head_dim_v = call.padded(problem.head_dim_v, problem.kv_dtype);
+}
+
+void bind_keys(Call& call, const AttentionArguments& arguments, bool widens, Problem& problem) {
   problem.k = call.read(widens ? widened(arguments, arguments.k) : arguments.k, problem.head_dim);
   problem.v = call.read(widens ? widened(arguments, arguments.v) : arguments.v, problem.head_dim_v);
 }

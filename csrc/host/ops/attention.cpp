@@ -87,6 +87,7 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
     write_empty_gradients(tensors, delta);
     return delta;
   }
+  pad_head_sizes(call, false, problem);
   bind_keys(call, arguments, false, problem);
   problem.q = call.read(arguments.q, problem.head_dim);
   problem.out = call.read(tensors.out, problem.head_dim_v);

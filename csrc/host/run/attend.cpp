@@ -2,6 +2,7 @@
 
 #include "core/util/scalar_math.h"
 #include "host/run/dispatch.h"
+#include "host/run/keys.h"
 #include "host/run/sequences.h"
 
 namespace fa {
@@ -29,19 +30,24 @@ Tensor attend(const AttentionArguments& arguments, Problem problem, const Tensor
     fill(lse, -kInfinity);
     return lse;
   }
-  bind_keys(call, arguments, plan.widens_keys, problem);
+  pad_head_sizes(call, plan.widens_keys, problem);
   problem.out = call.write(out, problem.head_dim_v);
   problem.lse = call.write_rows(lse);
   problem.decode_len_q = plan.decode_len_q;
   problem.decode_over_k = plan.decode_over_k;
-  if (plan.quantized) {
-    problem.q = call.read(arguments.q, problem.head_dim);
-    run_quantized(call, plan, problem, precision.q_dtype);
-  }
-  if (!plan.quantized || plan.decode) {
-    problem.q = call.read(widened(arguments, arguments.q), problem.head_dim);
-    run_forward(call, plan, problem, precision.scheme, num_splits);
-  }
+  const bool exact = !plan.quantized || plan.decode;
+  const Strided stored_q = plan.quantized ? call.read(arguments.q, problem.head_dim) : Strided{};
+  const Strided wide_q = exact ? call.read(widened(arguments, arguments.q), problem.head_dim) : Strided{};
+  with_keys(call, arguments, plan.widens_keys, problem, [&](Problem part, int first_head) {
+    if (plan.quantized) {
+      part.q = from_head(stored_q, first_head, element_bytes(precision.q_dtype));
+      run_quantized(call, plan, part, precision.q_dtype);
+    }
+    if (exact) {
+      part.q = from_head(wide_q, first_head, element_bytes(part.dtype));
+      run_forward(call, plan, part, precision.scheme, num_splits);
+    }
+  });
   fill_unused_queries(call, problem);
   call.finish();
   return lse;

@@ -32,6 +32,7 @@ class Call final : public Workspace {
   // place goes through a copy; finish() moves written copies back.
   Strided read(const Tensor& tensor, int width);
   Strided write(const Tensor& tensor, int width);
+  bool usable_in_place(const Tensor& tensor, int width) const;
   // The tensor as it is, for kernels that take any alignment. Its channels must be adjacent.
   Strided in_place(const Tensor& tensor, bool writable);
 
@@ -55,7 +56,6 @@ class Call final : public Workspace {
     Tensor destination, copy;
   };
 
-  bool usable_in_place(const Tensor& tensor, int width) const;
   Tensor new_staging(const Tensor& tensor, int width) const;
   void* hold(const Tensor& tensor, bool writable);
 
