@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn._dispatch.options import DEFAULTS, TABLE, Options
+from flash_attn._dispatch.options import DEFAULTS, TABLE, Option, Options
 
 Window = Sequence[int | None] | Tensor | None
 Length = int | Tensor | None
@@ -22,7 +22,7 @@ def window_bounds(window_size: Window) -> tuple[int, int]:
         left, right = window_size
     except (TypeError, ValueError):
         raise RuntimeError(f"window_size must be a pair (left, right), but is {window_size!r}") from None
-    return _window_side(left), _window_side(right)
+    return (left, right) if type(left) is type(right) is int else (_window_side(left), _window_side(right))
 
 
 def _window_side(side: Any) -> int:
@@ -39,7 +39,7 @@ def _flag(name: str, value: Any, q: Tensor) -> bool:
 
 
 def _number(name: str, value: Any, q: Tensor) -> Any:
-    if type(value) is not float and isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(f"{name} is a tensor that requires a gradient, but it gets none; pass a number")
     return value
 
@@ -60,15 +60,17 @@ def _descale(name: str, descale: Any, q: Tensor) -> Any:
     return torch.full((), descale, dtype=torch.float32, device=q.device)
 
 
-def _converter(name: str, schema_type: str) -> Callable[[str, Any, Tensor], Any] | None:
-    if name.startswith("max_seqlen"):
-        return _length_hint
-    if name.endswith("descale"):
-        return _descale
-    return {"bool": _flag, "float": _number, "float?": _number}.get(schema_type)
+def _reader(option: Option) -> tuple[type | None, Callable[[str, Any, Tensor], Any] | None]:
+    """The type that an option's value usually has, and what converts any other."""
+    if option.name.startswith("max_seqlen"):
+        return int, _length_hint
+    if option.name.endswith("descale"):
+        return Tensor, _descale
+    readers = {"bool": (bool, _flag), "float": (float, _number), "float?": (float, _number)}
+    return readers.get(option.schema_type, (None, None))
 
 
-_READERS = {option.name: (place, _converter(option.name, option.schema_type)) for place, option in enumerate(TABLE)}
+_READERS = {option.name: (place, *_reader(option)) for place, option in enumerate(TABLE)}
 _LEFT, _RIGHT = _READERS["window_left"][0], _READERS["window_right"][0]
 
 
@@ -78,8 +80,8 @@ def read_options(q: Tensor, window_size: Window, **given: Any) -> Options:
     values[_LEFT], values[_RIGHT] = window_bounds(window_size)
     for name, value in given.items():
         if value is not None:
-            place, convert = _READERS[name]
-            values[place] = value if convert is None else convert(name, value, q)
+            place, usual, convert = _READERS[name]
+            values[place] = value if convert is None or type(value) is usual else convert(name, value, q)
     return Options(*values)
 
 

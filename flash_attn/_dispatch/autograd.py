@@ -1,7 +1,8 @@
-"""Attention's derivative, and the two ways in which a forward call reaches it.
+"""Attention's derivative, and the ways in which a forward call reaches it.
 
 torch.ops.flash_attn.fwd has a registered formula, which is what compilers, torch.func and direct callers see. Other
 calls of the public functions take a shorter way that costs less host time and writes packed gradients in place.
+shortcut.py has a shorter one still, for the commonest call.
 """
 
 from collections.abc import Sequence
@@ -20,12 +21,17 @@ from flash_attn._dispatch.ops import below_autograd, redispatch_in_function, reg
 from flash_attn._dispatch.options import TABLE, Options, given_tensors, replaced
 
 _fwd = torch.ops.flash_attn.fwd.default
-# autograd.grad(is_grads_batched=True) uses an older vmap than torch.func's.
-_is_old_batch = torch._C._functorch.is_legacy_batchedtensor
 
 
-def _transformed() -> bool:
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+def backward_is_watched(gradient: Tensor) -> bool:
+    """Whether a compiler, a transform or autograd itself must see the backward pass, as one functional op."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._functorch.is_legacy_batchedtensor(gradient)  # From autograd.grad(is_grads_batched=True).
+        or forward_ad._current_level >= 0
+    )
 
 
 def forward_pass(
@@ -59,7 +65,7 @@ def _refusal(options: Options, places: list[int]) -> str | None:
 def _gradients_by_op(
     dout: Tensor, dlse: Tensor | None, inputs: Sequence[Tensor], out: Tensor, lse: Tensor, options: Options
 ) -> tuple[Tensor, ...]:
-    """packed_gradients, for those who must see one functional op."""
+    """What packed_gradients gives, from the functional op."""
     *gradients, delta = private_bwd(dout, dlse, *unpack(inputs), out, lse, *options)
     if len(inputs) < 3:
         gradients[len(inputs) - 1 :] = [torch.stack(gradients[len(inputs) - 1 :], -3)]
@@ -77,10 +83,8 @@ def backward_pass(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> list[Te
         if reason := _refusal(options, places):
             stand_ins = refuse_gradients(dout, [tensor.shape for tensor in tensors], reason)
             return [x if tensor.is_floating_point() else None for x, tensor in zip(stand_ins, tensors, strict=True)]
-    watched = (
-        torch.is_grad_enabled() or _transformed() or _is_old_batch(dout) or (dlse is not None and _is_old_batch(dlse))
-    )
-    compute = packed_gradients if direct and not watched else _gradients_by_op
+    watched = not direct or backward_is_watched(dout) or (dlse is not None and backward_is_watched(dlse))
+    compute = _gradients_by_op if watched else packed_gradients
     *gradients, delta = compute(dout, dlse, inputs, out, lse, options)
     formulas = [(OPTION_GRADIENTS.get(TABLE[place].name), options[place]) for place in places]
     return [*gradients, *[formula and formula(value, lse, delta) for formula, value in formulas]]
@@ -122,7 +126,7 @@ registry.impl("fwd", _fwd_autocast, "AutocastCUDA")
 
 def attend(inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
     """Differentiable (out, lse) of (q, k, v), (q, kv) or (qkv,), by the cheapest way that the situation allows."""
-    if _transformed() or forward_ad._current_level >= 0:
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return _fwd(*unpack(inputs), *options)
     if torch.is_grad_enabled():
         tensors = *inputs, *[options[place] for place in given_tensors(options)]

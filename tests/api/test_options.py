@@ -4,11 +4,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flash_attn import explain
+from flash_attn import explain, flash_attn_func
 from flash_attn._api.serving import attend_to_cache
 from flash_attn._dispatch.autograd import attend
 from flash_attn._dispatch.backward import OPTION_GRADIENTS
 from flash_attn._dispatch.options import TABLE, Options
+from flash_attn._dispatch.shortcut import attend_for_out
 from flash_attn._kernels.manifest import all_instances
 from flash_attn._reference.attention import Attention
 from tests.api.common import DTYPE, HEAD_DIM, assert_same, cotangent, dense
@@ -85,12 +86,14 @@ def distance(actual, expected):
 
 
 @each_option
-def test_the_kernels_and_the_reference_heed_it_in_both_passes(backend, option):
+@pytest.mark.parametrize("forward", [lambda *call: attend(*call)[0], attend_for_out], ids=["attend", "shortcut"])
+def test_the_kernels_and_the_reference_heed_it_in_both_passes(backend, option, forward):
     inputs, options, others = sample_call(backend, option)
     expected, without = reference(inputs, options), reference(inputs, others)
     assert (distance(without[0], expected[0]) > 0.1) == (SAMPLES[option.name][1] is not None)
-    out, _ = attend([x.requires_grad_() for x in inputs], options)
-    actual = [out.detach()]
+    actual = [forward(inputs, options)]
+    out = forward([x.requires_grad_() for x in inputs], options)
+    assert_same([out.detach()], actual)
     if option.gradient == "inference":
         with pytest.raises(RuntimeError, match=f"{option.name} is for inference"):
             out.sum().backward()
@@ -156,6 +159,14 @@ def test_every_route_hands_it_to_the_ops(backend, option):
         seen, value = [call.get(option.name) for call in recorder.calls], getattr(options, option.name)
         assert len(seen) == calls, name
         assert all((torch.as_tensor(x == value)).all() for x in seen), name
+
+
+def test_remembered_options_never_hide_a_tensors_new_value(backend):
+    backend.require(dtype=DTYPE, head_dim=HEAD_DIM)
+    inputs, side, scale = dense(backend, grad=False), torch.tensor(3), torch.tensor(0.5)
+    for left, factor in ((3, 0.5), (9, 0.25)):
+        actual = flash_attn_func(*inputs, softmax_scale=scale.fill_(factor), window_size=(side.fill_(left), 0))
+        assert_same([actual], [flash_attn_func(*inputs, softmax_scale=factor, window_size=(left, 0))])
 
 
 @pytest.mark.native
