@@ -58,16 +58,21 @@ def _attend_in_place(q: Tensor, k: Tensor, v: Tensor, call: Any, **options: Any)
     return flash_attn_with_kvcache(q, k, v, cache_seqlens=end, cache_leftpad=first, window_size=call.window, **options)
 
 
+def _gather(x: Tensor, tokens: Tensor) -> Tensor:
+    return x.flatten(0, 1).index_select(0, tokens)
+
+
 def _attend_segments(q: Tensor, k: Tensor, v: Tensor, calls: Any, **options: Any) -> Tensor:
     out = None
     for call in calls:
         queries, keys, cu_seqlens_q, cu_seqlens_k = (x.to(q.device) for x in call.segments[:4])
         lengths = cu_seqlens_q, cu_seqlens_k, call.segments.max_seqlen_q, call.segments.max_seqlen_k
-        tokens = q[queries[0], queries[1]], k[keys[0], keys[1]], v[keys[0], keys[1]]
+        tokens = _gather(q, queries), _gather(k, keys), _gather(v, keys)
         part = flash_attn_varlen_func(*tokens, *lengths, window_size=call.window, **options)
-        out = part.new_zeros(*q.shape[:3], v.shape[3]) if out is None else out
-        out[queries[0], queries[1]] = part
-    return q.new_zeros(*q.shape[:3], v.shape[3]) if out is None else out
+        if out is None:
+            out = part.new_zeros(q.shape[0] * q.shape[1], *part.shape[1:])
+        out.index_copy_(0, queries, part)
+    return q.new_zeros(*q.shape[:3], v.shape[3]) if out is None else out.unflatten(0, q.shape[:2])
 
 
 def attention(

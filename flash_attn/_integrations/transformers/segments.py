@@ -18,7 +18,7 @@ _MOST_COPIES_OF_A_KEY = 32
 
 
 class Segments(NamedTuple):
-    queries: Tensor  # (2, tokens): the batch entry and the position of each query
+    queries: Tensor  # their indices among all of the batch's queries
     keys: Tensor  # the same for the keys
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
@@ -68,12 +68,12 @@ def _fit(rows: _Rows, breaks: Tensor, keys: Tensor) -> tuple[tuple[int, int], Se
         return None
     lengths_k = ends - starts
     cu_seqlens_k = _boundaries(lengths_k)
-    if cu_seqlens_k[-1] > _MOST_COPIES_OF_A_KEY * keys.shape[1]:
+    if cu_seqlens_k[-1] > _MOST_COPIES_OF_A_KEY * len(keys):
         return None
     chosen = torch.arange(int(cu_seqlens_k[-1])) + (starts - cu_seqlens_k[:-1]).repeat_interleave(lengths_k)
     window = -1 if rows.first.equal(start) else left, -1 if rows.end.equal(end) else right
     sizes = cu_seqlens_q.int(), cu_seqlens_k.int(), int(lengths_q.max()), int(lengths_k.max())
-    return window, Segments(rows.queries, keys[:, chosen], *sizes)
+    return window, Segments(rows.queries, keys[chosen], *sizes)
 
 
 def _disjoint(rows: _Rows) -> Tensor:
@@ -87,15 +87,15 @@ def _fit_blocks_and_diagonal(rows: _Rows, keys: Tensor) -> list[tuple[tuple[int,
     fits = []
     for chosen, step in ((in_block, 0), (~in_block, 1)):
         if chosen.any():
-            part = _Rows(*(field[..., chosen] for field in rows))
+            part = _Rows(*(field[chosen] for field in rows))
             fits.append(_fit(part, (part.end.diff() != step) | _disjoint(part), keys))
     return fits
 
 
-def _key_span(segments: Segments, batch: int, queries: int) -> Tensor | None:
-    if len(segments.cu_seqlens_q) != batch + 1 or segments.queries.shape[1] != batch * queries:
+def _key_span(segments: Segments, batch: int, queries: int, keys: int) -> Tensor | None:
+    if len(segments.cu_seqlens_q) != batch + 1 or len(segments.queries) != batch * queries:
         return None
-    positions, cu_seqlens = segments.keys[1], segments.cu_seqlens_k
+    positions, cu_seqlens = segments.keys % keys, segments.cu_seqlens_k
     first, end = positions[cu_seqlens[:-1]], positions[cu_seqlens[1:] - 1] + 1
     return torch.stack((first, end)).int() if (end - first == cu_seqlens.diff()).all() else None
 
@@ -107,17 +107,17 @@ def calls_for(blocks: Iterable[Tensor], device: torch.device) -> tuple[Call, ...
     if not live.any():
         return ()
     rank = seen.flatten().cumsum(0).view_as(seen)  # 1 for the first key that is seen
-    rows = _Rows(live.nonzero().T, rank.gather(1, first)[live] - 1, rank.gather(1, last)[live])
+    rows = _Rows(live.flatten().nonzero()[:, 0], rank.gather(1, first)[live] - 1, rank.gather(1, last)[live])
     if not (rows.end - rows.first).equal(count[live]):
         return None
-    keys = seen.nonzero().T
+    keys = seen.flatten().nonzero()[:, 0]
     whole = _fit(rows, _disjoint(rows), keys)
     calls = []
     for fit in [whole] if whole else _fit_blocks_and_diagonal(rows, keys):
         if fit is None:
             return None
         window, segments = fit
-        span = _key_span(segments, *live.shape)
+        span = _key_span(segments, *live.shape, seen.shape[1])
         if span is not None and seen.all():
             return (Call(window),)
         on_device = Segments(*(x.to(device) if isinstance(x, Tensor) else x for x in segments))  # type: ignore[arg-type]
