@@ -18,11 +18,10 @@ NEEDS = {"softcap": Feature.SOFT_CAP, "alibi": Feature.ALIBI, "dropout": Feature
 def shapes(base, block_q, block_k, features):
     """{name: case}. A kernel gets its features singly and together, since it branches on them."""
 
+    carried = {name for name in NEEDS if NEEDS[name] in features and not (base.page_size and name == "dropout")}
+
     def using(*names):
-        carried = [name for name in NEEDS if NEEDS[name] in features]
-        return base.but(
-            **{name: RARE_FEATURES[name] for name in [name for name in names if name in carried] or carried}
-        )
+        return base.but(**{name: RARE_FEATURES[name] for name in (names if carried >= set(names) else carried)})
 
     tile = max(block_q, block_k)
     cases = {
@@ -41,9 +40,7 @@ def shapes(base, block_q, block_k, features):
     }
     if base.page_size:
         del cases["one_token"]
-        cases = {
-            name: case.but(len_q=case.lengths_q, len_k=case.lengths_k, dropout=0.0) for name, case in cases.items()
-        }
+        cases = {name: case.but(len_q=case.lengths_q, len_k=case.lengths_k) for name, case in cases.items()}
     return cases
 
 

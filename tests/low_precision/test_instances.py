@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from flash_attn._kernels.manifest import all_instances
+from flash_attn._kernels.manifest import GENERAL, PLAIN, all_instances
 from tests.conformance.test_instances import aimed, shapes
 from tests.low_precision.lattice import check_exact
 from tests.low_precision.schemes import SCHEMES, check_noisy
@@ -15,18 +15,18 @@ OUTPUT_DTYPES = ("bf16", "fp16", "fp32")
 
 
 def kernels_of(backend):
-    """(name, direction, base case, block_q, block_k, general) for each quantized kernel of the back end."""
+    """(name, direction, base case, block_q, block_k, features) for each quantized kernel of the back end."""
     if backend.arch == "cpu":
         passes = [*(("forward", scheme) for scheme in SCHEMES), ("backward", "fp8")]
         for (direction, scheme), size, general in itertools.product(passes, (64, 128, 256), (False, True)):
             name = f"quantised_{direction}_{scheme}_d{size}{'_general' * general}"
-            yield name, direction, Case(head_dim=size, quantization=scheme), 64, 48, general
+            yield name, direction, Case(head_dim=size, quantization=scheme), 64, 48, GENERAL if general else PLAIN
         return
     for kernel in all_instances():
         if kernel.arch == backend.arch and kernel.quantized and not kernel.on_request:
             base = Case(head_dim=kernel.head_dim, quantization=kernel.dtype)
             direction = kernel.role.removeprefix("quantized_")
-            yield kernel.name, direction, base, kernel.block_q, kernel.block_k, kernel.general
+            yield kernel.name, direction, base, kernel.block_q, kernel.block_k, kernel.features
 
 
 def parameters(wanted):
