@@ -75,16 +75,16 @@ class Trial:
 
     def plans(self) -> list[Explanation]:
         scenario = self.scenario
-        question: dict[str, Any] = {
+        query: dict[str, Any] = {
             name: getattr(scenario, name)
             for name in ("seqlen_q", "seqlen_k", "causal", "dropout_p", "deterministic", "varlen", "kv_dtype")
         }
-        question.update(batch=BATCH, heads=HEADS, heads_k=HEADS_K, head_dim=self.head_dim, head_dim_v=self.head_dim_v)
-        question.update(dtype=self.stored_dtype, quantization=scenario.quantization)
-        question.update(alibi=scenario.score_features, softcap=float(scenario.score_features))
-        question.update(window_size=(scenario.window_left, -1), page_size=scenario.page_size)
+        query.update(batch=BATCH, heads=HEADS, heads_k=HEADS_K, head_dim=self.head_dim, head_dim_v=self.head_dim_v)
+        query.update(dtype=self.stored_dtype, quantization=scenario.quantization)
+        query.update(alibi=scenario.score_features, softcap=float(scenario.score_features))
+        query.update(window_size=(scenario.window_left, -1), page_size=scenario.page_size)
         return [
-            explain(self.arch, backward=backward, **question) for backward in (False, True)[: 1 + scenario.has_backward]
+            explain(self.arch, backward=backward, **query) for backward in (False, True)[: 1 + scenario.has_backward]
         ]
 
     def run(self, device: torch.device) -> Comparisons:

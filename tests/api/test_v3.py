@@ -1,7 +1,9 @@
 """FlashAttention-3's functions. Those over a cache are in tests/serving/test_v3.py."""
 
+import functools
 import inspect
 import json
+import math
 
 import pytest
 import torch
@@ -168,14 +170,23 @@ def test_sm_margin_shrinks_persistent_grids(backend, tmp_path):
         pytest.skip("the persistent kernels are Hopper's")
     require(backend)
     count = torch.cuda.get_device_properties(0).multi_processor_count
-    inputs = dense(backend, 4096, 4096, 16, 16)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        with_gradients(lambda *tensors: v3.flash_attn_func(*tensors, causal=True, sm_margin=30), *inputs)
-        torch.cuda.synchronize()
-    profile.export_chrome_trace(str(tmp_path / "trace.json"))
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    kernels = [event for event in events if event.get("cat") == "kernel" and "instances" in event["name"]]
-    longest = sorted(kernels, key=lambda event: event["dur"])[-2:]
-    assert [event["args"]["grid"] for event in longest] == [[count - 30, 1, 1]] * 2
+    inputs = dense(backend, 4096, 4096, 16, 8)
+
+    def blocks(call, kernels):
+        """Of the longest kernels that a call runs."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            call()
+            torch.cuda.synchronize()
+        profile.export_chrome_trace(str(tmp_path / "trace.json"))
+        events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+        ours = [event for event in events if event.get("cat") == "kernel" and "instances" in event["name"]]
+        return [math.prod(event["args"]["grid"]) for event in sorted(ours, key=lambda event: event["dur"])[-kernels:]]
+
+    train = functools.partial(v3.flash_attn_func, causal=True, sm_margin=30)
+    assert blocks(lambda: with_gradients(train, *inputs), 2) == [count - 30] * 2
+    q, k, v = (x.detach().repeat(32, 1, 1, 1) for x in (inputs[0][:, :1], *inputs[1:]))
+    for num_splits in (0, 1):
+        decode = functools.partial(v3.flash_attn_with_kvcache, q, k, v, num_splits=num_splits, sm_margin=30)
+        assert count - 38 < blocks(decode, 1)[0] <= count - 30
     with pytest.raises(RuntimeError, match=f"sm_margin is {count}"):
         v3.flash_attn_func(*inputs, sm_margin=count)

@@ -35,8 +35,8 @@ def dq_kernel(backend):
     return names[1]
 
 
-def backward_kernels(backend, **question):
-    return [kernel.name for kernel in flash_attn.explain(backend.arch, backward=True, **question).kernels]
+def backward_kernels(backend, **query):
+    return [kernel.name for kernel in flash_attn.explain(backend.arch, backward=True, **query).kernels]
 
 
 def test_a_version_1_file_opens_and_survives_rewriting(file):

@@ -71,7 +71,7 @@ def kernels_of(backend):
 
 
 def reaches(arch, kernel, direction, case):
-    return kernel in [chosen.name for chosen in explain(arch, **case.question(direction == "backward")).kernels]
+    return kernel in [chosen.name for chosen in explain(arch, **case.query(direction == "backward")).kernels]
 
 
 def aimed(arch, kernel, direction, case):

@@ -98,7 +98,7 @@ def test_a_gradient_through_sage_raises(backend, scheme):
 def test_a_call_raises_the_planners_refusal(backend, scheme, call):
     """A call runs, or it raises the reason that `explain` gives; it never falls back in silence."""
     case = Case(len_q=(20,), len_k=(20,), page_size=16 * (call == "unified"), quantization=scheme)
-    answer, inputs = flash_attn.explain(backend.arch, **case.question(backward=False)), Inputs(case)
+    answer, inputs = flash_attn.explain(backend.arch, **case.query(backward=False)), Inputs(case)
     if answer.supported:
         assert run_passes(backend, inputs, backward=False)["out"].isfinite().all()
         return

@@ -50,8 +50,8 @@ def table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def passes(arch, question):
-    forward, backward = (explain(arch, **question, backward=backward).supported for backward in (False, True))
+def passes(arch, query):
+    forward, backward = (explain(arch, **query, backward=backward).supported for backward in (False, True))
     return "both" if forward and backward else "forward" if forward else "no"
 
 

@@ -12,8 +12,8 @@ from tests.planner import support_matrix
 INSTANCES = {instance.name: instance for instance in all_instances()}
 
 
-def chosen(arch, **question):
-    return [INSTANCES[kernel.name] for kernel in explain(arch, **question).kernels]
+def chosen(arch, **query):
+    return [INSTANCES[kernel.name] for kernel in explain(arch, **query).kernels]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_an_unsupported_card_is_named(card):
 
 @pytest.mark.parametrize("arch", ["cpu", *ARCHS])
 @pytest.mark.parametrize(
-    ("question", "reason"),
+    ("query", "reason"),
     [
         ({"head_dim": 257}, "257.*256"),
         ({"head_dim_v": 0}, "head size"),
@@ -48,8 +48,8 @@ def test_an_unsupported_card_is_named(card):
         ({"backward": True, "page_size": 16}, "backward"),
     ],
 )
-def test_refusals_give_their_reason(arch, question, reason):
-    answer = explain(arch, **question)
+def test_refusals_give_their_reason(arch, query, reason):
+    answer = explain(arch, **query)
     assert not answer.supported
     assert re.search(reason, answer.reason)
 

@@ -54,8 +54,8 @@ REQUIRED_CALLS = {
 
 def assert_all_supported(arch, dtypes, calls):
     for dtype, sizes, *parts in itertools.product(dtypes, HEAD_SIZES, SCORE_FEATURES, SHAPES, calls):
-        question = {"dtype": dtype, "head_dim": sizes[0], "head_dim_v": sizes[1]} | parts[0] | parts[1] | parts[2]
-        assert explain(arch, **question).reason is None, question
+        query = {"dtype": dtype, "head_dim": sizes[0], "head_dim_v": sizes[1]} | parts[0] | parts[1] | parts[2]
+        assert explain(arch, **query).reason is None, query
 
 
 def test_the_table_names_every_architecture():

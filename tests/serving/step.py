@@ -61,7 +61,7 @@ class Step:
         wanted, page = self.capacity or max(self.cached) + self.new + 3, self.page_size or 1
         return -(-wanted // page) * page
 
-    def question(self, backward):
+    def query(self, backward):
         return {
             "backward": backward,
             "dtype": DTYPES[self.dtype],

@@ -11,7 +11,7 @@ CACHE = {"batch": 8, "seqlen_k": 8192, "heads": 32, "heads_k": 8}
 
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize(
-    ("question", "roles"),
+    ("query", "roles"),
     [
         ({"seqlen_q": 1}, ["decode"]),
         ({"seqlen_q": 16, "page_size": 1, "varlen": True}, ["decode"]),
@@ -26,8 +26,8 @@ CACHE = {"batch": 8, "seqlen_k": 8192, "heads": 32, "heads_k": 8}
     ],
     ids=str,
 )
-def test_roles(arch, question, roles):
-    kernels = explain(arch, **CACHE | question).kernels
+def test_roles(arch, query, roles):
+    kernels = explain(arch, **CACHE | query).kernels
     if [kernel.built for kernel in kernels] == [True] and "decode" in roles and "decode" not in kernels[0].name:
         pytest.skip("this build's filter leaves out the decode kernel")
     assert [kernel.name.split("_")[1] for kernel in kernels] == roles

@@ -32,11 +32,11 @@ class Backend:
     def marks(self):
         return [pytest.mark.gpu] if self.is_gpu else []
 
-    def require(self, **question):
+    def require(self, **query):
         """The names of the kernels for a call, in `flash_attn.explain`'s words. Skips the test if they cannot run."""
         import flash_attn  # Not at the top: the tests of the tools run without the library.
 
-        answer = flash_attn.explain("cpu" if self.reference else self.arch, **question)
+        answer = flash_attn.explain("cpu" if self.reference else self.arch, **query)
         if not answer.supported:
             pytest.skip(answer.reason)
         names = [kernel.name for kernel in answer.kernels]
@@ -50,7 +50,7 @@ class Backend:
         return names
 
     def require_case(self, case, backward=False):
-        return self.require(**case.question(backward))
+        return self.require(**case.query(backward))
 
 
 def _gpu_arch():

@@ -98,7 +98,7 @@ class Case:
         dtypes = "-".join(filter(None, (self.quantization, self.q_dtype or self.dtype, self.kv_dtype)))
         return f"{dtypes}-{size}-{'paged' if self.page_size else 'general' if self.general else 'plain'}"
 
-    def question(self, backward):
+    def query(self, backward):
         """The keyword arguments of `flash_attn.explain`."""
         return {
             "backward": backward,

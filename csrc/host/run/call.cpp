@@ -39,7 +39,7 @@ bool& checks_only() {
   return on;
 }
 
-Call::Call(const Tensor& anchor, int64_t sm_margin) : anchor_(anchor) {
+Call::Call(const Tensor& anchor, int64_t sm_margin) : anchor_(anchor), sm_margin_(sm_margin) {
   launch_.workspace = this;
   if (anchor.is_cpu() && !runtime::emulated()) return;
   if (anchor.is_cuda()) {

@@ -7,7 +7,7 @@ namespace {
 
 // A shorter range would spend more time starting and being merged than reading.
 constexpr int kLeastKeys = 128;
-// Whole row tiles differ in length, so the GPU gets this many waves of shares to even out.
+// Whole row tiles differ in length, so the GPU gets this many waves of ranges to even out.
 constexpr int kWavesWhenWhole = 4;
 // One matrix instruction's worth.
 constexpr int kFewRows = 16;
@@ -37,15 +37,19 @@ int blocks_per_multiprocessor(const KernelInfo& kernel, const Problem& problem, 
 
 }  // namespace
 
-Split new_split(const KernelInfo& kernel, const Problem& problem, int num_splits, bool alone, const Launch& launch) {
-  const int blocks = launch.multiprocessors * blocks_per_multiprocessor(kernel, problem, launch);
+Split new_split(const KernelInfo& kernel, const Problem& problem, int num_splits, bool alone, const Call& call) {
+  const Launch& launch = call.launch();
+  // The hardware spreads blocks over the whole card, so only having fewer blocks than multiprocessors leaves some free.
+  const bool sparing = call.leaves_multiprocessors();
+  const int blocks = launch.multiprocessors * (sparing ? 1 : blocks_per_multiprocessor(kernel, problem, launch));
   const int64_t resident = max_of(blocks / problem.heads_k, 1);
   const int least_keys = num_splits == 0 ? max_of(kLeastKeys, kernel.block_k) : kernel.block_k;
   const int most_parts = ceil_div(problem.geometry.rows_k, least_keys);
   const int parts = num_splits == 0 ? most_parts : min_of(num_splits, most_parts);
   const bool cut = parts > 1 && resident > 1;
   const int64_t units = row_tiles(kernel, problem);
-  const int64_t workers = cut ? min_of(units * parts, resident) : min_of(units, kWavesWhenWhole * resident);
+  const int64_t workers =
+      cut ? min_of(units * parts, resident) : min_of(units, (sparing ? 1 : kWavesWhenWhole) * resident);
 
   Split split{};
   split.workers = Divisor::of(static_cast<int>(workers));
