@@ -130,7 +130,7 @@ def explain(
     for line in ask_planner(arch, query):
         kind, _, rest = line.partition(" ")
         if kind == "refused":
-            return Explanation(reason=rest)
+            return Explanation(reason=rest.removeprefix("flash_attn: "))
         name, block_q, block_k, built = rest.split()
         kernels.append(Kernel(name, int(block_q), int(block_k), built == "1"))
     return Explanation(tuple(kernels))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from flash_attn._dispatch.options import DEFAULTS, TABLE, Option, Options
 
@@ -39,9 +40,11 @@ def _flag(name: str, value: Any, q: Tensor) -> bool:
 
 
 def _number(name: str, value: Any, q: Tensor) -> Any:
-    if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+    if not isinstance(value, Tensor):
+        return value
+    if (value.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(value).tangent is not None:
         raise RuntimeError(f"{name} is a tensor that requires a gradient, but it gets none; pass a number")
-    return value
+    return float(value)
 
 
 def _length_hint(name: str, longest: Any, q: Tensor) -> Any:

@@ -34,13 +34,14 @@ class PlainAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, values: tuple) -> Tensor:
         with _AutoDispatchBelowAutograd():
             out, lse = guarded(_fwd, q, k, v, *values)
-        ctx.save_for_backward(q, k, v, out, lse)
+        # In the order of forward_pass: a checkpoint may record by one way and recompute by the other.
+        ctx.save_for_backward(out, lse, q, k, v)
         ctx.values = values
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, out, lse = ctx.saved_tensors
+        out, lse, q, k, v = ctx.saved_tensors
         if backward_is_watched(dout):
             return *private_bwd(dout, None, q, k, v, out, lse, *ctx.values)[:3], None
         dq, dk, dv = empty_alike(q), empty_alike(k), empty_alike(v)
@@ -65,7 +66,7 @@ def attend_for_out(inputs: Sequence[Tensor], options: Options) -> Tensor:
         return attend(inputs, options)[0]
     q, k, v = inputs
     values = options[:_LEADING] if options[_LEADING:] == _TRAILING_DEFAULTS else options
-    if is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+    if is_grad_enabled() and torch._C._any_requires_grad(q, k, v):
         return _apply(unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v), values)
     with _AutoDispatchBelowAutograd():
         return guarded(_fwd, q, k, v, *values)[0]

@@ -228,3 +228,5 @@ def test_options_that_get_no_gradient_say_so(backend):
         flash_attn_func(*inputs, alibi_slopes=learned).sum().backward()
     with pytest.raises(RuntimeError, match="softmax_scale is a tensor that requires a gradient"):
         flash_attn_func(*inputs, softmax_scale=learned[0])
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="softcap is a tensor"):
+        flash_attn_func(*inputs, softcap=forward_ad.make_dual(torch.tensor(5.0), torch.tensor(1.0)))

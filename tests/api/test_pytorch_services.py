@@ -181,6 +181,15 @@ def test_flops_are_counted_as_for_pytorchs_attention(backend):
     assert flops(flash_attn_with_kvcache, q, k, v, *appended) == per_score * (4 + 21)
 
 
+def test_a_checkpoint_may_be_recomputed_under_a_mode_that_its_forward_pass_lacked(backend):
+    require(backend, deterministic=True)
+    inputs, attend = dense(backend), functools.partial(flash_attn_func, deterministic=True)
+    loss = checkpoint(lambda *tensors: attend(*tensors).sin(), *inputs, use_reentrant=False).sum()
+    with FlopCounterMode(display=False):
+        actual = torch.autograd.grad(loss, inputs)
+    assert_same(actual, torch.autograd.grad(attend(*inputs).sin().sum(), inputs))
+
+
 @pytest.mark.gpu
 def test_a_new_thread_needs_no_context_of_its_own(backend):
     require(backend, backward=False)
