@@ -43,6 +43,8 @@ def test_results_have_pytorchs_strides(backend, size, size_v, keys, options):
     backend.require(dtype=DTYPE, head_dim=size, head_dim_v=size_v, dropout_p=options.get("dropout_p", 0.0))
     k, v = (torch.randn(2, 3, keys, channels).to(backend.device, DTYPE) for channels in (size, size_v))
     queries = list(layouts((2, 3, 70, size), backend.device))
+    if size != size_v and backend.is_gpu:
+        queries.pop()  # PyTorch's own cuDNN call fails on an expanded q then.
     ours = [F.scaled_dot_product_attention(q, k, v, **options) for q in queries]
     restore()
     for q, actual in zip(queries, ours, strict=True):
