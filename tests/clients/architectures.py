@@ -41,13 +41,14 @@ SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()
 
 def _small_settings(config, keep_depth, fill_gaps):
     settings, defaults = {}, config.to_dict()
-    depth = defaults.get("num_hidden_layers")
+    depth_name = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    depth = defaults.get(depth_name)
     for name, value in defaults.items():
         if isinstance(part := vars(config).get(name), transformers.PretrainedConfig):
             own = {key: value[key] for key in value if key != "per_layer_config"}
             settings[name] = own | _small_settings(part, keep_depth, fill_gaps)
         elif name in SIZE_OF and (type(value) is int or (value is None and (fill_gaps or name.endswith("_token_id")))):
-            settings[name] = value if keep_depth and name == "num_hidden_layers" else SIZE_OF[name]
+            settings[name] = value if keep_depth and name == depth_name else SIZE_OF[name]
         elif isinstance(value, list) and len(value) == depth and not keep_depth:
             settings[name] = value[:2] + value[-2:]  # One entry for each layer. The last layers often differ.
         elif name == "is_decoder" and not config.is_encoder_decoder:
