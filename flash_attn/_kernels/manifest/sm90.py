@@ -53,11 +53,6 @@ GENERAL_FORWARD = (
     ForwardTile(128, 128, 128, 128),
     ForwardTile(256, 256, 128, 80, q_stages=1),
 )
-SOFT_CAP_FORWARD = (
-    ForwardTile(64, 64, 128, 128, stages=3, early_steps=3),
-    ForwardTile(128, 128, 128, 128, early_steps=4),
-    ForwardTile(256, 256, 128, 80, q_stages=1),
-)
 GENERAL_BACKWARD = (BackwardTile(64, 64, 128), BackwardTile(128, 128, 64), BackwardTile(256, 256, 64, passes=2))
 PLAIN_BACKWARD = (
     *GENERAL_BACKWARD,
@@ -73,8 +68,8 @@ def instances() -> Iterator[Instance]:
         for pages in (PLAIN, Feature.PAGES):
             yield from (instance_of(tile, dtype, pages) for tile in PLAIN_FORWARD)
             yield from (replace(instance_of(tile, dtype, pages), tag="short") for tile in SHORT_FORWARD)
-            yield from (instance_of(tile, dtype, pages | Feature.SOFT_CAP) for tile in SOFT_CAP_FORWARD)
             yield from (instance_of(tile, dtype, pages | GENERAL) for tile in GENERAL_FORWARD)
         yield from (instance_of(tile, dtype) for tile in PLAIN_BACKWARD)
+        # The forward is no quicker with a soft cap alone: tanh and exp2 keep its special function units full.
         for features in (Feature.SOFT_CAP, GENERAL):
             yield from (instance_of(tile, dtype, features) for tile in GENERAL_BACKWARD)

@@ -8,7 +8,7 @@
 
 namespace fa::sm90 {
 
-// What the epilogue needs to know of an item. The producer works it out.
+// What the epilogue needs to know of a tile of rows. The producer works it out.
 struct alignas(16) EpilogueParams {
   int64_t out_offset, lse_offset;  // of its first row
   RowFinisher finisher;
@@ -26,12 +26,12 @@ FA_DEVICE EpilogueParams epilogue_params(const Problem& problem, const WorkTile&
 // Writes the LSE, and finds the factors for store_out(). This needs no output, so it runs under the last P V.
 template <class Softmax>
 FA_DEVICE void finish_rows(const Problem& problem, const EpilogueParams& epilogue, const Softmax& softmax, float scale,
-                           int warp_query, float (&out_scale)[2]) {
+                           float (&out_scale)[2]) {
   RowResult rows[2];
   softmax.finish(scale, epilogue.finisher, rows);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = warp_query + lane_row(half);
+    const int row = lane_row(half);
     out_scale[half] = rows[half].out_scale;
     if (lane_column() == 0 && row < epilogue.rows) problem.lse.data[epilogue.lse_offset + row] = rows[half].lse;
   }
@@ -39,10 +39,9 @@ FA_DEVICE void finish_rows(const Problem& problem, const EpilogueParams& epilogu
 
 template <DType kDType, int kBlocks>
 FA_DEVICE void store_out(const Problem& problem, const EpilogueParams& epilogue, const Accumulator (&out)[kBlocks],
-                         int warp_query, const float (&out_scale)[2]) {
-  const int64_t row_stride = problem.out.row_stride;
-  uint16_t* first_row = static_cast<uint16_t*>(problem.out.data) + epilogue.out_offset + warp_query * row_stride;
-  store_rows<kDType>(out, out_scale, first_row, row_stride, epilogue.rows - warp_query, problem.head_dim_v);
+                         const float (&out_scale)[2]) {
+  uint16_t* first_row = static_cast<uint16_t*>(problem.out.data) + epilogue.out_offset;
+  store_rows<kDType>(out, out_scale, first_row, problem.out.row_stride, epilogue.rows, problem.head_dim_v);
 }
 
 }  // namespace fa::sm90

@@ -12,16 +12,17 @@ namespace fa::sm90 {
 // A consumer warp's rows, counted from its item's first head and first query.
 struct WarpRows {
   int head, query;
+  bool live;
 };
 
 struct HeadPacking {
   int heads;        // in a tile; a divisor of the group
   Divisor queries;  // of each head; a divisor of the tile's height
 
-  // A warp below the last head gets queries past the tile's, so it stores nothing.
+  // A warp below the last head has no rows to store.
   FA_DEVICE WarpRows rows_of(int warp) const {
     const int head = queries.quotient(warp * kWarpRows);
-    return head < heads ? WarpRows{head, warp * kWarpRows - head * queries.value} : WarpRows{0, queries.value};
+    return {min(head, heads - 1), queries.remainder(warp * kWarpRows), head < heads};
   }
 };
 

@@ -11,8 +11,9 @@ template <class Config>
 __global__ __launch_bounds__(ForwardStorage<Config>::kThreads,
                              1) void forward_kernel(const __grid_constant__ ForwardArguments arguments) {
   using Storage = ForwardStorage<Config>;
-  run_roles<Storage>([&](Storage& shared, int warp) { produce_forward(arguments, shared, warp); },
-                     [&](Storage& shared, int warp) { ForwardConsumer<Config>(arguments, shared, warp).run(); });
+  run_roles<Storage>(
+      [&](Storage& shared, int warp) { produce_forward(arguments, shared, warp); },
+      [&](Storage& shared, int warp) { ForwardConsumer<Config>(arguments.problem, shared, warp).run(); });
 }
 
 template <class Config>

@@ -1,4 +1,5 @@
-// The forward kernel's producer warpgroup: one warp schedules work and loads Q, one loads K and one loads V.
+// The forward kernel's producer warpgroup: one warp schedules work and loads Q, one loads K, one loads V, and one
+// divides each item among the consumer warps.
 #pragma once
 
 #include "nvidia/sm90/forward/config.cuh"
@@ -12,17 +13,11 @@ FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorag
   const Problem& problem = arguments.problem;
   const HeadPacking& packing = arguments.packing;
   PipelineState<Config::kQStages> state;
-  const auto describe = [&](ForwardWork<Config>& work) {
+  const auto describe = [&](ForwardWork<Config::kBlockK>& work) {
     const Sequence& sequence = work.sequence;
     work.head *= packing.heads;
     work.seen = Mask(problem.window, sequence).keys_of_any(work.first_row, packing.queries.value);
     work.stream(work.seen);
-    work.epilogue = epilogue_params(problem, work);
-    work.epilogue.rows = min(work.epilogue.rows, packing.queries.value);
-#pragma unroll 1
-    for (int index = 0; index < packing.heads; ++index) {
-      work.heads[index] = {{problem, sequence.index, work.head + index}, {problem, sequence.index, work.head + index}};
-    }
     const bool ends_tensor =
         sequence.begin_k + sequence.len_k == problem.geometry.rows_k && problem.geometry.rows_k > 0;
     work.first_dead_row = ends_tensor ? Config::kBlockK : sequence.len_k - work.walk.first_row(0);
@@ -36,16 +31,39 @@ FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorag
   shared.queue.run_scheduler(arguments.schedule, problem, describe, load);
 }
 
+template <class Config>
+FA_DEVICE void divide_items(const ForwardArguments& arguments, ForwardStorage<Config>& shared) {
+  using Storage = ForwardStorage<Config>;
+  const Problem& problem = arguments.problem;
+  const int warp = min(lane_index(), Storage::kWarps - 1);
+  const WarpRows rows = arguments.packing.rows_of(warp);
+  for (uint32_t number = 0; !shared.queue.wait_for(number).walk.empty(); ++number) {
+    const WorkTile& work = shared.queue[number];
+    const WorkTile tile{work.sequence, work.head + rows.head, work.first_row + rows.query};
+    if (lane_index() == warp) {
+      WarpWork<Config>& own = shared.warp_work[number % Storage::kWarpWorkStages][warp];
+      own.head = tile.head;
+      own.first_query = tile.first_row;
+      own.masking = {Mask(problem.window, tile.sequence), tile.first_row, kWarpRows};
+      own.variant = {problem, tile.sequence.index, tile.head};
+      own.epilogue = epilogue_params(problem, tile);
+      if (!rows.live) own.epilogue.rows = 0;
+    }
+    __syncwarp();
+    shared.q_pipeline.producer_acquire(PipelineState<Config::kQStages>::after(number)).arrive_as_warp();
+  }
+}
+
 // Loads K, or with kValues V. From pages that takes a whole warp, and otherwise one thread.
 template <class Config, bool kValues, class Tile>
-FA_DEVICE void load_kv(const ForwardArguments& arguments, WorkQueue<ForwardWork<Config>>& queue, Tile* tiles,
+FA_DEVICE void load_kv(const ForwardArguments& arguments, WorkQueue<ForwardWork<Config::kBlockK>>& queue, Tile* tiles,
                        Pipeline<Config::kStages>& pipeline) {
   constexpr bool kPaged = has_any(Config::kFeatures, kPages);
   const Problem& problem = arguments.problem;
   const CUtensorMap& map = kValues ? arguments.v : arguments.k;
   PipelineState<Config::kStages> state;
   for (uint32_t number = 0;; ++number) {
-    const ForwardWork<Config>& work = queue.wait_for(number);
+    const ForwardWork<Config::kBlockK>& work = queue.wait_for(number);
     const int steps = work.walk.steps();
     if (steps == 0) return;
     const int head = work.head / problem.group_size();
@@ -73,6 +91,8 @@ template <class Config>
 FA_DEVICE void produce_forward(const ForwardArguments& arguments, ForwardStorage<Config>& shared, int warp) {
   if (warp == 0) {
     if (elected()) schedule_forward(arguments, shared);
+  } else if (warp == 3) {
+    divide_items(arguments, shared);
   } else if (has_any(Config::kFeatures, kPages) || elected()) {
     if (warp == 1) load_kv<Config, false>(arguments, shared.queue, shared.k, shared.k_pipeline);
     if (warp == 2) load_kv<Config, true>(arguments, shared.queue, shared.v, shared.v_pipeline);

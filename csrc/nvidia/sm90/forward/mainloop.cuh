@@ -16,16 +16,11 @@ class ForwardConsumer {
   static constexpr DType kDType = Config::kDType;
   static constexpr int kBlockK = Config::kBlockK;
   static constexpr int kScoreBlocks = kBlockK / 8;
-  using Work = ForwardWork<Config>;
   using ScoreTile = Accumulator[kScoreBlocks];
 
  public:
-  FA_DEVICE ForwardConsumer(const ForwardArguments& arguments, Storage& shared, int warp)
-      : problem_(arguments.problem),
-        shared_(shared),
-        group_(warp / kGroupWarps),
-        warp_row_(warp * kWarpRows),
-        rows_(arguments.packing.rows_of(warp)) {}
+  FA_DEVICE ForwardConsumer(const Problem& problem, Storage& shared, int warp)
+      : problem_(problem), shared_(shared), warp_(warp), group_(warp / kGroupWarps) {}
 
   FA_DEVICE void run() {
     if (group_ == 0) ping_pong_signal(0);
@@ -37,25 +32,20 @@ class ForwardConsumer {
     if (items_ == 0) return;
 
     // Drain: the last P V, and its epilogue.
-    const EpilogueParams epilogue = own_epilogue(work());
+    const EpilogueParams epilogue = own().epilogue;
     shared_.v_pipeline.consumer_wait(v_state_);
     start_pv_gemm();
     float out_scale[2];
-    finish_rows(problem_, epilogue, softmax_, scale_, rows_.query, out_scale);
+    finish_rows(problem_, epilogue, softmax_, scale_, out_scale);
     wait_for_gemms<0>(out_, p_);
-    store_out<kDType>(problem_, epilogue, out_, rows_.query, out_scale);
+    store_out<kDType>(problem_, epilogue, out_, out_scale);
   }
 
  private:
-  FA_DEVICE const Work& work() const { return shared_.queue[items_ - 1]; }
+  FA_DEVICE const auto& work() const { return shared_.queue[items_ - 1]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
-  FA_DEVICE int first_query() const { return work().first_row + rows_.query; }
-  FA_DEVICE int head() const { return work().head + rows_.head; }
-  FA_DEVICE const auto& variant() const { return work().heads[rows_.head].variant; }
-  FA_DEVICE EpilogueParams own_epilogue(const Work& item) const {
-    const EpilogueParams& first = item.epilogue;
-    return {first.out_offset + rows_.head * problem_.out.head_stride,
-            first.lse_offset + rows_.head * problem_.lse.head_stride, item.heads[rows_.head].finisher, first.rows};
+  FA_DEVICE const WarpWork<Config>& own(int items_ago = 0) const {
+    return shared_.warp_work[(items_ - 1 - items_ago) % Storage::kWarpWorkStages][warp_];
   }
 
   FA_DEVICE bool open_item() {
@@ -64,9 +54,9 @@ class ForwardConsumer {
     if (steps_left_ == 0) return false;
     ++items_;
     shared_.q_pipeline.consumer_wait(q_state_);
-    if constexpr (Config::kQInRegisters) shared_.q[q_state_.stage].load_operands(queries_, warp_row_);
+    if constexpr (Config::kQInRegisters) shared_.q[q_state_.stage].load_operands(queries_, warp_ * kWarpRows);
     first_key_ = work().walk.first_row(0);
-    masking_ = {mask(), first_query(), kWarpRows};
+    masking_ = own().masking;
     return true;
   }
 
@@ -74,11 +64,11 @@ class ForwardConsumer {
   FA_DEVICE void first_step() {
     const bool has_values = items_ > 1;
     // Shared memory answers slowly while GEMMs run, so these reads come before them.
-    const EpilogueParams epilogue = own_epilogue(shared_.queue[items_ - 2]);
-    const float next_scale = variant().exponent_scale();
+    const EpilogueParams epilogue = own(1).epilogue;
+    const float next_scale = own().variant.exponent_scale();
     const int first_dead_row = work().first_dead_row;
     const Mask mask = this->mask();
-    const int first_row = first_query();
+    const int first_row = own().first_query;
 
     // Issue this item's first S = Q K^T, and the last O += P V of the item before.
     ScoreTile scores;
@@ -87,7 +77,7 @@ class ForwardConsumer {
 
     // Under these GEMMs, end the old item's rows. Then take the new rows' maxima.
     float out_scale[2] = {};
-    if (has_values) finish_rows(problem_, epilogue, softmax_, scale_, rows_.query, out_scale);
+    if (has_values) finish_rows(problem_, epilogue, softmax_, scale_, out_scale);
     scale_ = next_scale;
     take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask, first_row, first_key_); });
     softmax_.start(scores, scale_);
@@ -100,7 +90,7 @@ class ForwardConsumer {
     end_step(sums, false);
 
     // Store the old item's output.
-    if (has_values) store_out<kDType>(problem_, epilogue, out_, rows_.query, out_scale);
+    if (has_values) store_out<kDType>(problem_, epilogue, out_, out_scale);
 
     // Zero the rows of V that lie past the sequence.
     if (uniform(first_dead_row) < kBlockK) {
@@ -113,7 +103,7 @@ class ForwardConsumer {
     // Issue S = Q K^T for this tile and O += P V for the one before. Wait for S, and release K.
     ScoreTile scores;
     start_gemms(scores, true);
-    take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask(), first_query(), first_key_); });
+    take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask(), own().first_query, first_key_); });
 
     // Exponentiate the first keys into spare registers, while P V still reads the old P.
     TileSums sums;
@@ -172,8 +162,8 @@ class ForwardConsumer {
     --steps_left_;
     if (Config::kQStages == 1 && !Config::kQInRegisters && steps_left_ == 0) release_queries();
     if constexpr (Variant<Config::kFeatures>::kHasStages) {
-      apply_variant(Variant<Config::kFeatures>(variant()), scores,
-                    lane_position(work().sequence, head(), first_query(), first_key_));
+      apply_variant(Variant<Config::kFeatures>(own().variant), scores,
+                    lane_position(work().sequence, own().head, own().first_query, first_key_));
     }
     if (masking_.needed(first_key_)) visible().keep_or_fill(scores, -kInfinity);
   }
@@ -190,8 +180,8 @@ class ForwardConsumer {
   FA_DEVICE void end_step(const TileSums& sums, bool accumulates) {
     softmax_.accept(sums);
     if (has_any(Config::kFeatures, kDropout) && problem_.dropout.rng_state) {
-      const DropoutStream stream(problem_.dropout, work().sequence.index, head());
-      for_each_draw<kScoreBlocks>(stream, first_query(), first_key_, [&](int block, int index, bool keep) {
+      const DropoutStream stream(problem_.dropout, work().sequence.index, own().head);
+      for_each_draw<kScoreBlocks>(stream, own().first_query, first_key_, [&](int block, int index, bool keep) {
         if (!keep) p_[block / 2].word[block % 2 * 2 + index / 2] &= index % 2 ? 0x0000ffffu : 0xffff0000u;
       });
     }
@@ -211,8 +201,7 @@ class ForwardConsumer {
 
   const Problem& problem_;
   Storage& shared_;
-  const int group_, warp_row_;
-  const WarpRows rows_;
+  const int warp_, group_;
   const int next_group_ = group_ + 1 == Storage::kGroups ? 0 : group_ + 1;
   uint32_t items_ = 0;  // opened so far
   int steps_left_ = 0;
