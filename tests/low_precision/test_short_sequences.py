@@ -26,7 +26,7 @@ def test_only_many_short_sequences_leave_the_quantized_kernels(arch, varlen, dty
     query = {"varlen": varlen, "dtype": dtype, "quantization": quantization, "backward": backward}
     assert not is_quantized(arch, **query)
     assert is_quantized(arch, **query, batch=20)
-    assert is_quantized(arch, **query, seqlen_q=90, seqlen_k=90)
+    assert is_quantized(arch, **query, seqlen_q=130, seqlen_k=130)
 
 
 def test_fp8_inputs_leave_them_too():
@@ -49,7 +49,7 @@ def test_results(backend, dtype):
 
 
 @pytest.mark.parametrize("varlen", [False, True])
-@pytest.mark.parametrize(("batch", "length"), [(20_000, 8), (3_000, 52), (2_000, 86), (1_200, 129)])
+@pytest.mark.parametrize(("batch", "length"), [(20_000, 8), (3_000, 64), (1_500, 128), (1_200, 129)])
 def test_training_takes_at_most_twice_the_memory_of_bf16(backend, varlen, batch, length):
     """The middle lengths are the shortest that stay in FP8, for a dense batch and for a ragged one."""
     if not backend.is_gpu:

@@ -177,7 +177,7 @@ void plan_exact_forward(Arch arch, Problem problem, DType q_dtype, int num_split
 // Quantized operands pad every sequence to whole tiles, so for many short sequences they would take several times the
 // memory of the inputs, and longer to write than attention takes in 16 bits.
 bool mostly_padding(const Problem& problem) {
-  constexpr double kMostGrowth = 2.5, kHarmlessBytes = 1 << 23;
+  constexpr double kMostGrowth = 2, kHarmlessBytes = 1 << 23;
   const Geometry& geometry = problem.geometry;
   if (geometry.block_table) return false;
   double rows = 0, padded_rows = 0;
