@@ -13,14 +13,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn._api.calls import run
+from flash_attn._api.calls import call, make_options, run
 from flash_attn._api.merge import merge_attention
 from flash_attn._api.serving import equal_lengths
-from flash_attn._compat.v3_calls import batch_size, in_any_layout, on_cache, v3_options, with_accumulators
+from flash_attn._compat.v3_calls import (
+    batch_size,
+    checked_splits,
+    in_any_layout,
+    on_cache,
+    v3_options,
+    with_accumulators,
+)
 from flash_attn._compat.v3_calls import bwd as _bwd  # noqa: F401  (for the flash-attn-3 distribution)
 from flash_attn._compat.v3_calls import fwd as _fwd  # noqa: F401
 from flash_attn._dispatch.arguments import Descale, Length, Window
-from flash_attn._dispatch.options import Options
 
 __all__ = [
     "flash_attn_combine",
@@ -32,10 +38,6 @@ __all__ = [
 ]
 
 
-def _run(inputs: tuple[Tensor, ...], options: Options, return_lse: bool = True) -> Any:
-    return run(inputs, options, True)[:2] if return_lse else run(inputs, options, False)
-
-
 def flash_attn_func(
     q: Tensor, k: Tensor, v: Tensor, softmax_scale: float | None = None, causal: bool = False, qv: Tensor | None = None,
     q_descale: Descale = None, k_descale: Descale = None, v_descale: Descale = None, window_size: Window = (-1, -1),
@@ -43,12 +45,12 @@ def flash_attn_func(
     deterministic: bool = False, sm_margin: int = 0, return_attn_probs: bool = False,
 ) -> Any:  # fmt: skip
     """Attention on (batch, length, heads, head size) tensors. Returns out, or (out, lse) with return_attn_probs."""
-    options = v3_options(
-        q, qv, window_size, num_splits, softmax_scale=softmax_scale, causal=causal, q_descale=q_descale,
-        k_descale=k_descale, v_descale=v_descale, attention_chunk=attention_chunk, softcap=softcap,
-        deterministic=deterministic, sm_margin=sm_margin,
+    tail = 0.0, softmax_scale, causal, window_size, softcap, None, deterministic, return_attn_probs
+    results = call(
+        (q, k, v), None, tail, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+        attention_chunk=attention_chunk, num_splits=checked_splits(qv, num_splits), sm_margin=sm_margin,
     )  # fmt: skip
-    return _run((q, k, v), options, return_attn_probs)
+    return results[:2] if return_attn_probs else results
 
 
 def flash_attn_qkvpacked_func(
@@ -69,12 +71,12 @@ def flash_attn_qkvpacked_func(
         inputs = qkv.split([num_heads_q, heads_k, heads_k], 2)
     elif qkv.dim() == 5 and num_heads_q not in (None, qkv.shape[3]):
         raise RuntimeError(f"num_heads_q is {num_heads_q}, but qkv has {qkv.shape[3]} heads")
-    options = v3_options(
-        qkv, None, window_size, 1, softmax_scale=softmax_scale, causal=causal, q_descale=q_descale, k_descale=k_descale,
-        v_descale=v_descale, attention_chunk=attention_chunk, softcap=softcap, deterministic=deterministic,
-        sm_margin=sm_margin,
+    tail = 0.0, softmax_scale, causal, window_size, softcap, None, deterministic, return_attn_probs
+    results = call(
+        inputs, None, tail, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+        attention_chunk=attention_chunk, num_splits=1, sm_margin=sm_margin,
     )  # fmt: skip
-    return _run(inputs, options, return_attn_probs)
+    return results[:2] if return_attn_probs else results
 
 
 def flash_attn_varlen_func(
@@ -89,13 +91,17 @@ def flash_attn_varlen_func(
 
     A side whose cu_seqlens is None is dense instead.
     """
-    options = v3_options(
-        q, qv, window_size, num_splits, softmax_scale=softmax_scale, causal=causal, q_descale=q_descale,
-        k_descale=k_descale, v_descale=v_descale, attention_chunk=attention_chunk, softcap=softcap,
-        deterministic=deterministic, sm_margin=sm_margin, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
-        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k, seqused_q=seqused_q, seqused_k=seqused_k,
+    ragged: Any = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    tail = 0.0, softmax_scale, causal, window_size, softcap, None, deterministic, return_attn_probs
+    others = dict(
+        q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, seqused_q=seqused_q, seqused_k=seqused_k,
+        attention_chunk=attention_chunk, num_splits=checked_splits(qv, num_splits), sm_margin=sm_margin,
     )  # fmt: skip
-    results = in_any_layout(_run, q, k, v, options)
+    if (cu_seqlens_q is None) == (cu_seqlens_k is None):
+        results = call((q, k, v), ragged, tail, **others)
+        return results[:2] if return_attn_probs else results
+    options = make_options((q, k, v), ragged, *tail, **others)
+    results = in_any_layout(lambda inputs, own: run(inputs, own, True), q, k, v, options)
     return results if return_attn_probs else results[0]
 
 

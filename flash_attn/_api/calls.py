@@ -9,41 +9,15 @@ from torch import Tensor
 from flash_attn._api.dropout_mask import dropout_mask, sized_for_mask
 from flash_attn._dispatch.arguments import Length, Window, autocast, draw_seed, read_options, unpack
 from flash_attn._dispatch.autograd import attend
-from flash_attn._dispatch.options import Options, given_tensors
-from flash_attn._dispatch.shortcut import attend_for_out
+from flash_attn._dispatch.options import Options
+from flash_attn._dispatch.shortcut import PlainOptions, attend_plainly, is_open, plain_options
+from flash_attn._reference import backend as reference_backend
 
 Ragged = tuple[Tensor, Tensor, Length, Length]  # cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
 
 
-# The options of recent calls that had only numbers for them, by those calls' arguments: a model repeats a few.
-_recent: dict[tuple, Options] = {}
-_MOST_RECENT = 256
-_NUMBERS = (type(None), bool, int, float, str)
-
-
-def _only_numbers(value: Any) -> bool:
-    return all(map(_only_numbers, value)) if type(value) is tuple else type(value) in _NUMBERS
-
-
-def make_options(inputs: Sequence[Tensor], ragged: Ragged | None, *tail: Any, **others: Any) -> Options:
-    """From upstream's arguments, dropout_p to return_attn_probs, and any `others` under the option table's names."""
-    if ragged is not None or torch.compiler.is_compiling():
-        return _read(inputs[0], ragged, *tail, **others)
-    key = tail, *others.items()
-    try:
-        return _recent[key]
-    except (KeyError, TypeError):  # The second is for a list as window_size.
-        pass
-    options = _read(inputs[0], None, *tail, **others)
-    if _only_numbers(key) and not given_tensors(options):
-        if len(_recent) >= _MOST_RECENT:
-            _recent.clear()
-        _recent[key] = options
-    return options
-
-
-def _read(
-    q: Tensor,
+def make_options(
+    inputs: Sequence[Tensor],
     ragged: Ragged | None,
     dropout_p: float | None,
     softmax_scale: float | None,
@@ -55,7 +29,8 @@ def _read(
     return_attn_probs: bool,
     **others: Any,
 ) -> Options:
-    dropout = dropout_p is not None and dropout_p > 0
+    """From upstream's arguments in their order, and any `others` under the option table's names."""
+    q, dropout = inputs[0], dropout_p is not None and dropout_p > 0
     if ragged is not None:
         ragged = sized_for_mask(*ragged) if dropout and return_attn_probs else ragged
         others["cu_seqlens_q"], others["cu_seqlens_k"], others["max_seqlen_q"], others["max_seqlen_k"] = ragged
@@ -73,8 +48,55 @@ def run(inputs: Sequence[Tensor], options: Options, return_attn_probs: bool) -> 
         return run_on_shards(run, inputs, options, return_attn_probs)
     if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
         inputs = autocast(*inputs)
-    if not return_attn_probs:
-        return attend_for_out(inputs, options)
     out, lse = attend(inputs, options)
+    if not return_attn_probs:
+        return out
     q, k, _ = unpack(inputs)
     return out, lse, dropout_mask(q, k, options)
+
+
+# The options of recent calls that took the shortcut, by those calls' arguments: a model repeats a few.
+_recent: dict[tuple, PlainOptions] = {}
+_MOST_RECENT = 256
+_REFERENCE = reference_backend.requested()
+
+
+def _only_numbers(value: Any) -> bool:
+    return (
+        all(map(_only_numbers, value)) if type(value) is tuple else type(value) in (type(None), bool, int, float, str)
+    )
+
+
+def _remember(key: tuple, inputs: Sequence[Tensor], tail: tuple, others: dict[str, Any]) -> PlainOptions | None:
+    # Dropout would draw a seed here, and a descale would make a tensor.
+    if _REFERENCE or tail[0] or not _only_numbers(key) or any(others.get(f"{x}_descale") is not None for x in "qkv"):
+        return None
+    plain = plain_options(make_options(inputs, None, *tail, **others))
+    if plain is not None:
+        if len(_recent) >= _MOST_RECENT:
+            _recent.clear()
+        _recent[key] = plain
+    return plain
+
+
+def call(inputs: Sequence[Tensor], ragged: Ragged | None, tail: tuple, **others: Any) -> Any:
+    """A training function's results. `tail` is upstream's arguments from dropout_p to return_attn_probs."""
+    if (
+        is_open()
+        and len(inputs) == 3
+        and type(inputs[0]) is Tensor
+        and not tail[-1]
+        and (
+            ragged is None
+            or (type(ragged[0]) is type(ragged[1]) is Tensor and type(ragged[2]) is type(ragged[3]) is int)
+        )
+    ):
+        key = tail, *others.items()
+        try:
+            plain: PlainOptions | None = _recent[key]
+        except (KeyError, TypeError):  # The second is for a list as window_size.
+            plain = _remember(key, inputs, tail, others)
+        if plain is not None:
+            q, k, v = autocast(*inputs) if torch._C._is_any_autocast_enabled() else inputs
+            return attend_plainly(q, k, v, plain, ragged or ())
+    return run(inputs, make_options(inputs, ragged, *tail, **others), tail[-1])

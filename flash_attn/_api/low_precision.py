@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from flash_attn._api.calls import make_options, run
+from flash_attn._api.calls import call, make_options, run
 from flash_attn._dispatch.arguments import Descale, Length, Window
 
 _SAGE_SCHEMES = {"int8": "sage", "mxfp4": "sage_mxfp4"}
@@ -34,11 +34,10 @@ def flash_attn_fp8_func(
     """flash_attn_func with FP8 GEMMs in both passes. Tensors go in and come out as fp16, bf16 or fp32."""
     inputs = q, k, v
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(
-        inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
+    return call(
+        inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
         seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, quantization="fp8",
     )  # fmt: skip
-    return run(inputs, options, return_attn_probs)
 
 
 def flash_attn_qkvpacked_fp8_func(
@@ -58,10 +57,7 @@ def flash_attn_qkvpacked_fp8_func(
     """flash_attn_qkvpacked_func with FP8 GEMMs in both passes."""
     inputs = (qkv,)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(
-        inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk, quantization="fp8"
-    )
-    return run(inputs, options, return_attn_probs)
+    return call(inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk, quantization="fp8")
 
 
 def flash_attn_varlen_fp8_func(
@@ -94,12 +90,11 @@ def flash_attn_varlen_fp8_func(
     inputs = q, k, v
     ragged = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(
-        inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
+    return call(
+        inputs, ragged, tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
         seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, block_table=block_table,
         quantization="fp8",
     )  # fmt: skip
-    return run(inputs, options, return_attn_probs)
 
 
 def flash_attn_varlen_qkvpacked_fp8_func(
@@ -122,10 +117,7 @@ def flash_attn_varlen_qkvpacked_fp8_func(
     inputs = (qkv,)
     ragged = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(
-        inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk, quantization="fp8"
-    )
-    return run(inputs, options, return_attn_probs)
+    return call(inputs, ragged, tail, sink=learnable_sink, attention_chunk=attention_chunk, quantization="fp8")
 
 
 def sageattn(

@@ -8,7 +8,7 @@ from torch import Tensor
 from flash_attn._dispatch.arguments import Descale, Length, Window, read_options
 from flash_attn._dispatch.no_gradient import without_gradient
 from flash_attn._dispatch.ops import launch
-from flash_attn._dispatch.options import Options
+from flash_attn._dispatch.options import Options, trimmed
 
 _NO_CACHE_GRADIENT = "attention over a KV cache has no gradient; train with flash_attn_func or flash_attn_varlen_func"
 
@@ -37,7 +37,7 @@ def _append_and_attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | 
 
 def attend_to_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: tuple[Any, ...], options: Options) -> Any:
     """(out, lse). `new` is (k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)."""
-    return without_gradient(_NO_CACHE_GRADIENT, _append_and_attend, q, k_cache, v_cache, *new, *options)
+    return without_gradient(_NO_CACHE_GRADIENT, _append_and_attend, q, k_cache, v_cache, *new, *trimmed(options))
 
 
 def flash_attn_with_kvcache(

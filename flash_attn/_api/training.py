@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from flash_attn._api.calls import make_options, run
+from flash_attn._api.calls import call
 from flash_attn._dispatch.arguments import Descale, Length, Window
 
 
@@ -61,11 +61,10 @@ def flash_attn_func(
     """
     inputs = q, k, v
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(
-        inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
+    return call(
+        inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
         seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
     )  # fmt: skip
-    return run(inputs, options, return_attn_probs)
 
 
 def flash_attn_kvpacked_func(
@@ -86,8 +85,7 @@ def flash_attn_kvpacked_func(
     """flash_attn_func on kv (batch, seqlen_k, 2, heads_k, head_dim), whose gradient is written as one tensor."""
     inputs = q, kv
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk)
-    return run(inputs, options, return_attn_probs)
+    return call(inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk)
 
 
 def flash_attn_qkvpacked_func(
@@ -107,8 +105,7 @@ def flash_attn_qkvpacked_func(
     """flash_attn_func on qkv (batch, seqlen, 3, heads, head_dim), whose gradient is written as one tensor."""
     inputs = (qkv,)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, None, *tail, sink=learnable_sink, attention_chunk=attention_chunk)
-    return run(inputs, options, return_attn_probs)
+    return call(inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk)
 
 
 def flash_attn_varlen_func(
@@ -153,11 +150,10 @@ def flash_attn_varlen_func(
     inputs = q, k, v
     ragged = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(
-        inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
+    return call(
+        inputs, ragged, tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
         seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, block_table=block_table,
     )  # fmt: skip
-    return run(inputs, options, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -183,8 +179,7 @@ def flash_attn_varlen_kvpacked_func(
     inputs = q, kv
     ragged = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk)
-    return run(inputs, options, return_attn_probs)
+    return call(inputs, ragged, tail, sink=learnable_sink, attention_chunk=attention_chunk)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -207,5 +202,4 @@ def flash_attn_varlen_qkvpacked_func(
     inputs = (qkv,)
     ragged = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    options = make_options(inputs, ragged, *tail, sink=learnable_sink, attention_chunk=attention_chunk)
-    return run(inputs, options, return_attn_probs)
+    return call(inputs, ragged, tail, sink=learnable_sink, attention_chunk=attention_chunk)

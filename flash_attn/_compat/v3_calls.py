@@ -17,12 +17,17 @@ OptionalTensor = Tensor | None
 _MOST_SPLITS, _MOST_SPLITS_RUN = 256, 128
 
 
-def v3_options(q: Tensor, qv: OptionalTensor, window_size: Window, num_splits: int | None, **given: Any) -> Options:
+def checked_splits(qv: OptionalTensor, num_splits: int | None) -> int:
+    """The ops' num_splits. Also refuses qv."""
     if qv is not None:
         raise NotImplementedError("qv must be None: there are no kernels for multi-head latent attention")
     if num_splits is not None and num_splits > _MOST_SPLITS:
         raise RuntimeError(f"num_splits is {num_splits}; it must be at most {_MOST_SPLITS}")
-    return read_options(q, window_size, num_splits=min(max(num_splits or 0, 0), _MOST_SPLITS_RUN), **given)
+    return min(max(num_splits or 0, 0), _MOST_SPLITS_RUN)
+
+
+def v3_options(q: Tensor, qv: OptionalTensor, window_size: Window, num_splits: int | None, **given: Any) -> Options:
+    return read_options(q, window_size, num_splits=checked_splits(qv, num_splits), **given)
 
 
 def _even_boundaries(name: str, dense: Tensor) -> Tensor:

@@ -90,6 +90,9 @@ def read_options(q: Tensor, window_size: Window, **given: Any) -> Options:
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Casts to autocast's dtype, if it is on. Inputs that already agree on a 16-bit type keep it, as upstream's do."""
+    first = tensors[0].dtype
+    if first.itemsize == 2 and first == tensors[-1].dtype == tensors[len(tensors) // 2].dtype:
+        return tensors
     device_type = tensors[0].device.type
     if device_type not in ("cpu", "cuda") or not torch.is_autocast_enabled(device_type):
         return tensors

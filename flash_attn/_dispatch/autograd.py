@@ -18,12 +18,12 @@ from flash_attn._dispatch.checkpointing import honour_aliases
 from flash_attn._dispatch.library import registry
 from flash_attn._dispatch.no_gradient import refuse_gradients
 from flash_attn._dispatch.ops import below_autograd, redispatch_in_function, register_autograd
-from flash_attn._dispatch.options import TABLE, Options, given_tensors, replaced
+from flash_attn._dispatch.options import TABLE, Options, given_tensors, replaced, trimmed
 
 _fwd = torch.ops.flash_attn.fwd.default
 
 
-def backward_is_watched(gradient: Tensor) -> bool:
+def _is_watched(gradient: Tensor) -> bool:
     """Whether a compiler, a transform or autograd itself must see the backward pass, as one functional op."""
     return (
         torch.compiler.is_compiling()
@@ -41,7 +41,7 @@ def forward_pass(
     if torch._C._len_torch_dispatch_stack():
         honour_aliases()
     if keyset is None:
-        out, lse = below_autograd(_fwd, *unpack(inputs), *options)
+        out, lse = below_autograd(_fwd, *unpack(inputs), *trimmed(options))
     else:
         out, lse = redispatch_in_function(_fwd, keyset, *inputs, *options)
     places = given_tensors(options)
@@ -83,7 +83,7 @@ def backward_pass(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> list[Te
         if reason := _refusal(options, places):
             stand_ins = refuse_gradients(dout, [tensor.shape for tensor in tensors], reason)
             return [x if tensor.is_floating_point() else None for x, tensor in zip(stand_ins, tensors, strict=True)]
-    watched = not direct or backward_is_watched(dout) or (dlse is not None and backward_is_watched(dlse))
+    watched = not direct or _is_watched(dout) or (dlse is not None and _is_watched(dlse))
     compute = _gradients_by_op if watched else packed_gradients
     *gradients, delta = compute(dout, dlse, inputs, out, lse, options)
     formulas = [(OPTION_GRADIENTS.get(TABLE[place].name), options[place]) for place in places]
@@ -132,4 +132,4 @@ def attend(inputs: Sequence[Tensor], options: Options) -> tuple[Tensor, Tensor]:
         tensors = *inputs, *[options[place] for place in given_tensors(options)]
         if torch._C._any_requires_grad(*tensors):
             return FlashAttention.apply(options, None, len(inputs), *tensors)
-    return below_autograd(_fwd, *unpack(inputs), *options)
+    return below_autograd(_fwd, *unpack(inputs), *trimmed(options))

@@ -30,6 +30,7 @@ def empty_lse(q: Tensor) -> Tensor:
 
 
 @torch.library.register_fake("flash_attn::fwd", lib=registry)
+@torch.library.register_fake("flash_attn::_plain_fwd", lib=registry)
 @torch.library.register_fake("flash_attn::_fwd_kvcache", lib=registry)
 def _out_and_lse(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     return empty_out(q, v), empty_lse(q)
@@ -43,6 +44,11 @@ def _lse(q: Tensor, *others: Any) -> Tensor:
 @torch.library.register_fake("flash_attn::_bwd_into", lib=registry)
 def _delta(dout: Tensor, dlse: Tensor | None, q: Tensor, *others: Any) -> Tensor:
     return empty_lse(q)
+
+
+@torch.library.register_fake("flash_attn::_plain_bwd", lib=registry)
+def _gradients(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return empty_alike(q), empty_alike(k), empty_alike(v)
 
 
 @torch.library.register_fake("flash_attn::_rotary_", lib=registry)

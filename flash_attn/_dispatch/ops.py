@@ -9,7 +9,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from flash_attn._dispatch.library import registry
-from flash_attn._dispatch.options import Options
+from flash_attn._dispatch.options import Options, trimmed
 
 _fwd_into = torch.ops.flash_attn._fwd_into.default
 _bwd_into = torch.ops.flash_attn._bwd_into.default
@@ -20,16 +20,22 @@ def _refuse_tangents(arguments: Sequence[Any]) -> None:
         raise NotImplementedError("flash_attn has no forward-mode derivatives (jvp, jacfwd); use reverse mode")
 
 
+def translate_error(error: Exception) -> Exception:
+    """The error to raise for one that came out of an op: a lack of memory becomes torch.OutOfMemoryError."""
+    message = str(error)
+    if "bad_alloc" in message:
+        return torch.OutOfMemoryError("flash_attn: out of memory on the host")
+    if "out of memory" in message and type(error) is not torch.OutOfMemoryError:
+        return torch.OutOfMemoryError(message)
+    return error
+
+
 def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls the function, and turns the library's lack of memory into torch.OutOfMemoryError."""
     try:
         return function(*arguments)
     except (RuntimeError, MemoryError) as error:
-        message = str(error)
-        if type(error) is torch.OutOfMemoryError or not ("out of memory" in message or "bad_alloc" in message):
-            raise
-    # Outside the handler, so that no first error keeps the call's tensors alive.
-    raise torch.OutOfMemoryError("flash_attn: out of memory on the host" if "bad_alloc" in message else message)
+        raise translate_error(error) from None
 
 
 def launch(op: Callable[..., Any], *arguments: Any, writes: Sequence[Tensor] = ()) -> Any:
@@ -49,7 +55,7 @@ def launch(op: Callable[..., Any], *arguments: Any, writes: Sequence[Tensor] = (
 
 def forward_into(q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: Options) -> Tensor:
     """Overwrites out and returns the LSE. It records no gradient."""
-    return launch(_fwd_into, q, k, v, out, *options, writes=(out,))
+    return launch(_fwd_into, q, k, v, out, *trimmed(options), writes=(out,))
 
 
 def backward_into(
@@ -62,7 +68,7 @@ def backward_into(
     options: Options,
 ) -> Tensor:
     """Overwrites the gradients of q, k and v. Returns delta: sum(dout * out) - dlse for each row."""
-    return launch(_bwd_into, dout, dlse, *inputs, out, lse, *gradients, *options, writes=gradients)
+    return launch(_bwd_into, dout, dlse, *inputs, out, lse, *gradients, *trimmed(options), writes=gradients)
 
 
 def below_autograd(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -3,7 +3,10 @@
 import ast
 from collections import namedtuple
 from collections.abc import Iterable
+from operator import is_
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from flash_attn._dispatch.library import option_table
 
@@ -25,6 +28,8 @@ TABLE = tuple(
 )
 DEFAULTS = tuple(option.default for option in TABLE)
 TENSOR_PLACES = tuple(place for place, option in enumerate(TABLE) if option.schema_type == "Tensor?")
+_LATER = [option.name for option in TABLE].index("seqused_k") + 1
+_LATER_DEFAULTS = DEFAULTS[_LATER:]
 
 if TYPE_CHECKING:
 
@@ -46,6 +51,13 @@ def schema(options: Iterable[Option] = TABLE) -> str:
 def given_tensors(options: Options) -> list[int]:
     """The places of the tensors among the options."""
     return [place for place in TENSOR_PLACES if options[place] is not None]
+
+
+def trimmed(options: Options) -> tuple[Any, ...]:
+    """Without the options after seqused_k, if those have their defaults: the dispatcher takes time to parse each."""
+    if not torch.compiler.is_dynamo_compiling() and all(map(is_, options[_LATER:], _LATER_DEFAULTS)):
+        return options[:_LATER]
+    return options
 
 
 def replaced(options: Options, changes: Iterable[tuple[int, Any]]) -> Options:

@@ -1,72 +1,92 @@
-"""The commonest call, with as little Python as will do: q, k and v, no tensor among the options, and no LSE.
+"""The commonest call, with as little Python as will do: q, k and v, dense or ragged, no other tensor and no LSE.
 
-A small call's time is all on the host, and each layer of Python there costs about as much as a kernel launch.
+A small call's time is all on the host, where each layer of Python costs about as much as a kernel launch. The ops here
+(csrc/host/ops/plain.cpp) are unknown to compilers, transforms and modes, so the shortcut is closed while any is on.
 """
 
-from collections.abc import Sequence
-from itertools import repeat
-from operator import is_not, itemgetter
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd, is_grad_enabled
-from torch._C._functorch import unwrap_if_dead
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch._C import _any_requires_grad, _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor, unwrap_if_dead
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
 
-from flash_attn._dispatch.autograd import attend, backward_is_watched
 from flash_attn._dispatch.backward import private_bwd
-from flash_attn._dispatch.fake import empty_alike
-from flash_attn._dispatch.ops import guarded
-from flash_attn._dispatch.options import DEFAULTS, TENSOR_PLACES, Options
+from flash_attn._dispatch.library import registry
+from flash_attn._dispatch.ops import translate_error
+from flash_attn._dispatch.options import TABLE, Options
 
-_fwd = torch.ops.flash_attn.fwd.default
-_bwd_into = torch.ops.flash_attn._bwd_into.default
-_tensor_options = itemgetter(*TENSOR_PLACES)
-# The dispatcher takes time to parse each argument, so those after softmax_scale and causal are left out if they can be.
-_LEADING = 2
-_TRAILING_DEFAULTS = DEFAULTS[_LEADING:]
+_plain_fwd = torch.ops.flash_attn._plain_fwd.default._op
+_plain_bwd = torch.ops.flash_attn._plain_bwd.default._op
+for _name in ("_plain_fwd", "_plain_bwd"):
+    registry.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+
+_NUMBER_TYPES = {"bool": (bool,), "int": (int,), "SymInt": (int,), "float": (int, float), "float?": (int, float)}
+
+
+class PlainOptions(NamedTuple):
+    options: Options
+    numbers: Tensor  # The same, as the ops take them.
+
+
+def plain_options(options: Options) -> PlainOptions | None:
+    """None unless every option that is in use is an ordinary number."""
+    numbers = []
+    for option, value in zip(TABLE, options, strict=True):
+        if value is not None and not (type(value) in _NUMBER_TYPES.get(option.schema_type, ()) and abs(value) < 2**53):
+            return None
+        numbers.append(math.nan if value is None else value)
+    return PlainOptions(options, torch.tensor(numbers, dtype=torch.float64, device="cpu"))
+
+
+def is_open() -> bool:
+    return not (
+        is_dynamo_compiling()
+        or _are_functorch_transforms_active()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+    )
 
 
 class PlainAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, values: tuple) -> Tensor:
-        with _AutoDispatchBelowAutograd():
-            out, lse = guarded(_fwd, q, k, v, *values)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, plain: PlainOptions, ragged: tuple) -> Tensor:
+        ctx.options, ctx.numbers = plain
+        ctx.longest = ragged[2:]
+        out, lse = _plain_fwd(q, k, v, plain[1], *ragged)
         # In the order of forward_pass: a checkpoint may record by one way and recompute by the other.
-        ctx.save_for_backward(out, lse, q, k, v)
-        ctx.values = values
+        ctx.save_for_backward(out, lse, q, k, v, *ragged[:2])
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        out, lse, q, k, v = ctx.saved_tensors
-        if backward_is_watched(dout):
-            return *private_bwd(dout, None, q, k, v, out, lse, *ctx.values)[:3], None
-        dq, dk, dv = empty_alike(q), empty_alike(k), empty_alike(v)
-        guarded(_bwd_into, dout, None, q, k, v, out, lse, dq, dk, dv, *ctx.values)
-        return dq, dk, dv, None
+        out, lse, q, k, v, *ragged = ctx.saved_tensors + ctx.longest
+        if not is_open() or torch.is_grad_enabled() or type(dout) is not Tensor or is_legacy_batchedtensor(dout):
+            names = "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"
+            options = Options(
+                **dict(zip(Options._fields, ctx.options, strict=True)) | dict(zip(names, ragged, strict=False))
+            )
+            return *private_bwd(dout, None, q, k, v, out, lse, *options)[:3], None, None
+        try:
+            return _plain_bwd(q, k, v, out, lse, dout, ctx.numbers, *ragged) + (None, None)
+        except (RuntimeError, MemoryError) as error:
+            raise translate_error(error) from None
 
 
 # Outside torch.func, Function.apply adds to this only unwrap_if_dead.
 _apply = super(torch.autograd.Function, PlainAttention).apply  # type: ignore[misc]
 
 
-def attend_for_out(inputs: Sequence[Tensor], options: Options) -> Tensor:
-    """attend(inputs, options)[0]."""
-    if (
-        is_compiling()
-        or len(inputs) < 3
-        or any(map(is_not, _tensor_options(options), repeat(None)))
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch._C._len_torch_dispatch_stack()
-    ):
-        return attend(inputs, options)[0]
-    q, k, v = inputs
-    values = options[:_LEADING] if options[_LEADING:] == _TRAILING_DEFAULTS else options
-    if is_grad_enabled() and torch._C._any_requires_grad(q, k, v):
-        return _apply(unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v), values)
-    with _AutoDispatchBelowAutograd():
-        return guarded(_fwd, q, k, v, *values)[0]
+def attend_plainly(q: Tensor, k: Tensor, v: Tensor, plain: PlainOptions, ragged: tuple) -> Tensor:
+    """`ragged` is empty, or (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k). The shortcut must be open."""
+    try:
+        if torch.is_grad_enabled() and _any_requires_grad(q, k, v):
+            return _apply(unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v), plain, ragged)
+        return _plain_fwd(q, k, v, plain[1], *ragged)[0]
+    except (RuntimeError, MemoryError) as error:
+        raise translate_error(error) from None

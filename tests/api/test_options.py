@@ -9,7 +9,7 @@ from flash_attn._api.serving import attend_to_cache
 from flash_attn._dispatch.autograd import attend
 from flash_attn._dispatch.backward import OPTION_GRADIENTS
 from flash_attn._dispatch.options import TABLE, Options
-from flash_attn._dispatch.shortcut import attend_for_out
+from flash_attn._dispatch.shortcut import attend_plainly, plain_options
 from flash_attn._kernels.manifest import all_instances
 from flash_attn._reference.attention import Attention
 from tests.api.common import DTYPE, HEAD_DIM, assert_same, cotangent, dense
@@ -85,8 +85,14 @@ def distance(actual, expected):
     return float((actual - expected).norm() / expected.norm())
 
 
+def by_shortcut(inputs, options):
+    ragged = (options.cu_seqlens_q, options.cu_seqlens_k, 0, 0) if options.cu_seqlens_q is not None else ()
+    plain = plain_options(options._replace(cu_seqlens_q=None, cu_seqlens_k=None))
+    return attend(inputs, options)[0] if plain is None else attend_plainly(*inputs, plain, ragged)
+
+
 @each_option
-@pytest.mark.parametrize("forward", [lambda *call: attend(*call)[0], attend_for_out], ids=["attend", "shortcut"])
+@pytest.mark.parametrize("forward", [lambda *call: attend(*call)[0], by_shortcut], ids=["attend", "shortcut"])
 def test_the_kernels_and_the_reference_heed_it_in_both_passes(backend, option, forward):
     inputs, options, others = sample_call(backend, option)
     expected, without = reference(inputs, options), reference(inputs, others)

@@ -220,7 +220,9 @@ def test_a_green_context_stays_current(backend):
     context = green_contexts.GreenContext.create(num_sms=16, device_id=0)
     context.set_context()
     try:
-        actual = with_gradients(attend, *inputs)
+        # Autograd's own thread has the primary context, whose default stream does not wait for this one's.
+        with torch.autograd.set_multithreading_enabled(False):
+            actual = with_gradients(attend, *inputs)
         torch.cuda.synchronize()
     finally:
         context.pop_context()

@@ -93,6 +93,15 @@ def test_cache_batch_idx_picks_rows_of_the_page_table(backend):
     assert not any(server.cache_faults())
 
 
+def test_fp8_queries_take_rotary_tables_of_their_own_dtype(backend):
+    server = Server(backend, Step(new=1, rotary_dim=32, kv_dtype="e4m3"))
+    narrow = {name: server.arguments[name].to(server.stored) for name in ("q", "rotary_cos", "rotary_sin")}
+    for actual, expected in zip(
+        call(server, **narrow), call(server, **{n: x.bfloat16() for n, x in narrow.items()}), strict=True
+    ):
+        compare.assert_identical("a result", actual, expected)
+
+
 @pytest.mark.parametrize("lengths", [None, 40])
 def test_ragged_queries_without_a_tensor_of_lengths(backend, lengths):
     server = new_server(backend, Step((40, 40), (3, 1), capacity=40))

@@ -65,6 +65,20 @@ struct Options {
 
 using option::Options;
 
+// Sets an option from a double, or returns false if it is a tensor or a string.
+template <class Member>
+bool set_number(Member& member, double number) {
+  constexpr double kLargestInteger = 0x1p62;
+  if constexpr (std::is_integral_v<Member>) {
+    member = static_cast<Member>(clamp_to(number, -kLargestInteger, kLargestInteger));
+  } else if constexpr (std::is_same_v<Member, option::Float> || std::is_same_v<Member, option::OptionalFloat>) {
+    member = number;
+  } else {
+    return false;
+  }
+  return true;
+}
+
 struct AttentionArguments : Options {
   // Takes q, k and v.
   explicit AttentionArguments(OpStack& stack)
@@ -99,6 +113,8 @@ Shape out_shape(const AttentionArguments& arguments);
 Shape lse_shape(const AttentionArguments& arguments);
 Tensor new_out(const AttentionArguments& arguments);
 Tensor new_lse(const AttentionArguments& arguments);
+// In the tensor's order of dimensions, provided that its channels are adjacent.
+Tensor new_gradient(const Tensor& tensor);
 
 // Sets the pointers to the index arrays and per-head values: enough for the planner. `reader` is a Call, or like one.
 template <class Reader>

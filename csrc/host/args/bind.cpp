@@ -41,6 +41,11 @@ Tensor new_lse(const AttentionArguments& arguments) {
   return fa::new_empty(arguments.q, lse_shape(arguments), ScalarType::Float);
 }
 
+Tensor new_gradient(const Tensor& tensor) {
+  return has_adjacent_channels(tensor) ? fa::empty_like(tensor)
+                                       : fa::new_empty(tensor, shape_of(tensor), tensor.scalar_type());
+}
+
 void bind_options(Call& call, const Options& options, Problem& problem) {
   point_at_options(call, options, problem);
   Geometry& geometry = problem.geometry;

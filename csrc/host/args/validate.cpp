@@ -8,7 +8,7 @@
 namespace fa {
 namespace {
 
-int64_t size_from_end(const Tensor& tensor, int64_t position) { return tensor.size(tensor.dim() - position); }
+int64_t size_from_end(const Tensor& tensor, int64_t position) { return *(tensor.sizes().end() - position); }
 
 int bounded(const char* what, int64_t count) {
   FA_REQUIRE(count <= kMaxLength, what, " is ", count, "; the limit is ", kMaxLength);

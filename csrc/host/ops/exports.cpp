@@ -19,7 +19,6 @@ const char* keep(std::string text) {
 int bounded(int64_t count) { return static_cast<int>(clamp_to<int64_t>(count, 0, kMaxLength)); }
 
 Options options_of(const FlashAttnQuery& query) {
-  constexpr double kLargestInteger = 0x1p62;
   const FlashAttnOption* next = query.options;
   Options options;
   Options::for_each(options, [&](const OptionInfo&, auto& member) {
@@ -30,10 +29,8 @@ Options options_of(const FlashAttnQuery& query) {
       member = Tensor();
     } else if constexpr (std::is_same_v<Member, option::OptionalString>) {
       member = value.text;
-    } else if constexpr (std::is_integral_v<Member>) {
-      member = static_cast<Member>(clamp_to(value.number, -kLargestInteger, kLargestInteger));
     } else {
-      member = value.number;
+      set_number(member, value.number);
     }
   });
   return options;

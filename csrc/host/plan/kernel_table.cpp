@@ -1,6 +1,7 @@
 #include "host/plan/kernel_table.h"
 
 #include <cstring>
+#include <map>
 
 #include "host/error.h"
 
@@ -17,6 +18,22 @@ std::vector<KernelInfo>& mutable_table() {
 }  // namespace
 
 const std::vector<KernelInfo>& kernel_table() { return mutable_table(); }
+
+const std::vector<const KernelInfo*>& kernels_of(Arch arch, Role role) {
+  static const auto lists = [] {
+    std::map<std::pair<Arch, Role>, std::vector<const KernelInfo*>> found;
+    for (const KernelInfo& kernel : kernel_table()) {
+      for (size_t number = 0; number < std::size(kArchitectures); ++number) {
+        const Arch user = static_cast<Arch>(number);
+        if (kernel.runs_on(user)) found[{user, kernel.role}].push_back(&kernel);
+      }
+    }
+    return found;
+  }();
+  static const std::vector<const KernelInfo*> none;
+  const auto list = lists.find({arch, role});
+  return list == lists.end() ? none : list->second;
+}
 
 bool register_kernel(const char* name, Launcher launcher) {
   for (KernelInfo& kernel : mutable_table()) {

@@ -31,6 +31,8 @@ struct KernelInfo {
 };
 
 const std::vector<KernelInfo>& kernel_table();
+// Those of one role that run on an architecture, in the table's order.
+const std::vector<const KernelInfo*>& kernels_of(Arch arch, Role role);
 
 const char* name_of(DType dtype);
 const char* name_of(Scheme scheme);

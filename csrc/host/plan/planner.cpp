@@ -66,17 +66,20 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
   const int64_t rows = wanted.rows;
   const bool forward = wanted.role == Role::kForward || wanted.role == Role::kQuantizedForward;
   const auto tuned = [&](const KernelInfo& kernel) { return wanted.tuned && preferred(kernel, problem); };
+  const auto fit = [&](const KernelInfo& kernel) {
+    return std::tuple(!requested(kernel), kernel.head_dim + kernel.head_dim_v, __builtin_popcount(kernel.features));
+  };
   const auto cost = [&](const KernelInfo& kernel) {
     const auto misfit = std::pair(kernel.block_q < rows, rows > 0 ? std::abs(kernel.block_q - rows) : 0);
-    return std::tuple(!requested(kernel), kernel.head_dim + kernel.head_dim_v, __builtin_popcount(kernel.features),
-                      !tuned(kernel), forward ? forward_time(kernel, problem) : 0, misfit);
+    return std::tuple(!tuned(kernel), forward ? forward_time(kernel, problem) : 0, misfit);
   };
   const KernelInfo* best = nullptr;
-  for (const KernelInfo& kernel : kernel_table()) {
-    if (!kernel.runs_on(arch) || kernel.role != wanted.role || kernel.scheme != wanted.scheme) continue;
-    if (!serves(kernel, problem) || (wanted.deterministic && !kernel.deterministic)) continue;
-    if (kernel.on_request && !requested(kernel) && !tuned(kernel)) continue;
-    if (!best || cost(kernel) < cost(*best)) best = &kernel;
+  for (const KernelInfo* kernel : kernels_of(arch, wanted.role)) {
+    if (kernel->scheme != wanted.scheme || !serves(*kernel, problem)) continue;
+    if (wanted.deterministic && !kernel->deterministic) continue;
+    if (kernel->on_request && !tuned(*kernel) && !requested(*kernel)) continue;
+    if (!best || fit(*kernel) < fit(*best) || (fit(*kernel) == fit(*best) && cost(*kernel) < cost(*best)))
+      best = kernel;
   }
   return best;
 }

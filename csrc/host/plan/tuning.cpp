@@ -36,8 +36,8 @@ bool preferred(const KernelInfo& kernel, const Problem& problem) {
   });
 }
 
-bool requested(const KernelInfo& kernel) {
-  const char* tag = kernel.on_request && kernel.launcher.built() ? std::getenv("FLASH_ATTN_TUNING_TAG") : nullptr;
+bool has_requested_tag(const KernelInfo& kernel) {
+  const char* tag = kernel.launcher.built() ? std::getenv("FLASH_ATTN_TUNING_TAG") : nullptr;
   if (!tag || !*tag) return false;
   const std::string_view name = kernel.name, ending = tag;
   return name.size() > ending.size() && name.substr(name.size() - ending.size()) == ending;

@@ -12,7 +12,9 @@ void clear_preferences();
 
 bool preferred(const KernelInfo& kernel, const Problem& problem);
 
+bool has_requested_tag(const KernelInfo& kernel);
+
 // Whether FLASH_ATTN_TUNING_TAG ends the name of this alternative tile.
-bool requested(const KernelInfo& kernel);
+inline bool requested(const KernelInfo& kernel) { return kernel.on_request && has_requested_tag(kernel); }
 
 }  // namespace fa

@@ -23,13 +23,25 @@ Arch arch_to_use(const runtime::Card& card) {
   return backend == "sm80" ? Arch::kSm80 : Arch::kSm86;
 }
 
-// A dimension of one element may have any stride; kernels get 0 for it.
-int64_t used_stride(const Tensor& tensor, int64_t dim) {
-  return dim >= 0 && tensor.size(dim) > 1 ? tensor.stride(dim) : 0;
-}
+// A tensor's sizes and strides, read once: each query of the tensor itself is a call into torch.
+class Layout {
+ public:
+  explicit Layout(const Tensor& tensor) : sizes_(tensor.sizes()), strides_(tensor.strides()) {}
+
+  int64_t channels() const { return sizes_.back(); }
+  // Counting dimensions from the end. One of a single element may have any stride; kernels get 0 for it.
+  int64_t stride(size_t from_end) const {
+    const size_t rank = sizes_.size();
+    return from_end <= rank && sizes_[rank - from_end] > 1 ? strides_[rank - from_end] : 0;
+  }
+
+ private:
+  torch::headeronly::IntHeaderOnlyArrayRef sizes_, strides_;
+};
 
 RowValues row_values(void* data, const Tensor& tensor) {
-  return {static_cast<float*>(data), used_stride(tensor, tensor.dim() - 3), used_stride(tensor, tensor.dim() - 2)};
+  const Layout layout(tensor);
+  return {static_cast<float*>(data), layout.stride(3), layout.stride(2)};
 }
 
 }  // namespace
@@ -44,7 +56,7 @@ Call::Call(const Tensor& anchor, int64_t sm_margin) : anchor_(anchor), sm_margin
   if (anchor.is_cpu() && !runtime::emulated()) return;
   if (anchor.is_cuda()) {
     launch_.device = anchor.get_device_index();
-    guard_.emplace(launch_.device);
+    if (!runtime::has_context_on(launch_.device)) guard_.emplace(launch_.device);
   }
   const runtime::Card& card = runtime::use_device(launch_.device);
   arch_ = arch_to_use(card);
@@ -80,14 +92,13 @@ int Call::padded(int head_dim, DType dtype) const {
 }
 
 bool Call::usable_in_place(const Tensor& tensor, int width) const {
-  const int64_t last = tensor.dim() - 1;
-  if (tensor.size(last) != width || (width > 1 && tensor.stride(last) != 1)) return false;
+  const Layout layout(tensor);
+  if (layout.channels() != width || (width > 1 && layout.stride(1) != 1)) return false;
   if (on_cpu()) return true;
   const int64_t bytes = static_cast<int64_t>(tensor.element_size());
-  uint64_t address_bits = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
-  for (int64_t dim = 0; dim < last; ++dim) address_bits |= used_stride(tensor, dim) * bytes;
-  if (address_bits % kGpuAlignment != 0) return false;
-  return !is_amd(arch_) || used_stride(tensor, last - 2) * bytes < kAmdRowStrideLimit;
+  const uint64_t address_bits = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) |
+                                (layout.stride(4) | layout.stride(3) | layout.stride(2)) * bytes;
+  return address_bits % kGpuAlignment == 0 && (!is_amd(arch_) || layout.stride(3) * bytes < kAmdRowStrideLimit);
 }
 
 // Head-major, so that the row stride is small however many heads there are.
@@ -115,13 +126,12 @@ Strided Call::write(const Tensor& tensor, int width) {
 }
 
 Strided Call::in_place(const Tensor& tensor, bool writable) {
-  const int64_t rank = tensor.dim();
-  return {hold(tensor, writable), used_stride(tensor, rank - 4), used_stride(tensor, rank - 3),
-          used_stride(tensor, rank - 2)};
+  const Layout layout(tensor);
+  return {hold(tensor, writable), layout.stride(4), layout.stride(3), layout.stride(2)};
 }
 
 RowValues Call::read_rows(const Tensor& tensor) {
-  const Tensor rows = used_stride(tensor, tensor.dim() - 1) == 1 ? tensor : fa::contiguous(tensor);
+  const Tensor rows = Layout(tensor).stride(1) == 1 ? tensor : fa::contiguous(tensor);
   return row_values(hold(rows, false), rows);
 }
 
@@ -134,8 +144,8 @@ HeadValues Call::read_heads(const OptionalTensor& tensor) {
     values = fa::new_empty(*tensor, shape_of(*tensor), ScalarType::Float);
     copy_into(values, *tensor);
   }
-  return {static_cast<const float*>(hold(values, false)), used_stride(values, values.dim() - 2),
-          used_stride(values, values.dim() - 1)};
+  const Layout layout(values);
+  return {static_cast<const float*>(hold(values, false)), layout.stride(2), layout.stride(1)};
 }
 
 void* Call::allocate(size_t bytes) {

@@ -41,7 +41,12 @@ void validate_rotary_tables(const char* cos_name, const Tensor& cos, const char*
                             const char* x_name, const Tensor& x) {
   require_same_device(cos_name, cos, x_name, x);
   require_same_device(sin_name, sin, x_name, x);
-  require_wide_floating(cos_name, cos);
+  if (cos.element_size() == 1) {
+    require_dtype(cos_name, cos, x.scalar_type());  // FlashAttention-3 gives FP8 queries tables of their own dtype.
+    require_floating(cos_name, cos);
+  } else {
+    require_wide_floating(cos_name, cos);
+  }
   require_dtype(sin_name, sin, cos.scalar_type());
   const int64_t most_pairs = x.size(x.dim() - 1) / 2;
   FA_REQUIRE(cos.dim() == 2 && cos.size(1) <= most_pairs, cos_name, " has shape ", text_of(shape_of(cos)),

@@ -52,11 +52,39 @@ runtime::Card read_card(int device) {
   return {name, arch_for(name), properties.multiProcessorCount, properties.l2CacheSize};
 }
 
-// Selecting a device makes its primary context current. So it is left alone if the thread already has a context on it,
-// which may be a green one.
-bool has_context_on([[maybe_unused]] int device) {
+}  // namespace
+
+void check_launch(const char* what) {
+#if defined(FA_HIP)
+  // The runtime is shared with torch, and from ROCm 7 on hipGetLastError also reports other callers' old errors.
+  check(hipExtGetLastError(), what);
+#else
+  check(cudaGetLastError(), what);
+#endif
+}
+
+const runtime::Card& runtime::use_device(int device) {
+  static std::mutex mutex;
+  static std::map<int, Card> cards;
+  // Selecting a device would replace the thread's context on it, which may be a green one, by the primary context.
+  if (!has_context_on(device)) check(FA_GPU(SetDevice)(device), "selecting the device");
+  const std::lock_guard lock(mutex);
+  const auto known = cards.find(device);
+  return known != cards.end() ? known->second : cards.emplace(device, read_card(device)).first->second;
+}
+
+#else
+
+const runtime::Card& runtime::use_device(int) {
+  fail("the tensors are on a GPU, but this build has CPU kernels only. In the source folder, on a machine that sees ",
+       "the GPU or with GPU_ARCHS set, run: pip install --no-build-isolation --force-reinstall --no-deps .");
+}
+
+#endif
+
+bool runtime::has_context_on([[maybe_unused]] int device) {
 #if defined(FA_CUDA)
-  if (runtime::emulated()) return false;
+  if (emulated()) return false;
   static const auto context_device = [] {
     void* function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -73,35 +101,6 @@ bool has_context_on([[maybe_unused]] int device) {
   return false;
 #endif
 }
-
-}  // namespace
-
-void check_launch(const char* what) {
-#if defined(FA_HIP)
-  // The runtime is shared with torch, and from ROCm 7 on hipGetLastError also reports other callers' old errors.
-  check(hipExtGetLastError(), what);
-#else
-  check(cudaGetLastError(), what);
-#endif
-}
-
-const runtime::Card& runtime::use_device(int device) {
-  static std::mutex mutex;
-  static std::map<int, Card> cards;
-  if (!has_context_on(device)) check(FA_GPU(SetDevice)(device), "selecting the device");
-  const std::lock_guard lock(mutex);
-  const auto known = cards.find(device);
-  return known != cards.end() ? known->second : cards.emplace(device, read_card(device)).first->second;
-}
-
-#else
-
-const runtime::Card& runtime::use_device(int) {
-  fail("the tensors are on a GPU, but this build has CPU kernels only. In the source folder, on a machine that sees ",
-       "the GPU or with GPU_ARCHS set, run: pip install --no-build-isolation --force-reinstall --no-deps .");
-}
-
-#endif
 
 const char* runtime::name() {
 #if defined(FA_CUDA)

@@ -15,6 +15,9 @@ struct Card {
 // "cuda", "hip" or "none".
 const char* name();
 
+// Whether the thread's current CUDA context is on this device. False under HIP.
+bool has_context_on(int device);
+
 // Also makes the device current for this library's copy of the runtime. A context that is current on it stays so.
 const Card& use_device(int device);
 
