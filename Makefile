@@ -8,7 +8,7 @@ CXX_FILES = $(shell find csrc tests tools -regex '.*\.\(h\|hpp\|cpp\|cu\|cuh\|hi
 
 AMD_ARCHS := gfx90a gfx942 gfx950
 NVIDIA_ARCHS := sm86 sm90
-EMULATED_TESTS := tests/conformance tests/serving tests/low_precision
+EMULATED_TESTS := tests/conformance tests/serving tests/low_precision tests/fused
 AMD_TESTS := $(EMULATED_TESTS) tests/emulator/test_budgets.py tests/emulator/test_reported_faults.py tests/cli/test_tune.py
 
 # The instances that `make test` builds: each kind of kernel on each architecture, in one dtype and head size.

@@ -2,15 +2,21 @@
 
 import statistics
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import torch
 
 from flash_attn._bench.case import Inputs
-from flash_attn._bench.check import Checker
+from flash_attn._bench.check import TOLERANCES, Checker
+from flash_attn._bench.fused import FusedCase, FusedInputs
 from flash_attn._bench.meters import Meter, Reading, Work
 from flash_attn._bench.peers import OURS, PEERS, Call, Prepare
-from flash_attn._bench.suites import Metric, Row
+from flash_attn._bench.suites import FusedRow, Metric, Row
+
+AnyRow = TypeVar("AnyRow", bound=Row | FusedRow)
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,10 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Task:
+class Task(Generic[AnyRow]):
     suite: str
     metric: Metric
-    row: Row
+    row: AnyRow
     backward: bool
 
     @property
@@ -47,17 +53,24 @@ class Result:
     error: float | None = None
     peak_bytes: int | None = None
 
+    def judge(self, error: float, tolerance: float) -> None:
+        self.error = error
+        if not error <= tolerance:
+            self.status, self.reason = "wrong", f"error {error:.2g} exceeds {tolerance:g}"
+
 
 @dataclass
 class _Runner:
     result: Result
-    call: Call
+    context: Callable[[], AbstractContextManager[object]]
     work: Work
     amount: float
     readings: list[Reading] = field(default_factory=list)
 
 
 def race(task: Task, settings: Settings, meter: Meter) -> dict[str, Result]:
+    if isinstance(task.row, FusedRow):
+        return _race_fused(task.row.case, task.backward, settings, meter)
     return race_among({peer: PEERS[peer].prepare for peer in (OURS, *settings.peers)}, task, settings, meter)
 
 
@@ -83,9 +96,26 @@ def race_among(contenders: dict[str, Prepare], task: Task, settings: Settings, m
                 result.status = "failed" if peer == OURS and not isinstance(error, NotImplementedError) else "refused"
                 result.reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             if result.status == "ok":
-                runners.append(_Runner(result, call, work, amount))
+                runners.append(_Runner(result, call.context, work, amount))
     if task.metric != "memory":
         _time_in_turns(runners, settings, meter, on_host=task.metric == "host")
+    return results
+
+
+def _race_fused(case: FusedCase, backward: bool, settings: Settings, meter: Meter) -> dict[str, Result]:
+    """Both contenders' rates count the bytes that ours must move. With no peers, PyTorch does not run."""
+    inputs = FusedInputs(case, settings.dtype, settings.device, backward)
+    contenders = {OURS: inputs.op.ours} | ({"pytorch": inputs.op.plain} if settings.peers else {})
+    results, runners = {name: Result() for name in contenders}, []
+    amount = inputs.moved_bytes(inputs.work(inputs.op.ours)())
+    for name, result in results.items():
+        work = inputs.work(contenders[name])
+        if settings.check:
+            result.judge(inputs.error(work()), TOLERANCES[settings.dtype])
+        result.peak_bytes = meter.peak_bytes(work)
+        if result.status == "ok":
+            runners.append(_Runner(result, nullcontext, work, amount))
+    _time_in_turns(runners, settings, meter, on_host=False)
     return results
 
 
@@ -124,9 +154,7 @@ def _enter(call: Call, inputs: Inputs, checker: Checker | None, meter: Meter, re
 
         values = backward() if inputs.backward else (out.transpose(1, 2) if call.heads_first else out,)
         if checker:
-            result.error = checker.error(values)
-            if not result.error <= checker.tolerance:
-                result.status, result.reason = "wrong", f"error {result.error:.2g} exceeds {checker.tolerance:g}"
+            result.judge(checker.error(values), checker.tolerance)
         work: Work = backward if inputs.backward else call.run
         result.peak_bytes = meter.peak_bytes(work)
         if inputs.case.decode:
@@ -141,7 +169,7 @@ def _time_in_turns(runners: list[_Runner], settings: Settings, meter: Meter, on_
         for runner in runners:
             if settings.rest_ms:
                 meter.rest(settings.rest_ms)
-            with runner.call.context():
+            with runner.context():
                 runner.readings += [measure(runner.work) for _ in range(settings.calls)]
     meter.wait()
     for runner in runners:

@@ -1,12 +1,13 @@
 """The benchmark's tables. A CPU gets smaller problems of the same kinds."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Literal
+from typing import ClassVar, Literal
 
 from flash_attn._bench.case import PRECISIONS, Case
+from flash_attn._bench.fused import FusedCase
 
 Metric = Literal["flops", "bytes", "host", "memory"]
 
@@ -25,10 +26,24 @@ class Row:
 
 
 @dataclass(frozen=True)
+class FusedRow:
+    """A fused op to race against plain PyTorch."""
+
+    case: FusedCase
+
+    note: ClassVar[str] = ""
+    baseline: ClassVar[None] = None
+    by_rate: ClassVar[bool] = False
+
+    def label(self) -> str:
+        return self.case.label()
+
+
+@dataclass(frozen=True)
 class Suite:
     summary: str
     metric: Metric
-    rows: Callable[[bool], list[Row]]  # Of whether the device is a GPU.
+    rows: Callable[[bool], Sequence[Row | FusedRow]]  # Of whether the device is a GPU.
 
 
 def _square(batch: int, length: int, heads: int, heads_k: int, head_dim: int, causal: bool) -> Case:
@@ -107,6 +122,19 @@ def _memory(gpu: bool) -> list[Row]:
     return [*map(Row, cases), *(Row(replace(case, deterministic=True), "deterministic") for case in cases)]
 
 
+def _fused(gpu: bool) -> list[FusedRow]:
+    widths = {
+        "cross-entropy": (128, 4099, 32000, 50257, 128256, 262144),
+        "RMS norm": (64, 128, 768, 4096, 4099, 8192, 16384, 32768),
+        "layer norm": (64, 768, 4096, 4099, 16384),
+        "RMS norm, fp32 residual": (768, 4096),
+        "SwiGLU": (128, 2730, 14336),
+        "merge": (64, 128, 256),
+    }
+    elements = 1 << (28 if gpu else 22)
+    return [FusedRow(FusedCase(op, elements // width, width)) for op in widths for width in widths[op]]
+
+
 SUITES = {
     "grid": Suite("head sizes, masks and lengths at a constant number of tokens", "flops", _grid),
     "models": Suite("shapes of real models", "flops", _models),
@@ -116,6 +144,7 @@ SUITES = {
     "low-precision": Suite("FP8 inputs, FP8 training and Sage beside the 16-bit call", "flops", _low_precision),
     "decode": Suite("one token over a KV cache", "bytes", _decode),
     "cache": Suite("pages, four tokens and an FP8 cache beside plain decoding", "bytes", _cache),
+    "fused": Suite("cross-entropy, the norms, SwiGLU and merging, beside plain PyTorch", "bytes", _fused),
     "host": Suite("the time that one small call keeps the host busy", "host", _host),
     "memory": Suite("peak memory at one length and at ten times that length", "memory", _memory),
 }

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from flash_attn._bench.case import PRECISIONS
 from flash_attn._bench.peers import OURS, PEERS, platform_of
 from flash_attn._bench.race import Result, Settings, Task, measure_ceiling, race
 from flash_attn._bench.report import Report
-from flash_attn._bench.suites import SUITES, Metric, Row
+from flash_attn._bench.suites import SUITES, FusedRow, Metric, Row
 from flash_attn._bench.worker import Worker, WorkerLost, describe_device
 from flash_attn._cli import arguments, machine
 from flash_attn._dispatch import library
@@ -92,7 +93,7 @@ def _tasks(options: argparse.Namespace, gpu: bool) -> list[Task]:
     if options.decode and options.precision:
         raise argparse.ArgumentTypeError("--precision does not apply to --decode; the cache suite has FP8 caches")
     names = options.suite or ([] if options.shape else ["grid"])
-    tables: list[tuple[str, Metric, list[Row]]] = [
+    tables: list[tuple[str, Metric, Sequence[Row | FusedRow]]] = [
         (name, suite.metric, suite.rows(gpu)) for name, suite in SUITES.items() if name in names or "all" in names
     ]
     own = [Row(replace(case, causal=options.causal or options.decode, decode=options.decode)) for case in options.shape]

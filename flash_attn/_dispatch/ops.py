@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from flash_attn._dispatch.library import registry
 from flash_attn._dispatch.options import Options, trimmed
@@ -16,7 +17,7 @@ _bwd_into = torch.ops.flash_attn._bwd_into.default
 
 
 def _refuse_tangents(arguments: Sequence[Any]) -> None:
-    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments):
+    if any(isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tree_leaves(arguments)):
         raise NotImplementedError("flash_attn has no forward-mode derivatives (jvp, jacfwd); use reverse mode")
 
 

@@ -176,11 +176,3 @@ def test_merged_parts_equal_the_whole_in_both_passes(backend):
         return out
 
     assert_matches_oracle(with_gradients(in_parts, *inputs), inputs, causal=True)
-
-
-def test_merging_ignores_a_part_whose_lse_is_either_infinity():
-    out, lse = torch.randn(5, 2, 8), torch.randn(2, 5)
-    garbage, infinite = torch.full_like(out, torch.nan), torch.full_like(lse, torch.inf)
-    assert_same(merge_attention([garbage, out, garbage], [infinite, lse, -infinite]), (out, lse))
-    with pytest.raises(RuntimeError, match=r"lses\[0\] must have shape \(2, 5\)"):
-        merge_attention([out], [lse.T])

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from flash_attn._bench import peers
+from flash_attn._bench import fused, peers
 from flash_attn._bench.case import Case
 from flash_attn._bench.meters import Meter
 from flash_attn._bench.race import Result, Settings, Task, race
 from flash_attn._bench.report import Report
-from flash_attn._bench.suites import SUITES, Row
+from flash_attn._bench.suites import SUITES, FusedRow, Row
 from flash_attn._bench.worker import Worker, WorkerLost, describe_device
 from flash_attn._cli import main
 
@@ -208,3 +208,29 @@ def test_bad_arguments_are_refused_before_anything_runs(capsys, arguments, messa
     with pytest.raises(SystemExit, match="2"):
         main(["bench", "--device", "cpu", *arguments.split()])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("op", fused.OPS)
+def test_fused_ops_pass_their_check_and_a_wrong_one_fails_it(op, backward, monkeypatch):
+    monkeypatch.setattr(fused, "CHECKED_AT_ONCE", 1000)
+    task = Task("fused", "bytes", FusedRow(fused.FusedCase(op, 96, 40)), backward)
+    assert [result.status for result in race(task, SETTINGS, Meter()).values()] == ["ok", "ok"]
+    right = fused.OPS[op]
+    monkeypatch.setitem(fused.OPS, op, replace(right, ours=lambda *inputs: [1.1 * x for x in right.ours(*inputs)]))
+    assert race(task, SETTINGS, Meter())["ours"].status == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("op", "backward", "bytes_per_element"),
+    [
+        ("cross-entropy", False, 2),
+        ("cross-entropy", True, 4),
+        ("RMS norm, fp32 residual", True, 16),
+        ("merge", True, 10),
+    ],
+)
+def test_fused_ops_count_the_bytes_that_must_move(op, backward, bytes_per_element):
+    inputs = fused.FusedInputs(fused.FusedCase(op, 128, 1024), torch.bfloat16, SETTINGS.device, backward)
+    moved = inputs.moved_bytes(inputs.work(inputs.op.ours)())
+    assert moved == pytest.approx(128 * 1024 * bytes_per_element, rel=0.01)

@@ -1,4 +1,4 @@
-"""Dropout, residual addition and normalisation, computed in fp32. The module keeps upstream's name; it is PyTorch."""
+"""Dropout, residual addition and normalisation in one pass. The module keeps upstream's name; it needs no Triton."""
 
 from typing import Any
 
@@ -6,13 +6,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from flash_attn._dispatch.fused.norm import norm
+from flash_attn._dispatch.ops import launch
+from flash_attn._reference.norm import layer_norm_ref, rms_norm_ref
 
-def _dropped(x: Tensor, dropout_p: float) -> tuple[Tensor, Tensor | None]:
-    return (x, None) if dropout_p == 0 else torch.native_dropout(x, dropout_p, True)
+__all__ = [
+    "LayerNormFn",
+    "LayerNormLinearFn",
+    "RMSNorm",
+    "layer_norm_fn",
+    "layer_norm_linear_fn",
+    "layer_norm_ref",
+    "rms_norm_fn",
+    "rms_norm_ref",
+]
 
 
-def _deliver(value: Tensor, dtype: torch.dtype, destination: Tensor | None) -> Tensor:
-    return value.to(dtype) if destination is None else destination.copy_(value.reshape(destination.shape))
+def _require_destination(name: str, destination: Tensor, x: Tensor) -> None:
+    if destination.numel() != x.numel() or destination.shape[-1:] != x.shape[-1:] or destination.device != x.device:
+        raise RuntimeError(
+            f"{name} has shape {tuple(destination.shape)} on {destination.device}; it must be {tuple(x.shape)} on "
+            f"{x.device}, like x"
+        )
+    if any(size > 1 and stride == 0 for size, stride in zip(destination.shape, destination.stride(), strict=True)):
+        raise RuntimeError(f"{name} is expanded; a tensor that is written must have memory for every element")
+    if not destination.is_floating_point():
+        raise RuntimeError(f"{name} has dtype {destination.dtype}; it must be float16, bfloat16 or float32")
+
+
+def _deliver(result: Tensor, destination: Tensor | None) -> Tensor:
+    return result if destination is None else destination.copy_(result.view(destination.shape)).reshape(result.shape)
 
 
 def layer_norm_fn(
@@ -41,33 +64,34 @@ def layer_norm_fn(
         The result under `weight` and `bias`, alone or followed by: the result under `weight1` and `bias1`, if given;
         `total`, with prenorm; and the keep masks of x and x1, with return_dropout_mask.
     """
-    for name, addend in (("residual", residual), ("x1", x1)):
-        if addend is not None and addend.shape != x.shape:
-            raise RuntimeError(f"{name} has shape {tuple(addend.shape)}; it must be {tuple(x.shape)} like x")
-    wide = torch.promote_types(x.dtype, torch.float32)
-    total = x.to(wide) if rowscale is None else x.to(wide) * rowscale.reshape(*x.shape[:-1], 1)
-    total, mask = _dropped(total, dropout_p)
-    mask1 = None
-    if x1 is not None:
-        parallel, mask1 = _dropped(x1.to(wide), dropout_p)
-        total = total + parallel
-    if residual is not None:
-        total = total + residual
+    out_dtype = out_dtype or x.dtype
+    total_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
+    if out is not None:
+        _require_destination("out", out, x)
+        out_dtype = out.dtype
+    if residual_out is not None:
+        _require_destination("residual_out", residual_out, x)
+        total_dtype = residual_out.dtype
+    differentiating = torch.is_grad_enabled()
+    if rowscale is not None and rowscale.requires_grad and differentiating:
+        # The kernel does not keep x, which rowscale's gradient needs.
+        x, rowscale = x * rowscale.reshape(*x.shape[:-1], 1), None
 
-    def normalised(weight: Tensor, bias: Tensor | None) -> Tensor:
-        weight = weight.to(total.dtype) + 1 if zero_centered_weight else weight.to(total.dtype)
-        if not is_rms_norm:
-            return F.layer_norm(total, x.shape[-1:], weight, None if bias is None else bias.to(total.dtype), eps)
-        result = F.rms_norm(total, x.shape[-1:], weight, eps)
-        return result if bias is None else result + bias
+    seed = torch.randint(1 << 62, (), device=x.device) if dropout_p > 0 else None
+    total_is_x = x1 is None and residual is None and rowscale is None and seed is None
+    if total_is_x:
+        writes_total = residual_out is not None or (prenorm and total_dtype != x.dtype)
+    else:
+        writes_total = residual_out is not None or prenorm or differentiating
+    y, y1, total, _, mask, mask1 = launch(
+        norm, x, x1, residual, weight, bias, weight1, bias1, rowscale, seed, dropout_p, zero_centered_weight,
+        is_rms_norm, eps, out_dtype, total_dtype if writes_total else None, return_dropout_mask,
+    )  # fmt: skip
 
-    results: list[Tensor | None] = [_deliver(normalised(weight, bias), out_dtype or x.dtype, out)]
-    if weight1 is not None:
-        results.append(normalised(weight1, bias1).to(out_dtype or x.dtype))
-    if prenorm or residual_out is not None:
-        residual_dtype = residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype
-        stream = _deliver(total, residual_dtype, residual_out)
-        results += [stream] if prenorm else []
+    results = [_deliver(y, out)] if y1 is None else [_deliver(y, out), y1]
+    total = _deliver(total, residual_out) if writes_total else x
+    if prenorm:
+        results.append(total)
     if return_dropout_mask:
         results += [mask, mask1]
     return results[0] if len(results) == 1 else tuple(results)
@@ -97,6 +121,59 @@ def rms_norm_fn(
         x, weight, bias, residual, x1, weight1, bias1, eps, dropout_p, rowscale, prenorm, residual_in_fp32,
         zero_centered_weight, True, return_dropout_mask, out_dtype, out, residual_out,
     )  # fmt: skip
+
+
+class _LinearOfNormalised(torch.autograd.Function):
+    """F.linear(y, weight, bias), which does not keep y: the backward pass normalises the total again."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, weight: Tensor, bias: Tensor | None, eps: float, rms: bool, *again: Any) -> Tensor:
+        ctx.eps, ctx.rms = eps, rms
+        ctx.save_for_backward(weight, *again)
+        return F.linear(y, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        weight, total, norm_weight, norm_bias = ctx.saved_tensors
+        douts, dweight = dout.reshape(-1, dout.shape[-1]), None
+        if ctx.needs_input_grad[1]:
+            y = layer_norm_fn(total, norm_weight, norm_bias, eps=ctx.eps, is_rms_norm=ctx.rms, out_dtype=dout.dtype)
+            dweight = douts.T @ y.view(-1, y.shape[-1])
+        return dout @ weight, dweight, douts.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 5
+
+
+def layer_norm_linear_fn(
+    x: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor | None,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    residual: Tensor | None = None,
+    eps: float = 1e-6,
+    prenorm: bool = False,
+    residual_in_fp32: bool = False,
+    is_rms_norm: bool = False,
+) -> Any:
+    """A norm and then a linear layer, in x's dtype or autocast's. The norm's result is recomputed, not saved."""
+    device = x.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+    y, total = layer_norm_fn(
+        x, norm_weight, norm_bias, residual, eps=eps, prenorm=True, residual_in_fp32=residual_in_fp32 and prenorm,
+        is_rms_norm=is_rms_norm, out_dtype=dtype,
+    )  # fmt: skip
+    weight, bias = linear_weight.to(dtype), None if linear_bias is None else linear_bias.to(dtype)
+    kept = x if residual is None else total
+    out = _LinearOfNormalised.apply(y, weight, bias, eps, is_rms_norm, kept, norm_weight, norm_bias)
+    return (out, total) if prenorm else out
+
+
+# Upstream's autograd Functions, for the programs that call them directly.
+class LayerNormFn:
+    apply = staticmethod(layer_norm_fn)
+
+
+class LayerNormLinearFn:
+    apply = staticmethod(layer_norm_linear_fn)
 
 
 class RMSNorm(nn.Module):

@@ -247,6 +247,13 @@ cudaError_t cudaSetDevice(int ordinal) {
   return guarded(cudaErrorInvalidDevice, [&] { device(ordinal); });
 }
 
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int ordinal) {
+  return guarded(cudaErrorInvalidValue, [&] {
+    if (attribute != cudaDevAttrMaxSharedMemoryPerBlockOptin) fail("attribute ", attribute, " is not emulated");
+    *value = device(ordinal).shared_bytes;
+  });
+}
+
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int ordinal) {
   return guarded(cudaErrorInvalidDevice, [&] {
     const Device& card = device(ordinal);

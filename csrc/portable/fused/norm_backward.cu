@@ -1,0 +1,249 @@
+// The gradients of the weights and biases are sums over all the rows. So a fixed number of teams share the rows, and
+// each lane keeps running sums for its own columns. Each block then adds up its teams' sums, and a second kernel adds
+// up the blocks', always in the same order.
+#include "portable/fused/norm.cuh"
+
+namespace fa::portable {
+namespace {
+
+constexpr int kThreads = 128, kPacks = 2, kParameters = NormBackward::kParameters;
+constexpr int kReducerBytes = 1024;
+
+// The threads that a multiprocessor holds, and so the largest team. The general instance needs twice the registers.
+template <class Instance>
+constexpr int kResidentThreads = Instance::kLean ? kMostThreads : kMostThreads / 2;
+
+struct alignas(16) Quad {
+  float value[4];
+};
+
+// The running sums lie in shared memory, as quads[pack][warp][parameter][half of the pack][lane]. If it cannot hold
+// those of all of a lane's packs, further launches sweep the rest of each row again, only to sum.
+struct RunningSums {
+  int parameters;  // up to the last one whose gradient is wanted
+  int first_pack, packs;
+  int quads_per_pack;
+  float* by_block[kParameters];  // (blocks, width), or null
+  Divisor lanes;
+
+  static FA_FUSED int threads() { return blockDim.x * blockDim.y; }
+  static FA_FUSED int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
+
+  FA_FUSED bool has(int pack) const { return uint32_t(pack - first_pack) < uint32_t(packs); }
+  FA_FUSED int place_of(uint32_t thread) const { return thread / kWarp * parameters * 2 * kWarp + thread % kWarp; }
+  FA_FUSED Quad* quads_of(int pack, int place) const {
+    extern __shared__ Quad quads[];
+    return quads + (pack - first_pack) * quads_per_pack + place;
+  }
+
+  FA_FUSED void clear() const {
+#pragma unroll 1
+    for (int quad = thread(); quad < packs * quads_per_pack; quad += threads()) *quads_of(first_pack, quad) = Quad{};
+    __syncthreads();
+  }
+
+  template <class Term>
+  FA_FUSED void add(Quad* quads, int parameter, Term term) const {
+    if (parameter >= parameters) return;
+    FA_EACH (half, 2) {
+      Quad quad = quads[(2 * parameter + half) * kWarp];
+      FA_EACH (j, 4) quad.value[j] += term(4 * half + j);
+      quads[(2 * parameter + half) * kWarp] = quad;
+    }
+  }
+
+  // Teams of different phases share a block only where one launch covers the whole row.
+  FA_FUSED void add_up_teams(int parameter, const Norm& call) const {
+    const int first_row = blockIdx.x * blockDim.y, span = lanes.value * kPack;
+    const int begin = first_pack * span - phase_of(call, first_row), end = min_of(begin + packs * span, call.width);
+#pragma unroll 1
+    for (int column = max_of(begin, 0) + thread(); column < end; column += threads()) {
+      float total = 0.f;
+#pragma unroll 1
+      for (int team = 0; team < blockDim.y; ++team) {
+        const uint32_t shifted = column + phase_of(call, first_row + team), j = shifted % kPack;
+        const int pack = lanes.quotient(shifted / kPack), lane = shifted / kPack - pack * lanes.value;
+        total += quads_of(pack, place_of(team * lanes.value + lane))[(2 * parameter + j / 4) * kWarp].value[j % 4];
+      }
+      by_block[parameter][int64_t{blockIdx.x} * call.width + column] = total;
+    }
+  }
+};
+
+// Turns a pack of dout[kOutput] into its share of the normalised row's gradient.
+template <int kOutput>
+FA_FUSED void through_affine(const NormBackward& call, const RunningSums& sums, bool counts, Quad* quads, int row,
+                             const Slot& slot, const Pack& unit, Pack& dout) {
+  const Load weights(call.weight[kOutput][row & (kPack - 1)], slot);
+  if (counts) {
+    sums.add(quads, 2 * kOutput, [&](int j) { return dout[j] * unit[j]; });
+    sums.add(quads, 2 * kOutput + 1, [&](int j) { return dout[j]; });
+  }
+  const Pack weight = weights.widen(call.weight[kOutput].dtype);
+  FA_EACH (j, kPack) dout[j] *= weight[j] + call.weight_offset;
+}
+
+FA_FUSED void write_gradients(const NormBackward& call, int row, const Slot& slot, Pack& dtotal) {
+  if (call.dresidual) store(call.dresidual[row], slot, dtotal);
+  if (call.dx[1]) {
+    Pack dx = dtotal;
+    if (call.dropout.seed) drop(call, 1, row, slot, dx);
+    store(call.dx[1][row], slot, dx);
+  }
+  if (call.dropout.seed) drop(call, 0, row, slot, dtotal);
+  if (call.rowscale) dtotal *= call.rowscale[row].get(0);
+  store(call.dx[0][row], slot, dtotal);
+}
+
+// The number of teams is a multiple of kPack where the width is not, so all the rows of a team have the same phase.
+template <class Instance>
+__global__ __launch_bounds__(kResidentThreads<Instance>) void norm_backward_kernel(NormBackward call,
+                                                                                   FA_IN_PLACE const RunningSums sums,
+                                                                                   const int chunks) {
+  specialize<Instance>(call);
+  sums.clear();
+  const int place = sums.place_of(sums.thread());
+  const int teams = gridDim.x * blockDim.y, first_step = sums.first_pack / kPacks;
+  const int steps = sums.first_pack == 0 ? Sweep{chunks}.steps() : ceil_div(sums.first_pack + sums.packs, kPacks);
+  Reducer team;
+#pragma unroll 1
+  for (int first_row = blockIdx.x * blockDim.y; first_row < call.rows; first_row += teams) {
+    float means[2] = {};
+#pragma unroll 1
+    for (Sweep sweep{chunks, first_step}; sweep.step < steps; ++sweep.step) {
+      const int wanted = first_row + recomputed(threadIdx.y), row = min_of(wanted, call.rows - 1);
+      const Slots<kPacks> slots(sweep.chunk(), phase_of(call, row), row == wanted ? call.width : kNoWidth);
+      Load totals[kPacks], douts[kPacks];
+      FA_EACH (p, kPacks) totals[p] = Load(call.total[row], slots[p]), douts[p] = Load(call.dout[0][row], slots[p]);
+      const auto [mean, rstd] = call.statistics[row];
+      if (sweep.summing()) {
+        const int next_row = sweep.turning() ? min_of(row + teams, call.rows - 1) : row;
+        prefetch<kPacks>(call.total[next_row], sweep.next_chunk(), call.width);
+        prefetch<kPacks>(call.dout[0][next_row], sweep.next_chunk(), call.width);
+      }
+      if (call.dtotal && sweep.writing()) prefetch<kPacks>(call.dtotal[row], sweep.chunk(), call.width);
+
+      Pack units[kPacks], dunits[kPacks];
+      FA_EACH (p, kPacks) {
+        units[p] = totals[p].widen(call.total.dtype), dunits[p] = douts[p].widen(call.dout[0].dtype);
+        if (!slots[p].present()) continue;
+        const int pack = sweep.chunk() * kPacks + p;
+        const bool counts = sweep.summing() && sums.has(pack);
+        Quad* quads = sums.quads_of(pack, place);
+        FA_EACH (j, kPack) units[p][j] = units[p][j] * rstd - mean * rstd;
+        through_affine<0>(call, sums, counts, quads, row, slots[p], units[p], dunits[p]);
+        if (call.dout[1]) {
+          Pack second = load(call.dout[1][row], slots[p]);
+          through_affine<1>(call, sums, counts, quads, row, slots[p], units[p], second);
+          dunits[p] += second;
+        }
+        if (!sweep.summing()) continue;
+        if (!slots[p].whole()) units[p].fill_outside(slots[p], 0.f), dunits[p].fill_outside(slots[p], 0.f);
+        FA_EACH (j, kPack) means[0] += dunits[p][j], means[1] += dunits[p][j] * units[p][j];
+      }
+      if (!sweep.writing() || sums.first_pack != 0) continue;
+
+      if (sweep.turning()) {
+        team.sum(means);
+        means[0] = call.rms ? 0.f : means[0] * call.inverse_width, means[1] *= call.inverse_width;
+      }
+      FA_EACH (p, kPacks)
+        FA_EACH (j, kPack) dunits[p][j] = through_norm(units[p][j], dunits[p][j], means[0], means[1], rstd);
+      if (call.dtotal) {
+        Load dtotals[kPacks];
+        FA_EACH (p, kPacks) dtotals[p] = Load(call.dtotal[row], slots[p]);
+        FA_EACH (p, kPacks) dunits[p] += dtotals[p].widen(call.dtotal.dtype);
+      }
+      FA_EACH (p, kPacks)
+        if (slots[p].present()) write_gradients(call, row, slots[p], dunits[p]);
+    }
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int parameter = 0; parameter < kParameters; ++parameter) {
+    if (sums.by_block[parameter]) sums.add_up_teams(parameter, call);
+  }
+}
+
+constexpr int kAdders = 16;
+
+// A block takes 32 columns of the parameter blockIdx.y.
+__global__ __launch_bounds__(kWarp* kAdders) void add_up_blocks_kernel(FA_IN_PLACE const NormBackward call,
+                                                                       FA_IN_PLACE const RunningSums sums,
+                                                                       const int blocks) {
+  __shared__ float by_adder[kAdders][kWarp];
+  const float* by_block = sums.by_block[blockIdx.y];
+  if (!by_block) return;
+  const int column = blockIdx.x * kWarp + threadIdx.x;
+  float total = 0.f;
+#pragma unroll 8
+  for (int block = column < call.width ? threadIdx.y : blocks; block < blocks; block += kAdders) {
+    total += by_block[int64_t{block} * call.width + column];
+  }
+  by_adder[threadIdx.y][threadIdx.x] = total;
+  __syncthreads();
+  if (threadIdx.y != 0 || column >= call.width) return;
+  FA_EACH (adder, kAdders - 1) total += by_adder[adder + 1][threadIdx.x];
+  call.dparameters[blockIdx.y][0].set(column, total);
+}
+
+// Also lifts the kernel's limit to it.
+template <class Instance>
+int shared_memory_for_sums(int device) {
+  static thread_local int known_device = -1, bytes = 0;
+  if (device != known_device) {
+#if defined(__HIP__)
+    (void)hipDeviceGetAttribute(&bytes, hipDeviceAttributeMaxSharedMemoryPerBlock, device);
+    bytes -= kReducerBytes;
+#else
+    cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+    bytes -= kReducerBytes;
+    cudaFuncSetAttribute(norm_backward_kernel<Instance>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+#endif
+    check_launch("preparing the norm's backward pass");
+    known_device = device;
+  }
+  return bytes;
+}
+
+template <class Instance>
+void run_instance(const NormBackward& call, const Launch& launch) {
+  RunningSums sums{};
+  for (int parameter = 0; parameter < kParameters; ++parameter) {
+    if (call.dparameters[parameter]) sums.parameters = parameter + 1;
+  }
+  const int room = shared_memory_for_sums<Instance>(launch.device) / sizeof(Quad);
+  const int quads_per_lane = max_of(sums.parameters, 1) * 2;
+  const int most_lanes = min_of(kResidentThreads<Instance>, room / quads_per_lane / kWarp * kWarp);
+  const bool aligned = call.width % kPack == 0;
+  const Teams<kPacks> teams(call.width, aligned, most_lanes, kThreads);
+  const int resident = launch.multiprocessors * (kResidentThreads<Instance> / teams.threads());
+  int blocks = min_of(resident, ceil_div(call.rows, teams.per_block));
+  if (!aligned && blocks * teams.per_block < call.rows) blocks = max_of(blocks / kPack, 1) * kPack;
+  for (int parameter = 0; parameter < kParameters; ++parameter) {
+    if (!call.dparameters[parameter]) continue;
+    sums.by_block[parameter] = static_cast<float*>(launch.workspace->allocate(sizeof(float) * blocks * call.width));
+  }
+
+  const auto stream = static_cast<cudaStream_t>(launch.stream);
+  sums.lanes = Divisor::of(teams.lanes), sums.quads_per_pack = sums.parameters * 2 * teams.threads();
+  const int packs = ceil_div(aligned ? call.width : call.width + kPack - 1, kPack * teams.lanes);
+  for (; sums.first_pack < packs; sums.first_pack += sums.packs) {
+    sums.packs = min_of(packs - sums.first_pack, sums.parameters ? room / sums.quads_per_pack : packs);
+    const int quads = sums.packs * sums.quads_per_pack;
+    norm_backward_kernel<Instance><<<blocks, teams.block(), quads * sizeof(Quad), stream>>>(call, sums, teams.chunks);
+    check_launch("the norm's backward pass");
+  }
+  if (!sums.parameters) return;
+  const dim3 grid(ceil_div(call.width, kWarp), sums.parameters);
+  add_up_blocks_kernel<<<grid, dim3(kWarp, kAdders), 0, stream>>>(call, sums, blocks);
+  check_launch("summing the norm's weight gradients");
+}
+
+}  // namespace
+
+void run(const NormBackward& call, const Launch& launch) {
+  with_norm_instance(call, [&](auto instance) { run_instance<decltype(instance)>(call, launch); });
+}
+
+}  // namespace fa::portable
