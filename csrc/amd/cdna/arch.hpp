@@ -65,6 +65,7 @@ FA_DEVICE uint32_t thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 FA_DEVICE uint32_t lane_index() { return thread_index() % kWaveSize; }
 FA_DEVICE int wave_index() { return uniform(static_cast<int>(thread_index() / kWaveSize)); }
 FA_DEVICE bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w64(condition) != 0; }
+FA_DEVICE int count_lanes(bool condition) { return __builtin_popcountll(__builtin_amdgcn_ballot_w64(condition)); }
 
 FA_DEVICE uint32_t from_lane(uint32_t value, uint32_t lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, value); }
 FA_DEVICE float from_other_half(float value) {
@@ -98,6 +99,14 @@ FA_DEVICE void keep_in_agprs(T& value) {
 template <class T>
 FA_DEVICE const T& first_parameter() {
   return *(const T*)__builtin_amdgcn_kernarg_segment_ptr();
+}
+
+// The same, made to look new. What an outer loop reads of it is then not held in scalar registers through an inner one.
+template <class T>
+FA_DEVICE const T& reread_first_parameter() {
+  auto address = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(address));
+  return *(const T*)address;
 }
 
 // Waits until at most kPending of this wave's global loads are in flight. Only loads straight to LDS need it.

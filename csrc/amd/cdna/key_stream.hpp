@@ -1,47 +1,18 @@
-// Walks over the keys or values of one (sequence, KV head), giving a TileCopy source for each tile in turn.
+// Streams the keys or values of one (sequence, KV head) out of pages, giving a TileCopy source for each tile in turn.
 //
 // No stream reads a row past the keys that it serves, so whatever lies there cannot reach a result.
 #pragma once
 
 #include "amd/cdna/fp8.hpp"
 #include "amd/common/buffer.hpp"
-#include "core/mask/mask.h"
+#include "amd/common/row_cursor.hpp"
 
 namespace fa::cdna {
-
-// Which rows a stream serves: tiles that begin at `first` and lie `stride` apart, as far as they are within `keys`.
-struct KeyWalk {
-  Interval keys;  // not empty
-  int first, stride;
-};
 
 // The page size, prepared on the host for quick division. Without a table, one page holds everything.
 inline ck_tile::mdiv page_divisor(const Geometry& geometry) {
   return ck_tile::mdiv(geometry.block_table ? geometry.page_size : kMaxLength);
 }
-
-// 16-bit rows that lie evenly spaced.
-template <int kRows>
-class DenseStream {
- public:
-  struct Source : GlobalTile {
-    FA_DEVICE Source for_row(uint32_t) const { return *this; }
-  };
-
-  FA_DEVICE DenseStream(const Sequence& sequence, const KeyWalk& walk, const Strided& tensor, int head, int width)
-      : rows_(tensor, sequence.batch_k, sequence.begin_k, head, walk.keys.end, width),
-        key_(walk.first),
-        stride_(walk.stride) {}
-
-  FA_DEVICE Source next() {
-    key_ += stride_;
-    return {rows_.tile(key_ - stride_, kRows)};
-  }
-
- private:
-  Rows rows_;
-  int key_, stride_;
-};
 
 // One row for each lane, anywhere in memory. Channels past the width repeat the first ones, where K meets zeros of Q,
 // and V gives results that nobody stores.
@@ -66,17 +37,17 @@ struct GatheredTile {
   }
 };
 
-// Finds the keys of each tile, one for each lane, in pages of any size or in none. A lane outside the keys repeats the
+// Finds the keys of each tile, one for each lane, in pages of any size or in none. A lane outside `keys` repeats the
 // nearest one inside, and the mask hides it. This is locate_key() in two halves, so that page numbers are
 // loaded a tile ahead.
+template <class Walk>
 class KeyCursor {
  public:
-  FA_DEVICE KeyCursor(const Problem& problem, const ck_tile::mdiv& page_size, const Sequence& sequence,
-                      const KeyWalk& walk)
-      : lowest_(sequence.begin_k + walk.keys.begin),
-        highest_(sequence.begin_k + walk.keys.end - 1),
-        position_(sequence.begin_k + walk.first),
-        stride_(walk.stride),
+  FA_DEVICE KeyCursor(const Problem& problem, const ck_tile::mdiv& page_size, const Sequence& sequence, Interval keys,
+                      const RowCursor<Walk>& cursor)
+      : lowest_(sequence.begin_k + keys.begin),
+        highest_(sequence.begin_k + keys.end - 1),
+        position_(cursor.shifted(sequence.begin_k)),
         page_size_(page_size) {
     const Geometry& geometry = problem.geometry;
     if (geometry.block_table) {
@@ -96,21 +67,22 @@ class KeyCursor {
     // The old page number must be dead before the next is loaded, or copying the new one would wait for its load.
     pin_value(place.batch);
     pin_order();
-    position_ += stride_;
+    position_.advance();
     look_up();
     return place;
   }
 
  private:
   FA_DEVICE void look_up() {
-    const uint32_t position = clamp_to<int>(position_ + lane_index(), lowest_, highest_);
+    const uint32_t position = clamp_to<int>(position_.row() + lane_index(), lowest_, highest_);
     uint32_t column;
     page_size_.divmod(position, column, row_);
     page_ = table_[column];
     pin_order();
   }
 
-  int lowest_, highest_, position_, stride_;
+  int lowest_, highest_;
+  RowCursor<Walk> position_;
   ck_tile::mdiv page_size_;
   const int32_t* table_;
   int first_page_, last_page_;
@@ -119,7 +91,7 @@ class KeyCursor {
 };
 
 // The rows of any type that a cursor's next() finds.
-template <bool kFp8, class Cursor = KeyCursor>
+template <bool kFp8, class Cursor>
 class GatherStream {
  public:
   using Source = GatheredTile<kFp8>;
@@ -144,5 +116,8 @@ class GatherStream {
   uint64_t base_, page_bytes_;
   uint32_t row_bytes_, width_;
 };
+
+// A source from which each lane can load row lane_column() of a stream's first tile.
+FA_DEVICE auto first_rows(auto stream) { return stream.next().for_row(lane_column()); }
 
 }  // namespace fa::cdna

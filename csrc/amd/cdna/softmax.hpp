@@ -1,11 +1,10 @@
 // The online softmax on transposed scores: a lane holds one query, and 16 of a step's 32 keys.
 #pragma once
 
-#include "amd/cdna/mfma.hpp"
+#include "amd/cdna/lift.hpp"
+#include "amd/cdna/scores.hpp"
 #include "core/dropout.h"
-#include "core/mask/mask.h"
 #include "core/softmax.h"
-#include "core/variant/score.h"
 
 namespace fa::cdna {
 
@@ -18,64 +17,54 @@ FA_DEVICE float largest(const Accumulator& scores) {
 }
 
 // What happens to the scores of a step of kKeys keys before the softmax. Most steps of most calls need none of it.
-template <bool kGeneral, int kKeys = kStepKeys>
+template <Features kFeatures, int kKeys = kStepKeys>
 struct ScoreModifier {
-  ScoreTransform transform;
-  bool biased, transformed;
-  // A step needs no mask if it begins at one of `unmasked_starts` keys from `unmasked_begin` on.
-  int unmasked_begin;
-  uint32_t unmasked_starts;
-  // This lane's visible keys and its diagonal, less the offset of its half's keys within a step.
-  int begin, size, diagonal;
+  Variant<kFeatures> variant;
+  ScoreLayout<Streams::kKeys, kKeys> layout;
 
-  // `unmasked` are the keys that every row of the wave sees.
-  FA_DEVICE ScoreModifier(const Problem& problem, const Mask& mask, int sequence, int head, int query,
-                          Interval unmasked)
-      : transform(problem, sequence, head),
-        biased(kGeneral && problem.alibi_slopes.data),
-        transformed(kGeneral && (biased || problem.softcap > 0.f || !(problem.scale > 0.f))),
-        unmasked_begin(unmasked.begin),
-        unmasked_starts(max_of(unmasked.size() - (kKeys - 1), 0)),
-        begin(mask.keys_of(query).begin - 4 * lane_half()),
-        size(mask.keys_of(query).size()),
-        diagonal(query + mask.diagonal() - 4 * lane_half()) {}
-
-  // The positive factor that is still to be applied to the scores that apply() leaves.
-  FA_DEVICE float pending_scale() const { return uniform(transformed ? 1.f : transform.product_scale); }
-  FA_DEVICE bool needed(int first_key) const {
-    return static_cast<uint32_t>(first_key - unmasked_begin) >= (transformed ? 0 : unmasked_starts);
+  // This lane holds `query`, and its wave the queries [first, first + count).
+  FA_DEVICE ScoreModifier(const Problem& problem, const Mask& mask, int sequence, int head, int query, int first,
+                          int count)
+      : variant(problem, sequence, head), layout(mask, sequence, head, query, first, count), any_work_(layout.masking) {
+    variant.used = uniform(static_cast<int>(variant.used));  // In decode the head differs between lanes.
+    any_work_.unmasked_starts = uniform(variant.plain() ? static_cast<int>(any_work_.unmasked_starts) : 0);
   }
 
+  // The positive factor that takes the scores that apply() leaves to log2 units.
+  FA_DEVICE float exponent_scale() const { return uniform(variant.exponent_scale()); }
+
+  FA_DEVICE bool needed(int first_key) const { return any_work_.needed(first_key); }
+
+  // With kToLog2, scores that the variant changes are multiplied by exponent_scale() as well.
+  template <bool kToLog2 = false>
   FA_DEVICE void apply(Accumulator& scores, int first_key) const {
-    if (kGeneral && transformed) {
-      if (transform.capped()) {
-        unrolled<kAccumulatorSize>(
-            [&](int element) FA_LAMBDA { scores[element] = transform.cap(transform.squash(scores[element])); });
-      } else {
-        unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA { scores[element] = transform.scale(scores[element]); });
-      }
-      if (biased) {
-        const float distance = static_cast<float>(first_key - diagonal);
-        unrolled<kAccumulatorSize>(
-            [&](int element) FA_LAMBDA { scores[element] += transform.bias(distance + accumulator_row(element)); });
-      }
-      if (static_cast<uint32_t>(first_key - unmasked_begin) < unmasked_starts) return;
+    if (!variant.plain()) {
+      variant.apply([&](auto visit) FA_LAMBDA {
+        layout.for_each_score(first_key, [&](int element, const At<>& at) FA_LAMBDA {
+          float s = scores[element];
+          visit(s, at);
+          scores[element] = s;
+        });
+      });
+      if (kToLog2 && exponent_scale() != 1.f) scores *= exponent_scale();
+      if (!layout.masking.needed(first_key)) return;
     }
-    const uint32_t past_begin = first_key - begin;
-    unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA {
-      scores[element] =
-          past_begin + accumulator_row(element) < static_cast<uint32_t>(size) ? scores[element] : -kInfinity;
-    });
+    layout.apply_mask(scores, first_key);
   }
+
+ private:
+  // Under a variant every step counts as masked here, so that one comparison finds both kinds of work.
+  TileMasking<Streams::kKeys, kKeys> any_work_;
 };
 
-// Rescaling is lazy: a row keeps its maximum until a score passes it by kStaleMaximumLimit, so that a usual step costs
+// Rescaling is lazy: a row keeps its maximum until a score passes it by 2^kHeadroom, so that a usual step costs
 // one comparison and no exchange between lanes. Each row decides for itself: its bits do not depend on its neighbours.
 template <DType kDType>
 class OnlineSoftmax {
-  // P is raised by this power of two, as far as fp16 allows: gfx90a's MFMA reads subnormal inputs as zero,
-  // and a long row can hold much of its sum in small probabilities.
-  static constexpr float kLift = kDType == DType::kFp16 ? 15.f - kStaleMaximumLimit : 0.f;
+  // A long row can hold much of its sum in small probabilities, so fp16's are raised by 2^kLift, as far as their range
+  // allows. gfx90a's MFMA reads subnormals as zero, and gives up most of the headroom for them.
+  static constexpr float kHeadroom = needs_lift(kDType) ? 3.f : kStaleMaximumLimit;
+  static constexpr float kLift = kDType == DType::kFp16 ? 15.f - kHeadroom : 0.f;
 
  public:
   float sum = 0.f;  // of this lane's P
@@ -94,7 +83,7 @@ class OnlineSoftmax {
     // A huge maximum is subtracted here, before the scale, so each later step has to come this way too.
     // A row that has seen no key yet counts as huge.
     const bool huge = magnitude(maximum_ * scale_) > kFusedOffsetLimit;
-    const float limit = maximum_ + kStaleMaximumLimit * fast_reciprocal(scale_);
+    const float limit = maximum_ + kHeadroom * fast_reciprocal(scale_);
     addend_ = huge ? kLift : __builtin_fmaf(maximum_, -scale_, kLift);
     trigger_ = huge ? -kInfinity : limit;
     const float rescale = fast_exp2(first ? 0.f : (old_base - base()) * scale_ + (addend_ - old_addend));

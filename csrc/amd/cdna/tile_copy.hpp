@@ -1,8 +1,9 @@
 // Copies a tile from global memory to LDS in two steps, so that a tile's worth of work can pass between them.
 //
-// request() issues the loads and commit() writes them to LDS. Each also comes in numbered parts, for schedules that
-// spread them between MFMAs. A direct copy (gfx950) writes LDS from request() on and has nothing to
-// commit, but needs wait_for_loads() before the barrier that publishes it.
+// request() issues the loads. commit() writes them to LDS, through convert(packet), which gives a packet's channels as
+// 16-bit elements. Each also comes in numbered parts, for schedules that spread them between MFMAs. A direct copy
+// (gfx950) writes LDS from request() on and has nothing to commit, but needs wait_for_loads() before the barrier that
+// publishes it.
 //
 // A copy's parts fall into kUnits equal groups that own their registers: once a unit is committed, it can be requested
 // again for a later tile.
@@ -44,13 +45,12 @@ struct StraightCopy {
     }
   }
 
-  FA_DEVICE void commit(int part, const auto& source, LdsBytes tile) const {
+  FA_DEVICE void commit(int part, const auto& convert, LdsBytes tile) const {
     // The swizzle repeats every 16 rows.
     const int first_row = part / kPanels * kRowsAtOnce;
     const LdsBytes lane_address =
         tile + Tile::in_panel(row(0) + first_row % 16, thread() % kThreadsInRow * kPacketChannels);
-    lds_write(lane_address + (part % kPanels * Tile::kPanelBytes + first_row / 16 * 16 * 128),
-              source.template widen<kPacketChannels>(packets[part]));
+    lds_write(lane_address + (part % kPanels * Tile::kPanelBytes + first_row / 16 * 16 * 128), convert(packets[part]));
   }
 };
 
@@ -95,11 +95,11 @@ struct TransposingCopy {
     packets[part] = source.template load<kPacketChannels>(row(part), stored_channel(corner(part / 4).channel));
   }
 
-  FA_DEVICE void commit(int part, const auto& source, LdsBytes tile) const {
+  FA_DEVICE void commit(int part, const auto& convert, LdsBytes tile) const {
     const int patch = part / kPacketChannels, channel = part % kPacketChannels;
     const auto pair = [&](int row) FA_LAMBDA {
-      const uint32_t upper = source.template widen<kPacketChannels>(packets[4 * patch + row])[channel / 2];
-      const uint32_t lower = source.template widen<kPacketChannels>(packets[4 * patch + row + 1])[channel / 2];
+      const uint32_t upper = convert(packets[4 * patch + row])[channel / 2];
+      const uint32_t lower = convert(packets[4 * patch + row + 1])[channel / 2];
       return channel % 2 ? high_halves(upper, lower) : low_halves(upper, lower);
     };
     // Patches lie evenly spaced whatever the thread, in the order that corner() numbers them.
@@ -118,9 +118,9 @@ FA_DEVICE void request(Copy& copy, const Source& source, LdsBytes tile) {
   unrolled<Copy::kRequests>([&](int part) FA_LAMBDA { copy.request(part, source, tile); });
 }
 
-template <class Copy, class Source>
-FA_DEVICE void commit(const Copy& copy, const Source& source, LdsBytes tile) {
-  unrolled<Copy::kCommits>([&](int part) FA_LAMBDA { copy.commit(part, source, tile); });
+template <class Copy>
+FA_DEVICE void commit(const Copy& copy, const auto& convert, LdsBytes tile) {
+  unrolled<Copy::kCommits>([&](int part) FA_LAMBDA { copy.commit(part, convert, tile); });
 }
 
 }  // namespace fa::cdna

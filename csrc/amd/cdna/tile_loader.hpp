@@ -2,17 +2,20 @@
 #pragma once
 
 #include "amd/cdna/key_stream.hpp"
+#include "amd/cdna/lift.hpp"
 #include "amd/cdna/tile_copy.hpp"
 
 namespace fa::cdna {
 
 // Each of the copy's units goes round three stages: locate(), request(), and a tile later commit().
-template <class Tile, int kThreads, class Stream, bool kWide = false>
+template <DType kDType, class Tile, int kThreads, class Stream, bool kWide = false>
 class TileLoader {
  public:
   using Copy = TileCopy<Tile, kThreads, typename Stream::Source, true, kWide>;
 
   static constexpr int kUnitsForFourRows = 4 * Copy::kPartsInRow * Copy::kUnits / Copy::kRequests;
+
+  Lift<kDType> lift;  // to be set before the first commit()
 
   FA_DEVICE explicit TileLoader(const Stream& stream) : stream_(stream) {}
 
@@ -36,7 +39,9 @@ class TileLoader {
   // Writes kCount units of the tile in flight to `tile`.
   template <int kFirst, int kCount>
   FA_DEVICE void commit(auto widener, LdsBytes tile) const {
-    unrolled<kCount * kCommits>([&](int part) FA_LAMBDA { copy_.commit(kFirst * kCommits + part, widener, tile); });
+    const auto convert = [&](auto packet)
+                             FA_LAMBDA { return lift(widener.template widen<Copy::kPacketChannels>(packet)); };
+    unrolled<kCount * kCommits>([&](int part) FA_LAMBDA { copy_.commit(kFirst * kCommits + part, convert, tile); });
   }
 
   // Loads units that are located and committed. Only a direct copy uses `tile`.

@@ -56,7 +56,7 @@ struct Buffer {
 };
 
 // Up to 256 rows of 16-bit elements. Rows past the count and channels past the width read as zeros.
-// This is a source for TileCopy: it yields a Packet of adjacent channels, and widens that to 16-bit elements.
+// This is a source for TileCopy: it yields a Packet of adjacent channels.
 struct GlobalTile {
   static constexpr bool kCopiesVerbatim = true;
   template <int kChannels>
@@ -76,13 +76,6 @@ struct GlobalTile {
   FA_DEVICE void load_to_lds(uint32_t row, uint32_t channel, LdsBytes wave_address) const {
     buffer.load_to_lds(offset(row, channel), wave_address);
   }
-  template <int kChannels>
-  FA_DEVICE Words<kChannels / 2> widen(Packet<kChannels> packet) const {
-    return packet;
-  }
-  FA_DEVICE void store(uint32_t row, uint32_t channel, Words<4> eight_channels) const {
-    buffer.store(offset(row, channel), eight_channels);
-  }
 };
 
 // The rows of one (sequence, head) in a 16-bit tensor.
@@ -97,12 +90,17 @@ struct Rows {
         count(count),
         width(width) {}
 
+  FA_DEVICE const char* at(int row) const { return data + uint64_t{row_bytes} * static_cast<uint32_t>(row); }
+  FA_DEVICE void skip(int rows) {
+    data = at(rows);
+    count -= rows;
+  }
+
   // Rows [first, first + size), for any first >= 0.
   FA_DEVICE GlobalTile tile(int first, int size) const {
     const int live = min_of(count - first, size);
     const uint32_t bytes = ((live - 1) * row_bytes + width * 2) & -live >> 31;  // 0 without rows, and no branch
-    return {Buffer(data + uint64_t{row_bytes} * static_cast<uint32_t>(first), bytes), row_bytes,
-            static_cast<uint32_t>(width)};
+    return {Buffer(at(first), bytes), row_bytes, static_cast<uint32_t>(width)};
   }
 };
 

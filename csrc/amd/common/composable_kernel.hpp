@@ -10,6 +10,8 @@ __attribute__((device)) _Float16 __ocml_ceil_f16(_Float16);
 __attribute__((device)) _Float16 __ocml_floor_f16(_Float16);
 }
 
+// A tile window's padding is then read through the buffer's range check, with no wait to replace it by zeros.
+#define CK_TILE_EXPERIMENTAL_USE_BUFFER_LOAD_OOB_CHECK_OFFSET_TRICK 1
 #include <ck_tile/core.hpp>
 
 // These builtins take bf16 values as shorts, and no longer convert other vectors of the same size.

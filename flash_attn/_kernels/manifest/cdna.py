@@ -21,13 +21,17 @@ def instances() -> Iterator[Instance]:
             for head_dim, head_dim_v in BUCKETS:
                 plain = _forward(arch, dtype, head_dim, head_dim_v)
                 paged = _forward(arch, dtype, head_dim, head_dim_v, paged=True)
-                yield from (plain, replace(plain, features=GENERAL), paged)
+                yield from (*_with_general(plain), *_with_general(paged))
                 if head_dim == head_dim_v:
-                    yield replace(paged, kv_dtype=FP8)
+                    yield from _with_general(replace(paged, kv_dtype=FP8))
                     yield from (_decode(paged, kv_dtype) for kv_dtype in (dtype, FP8))
                 if head_dim <= 128:
                     # Two small blocks to a compute unit, for short sequences and small grids.
                     yield replace(plain, block_q=128, block_k=32).alternative("q128")
+
+
+def _with_general(lean: Instance) -> tuple[Instance, Instance]:
+    return lean, replace(lean, features=lean.features | GENERAL)
 
 
 def _forward(arch: str, dtype: str, head_dim: int, head_dim_v: int, *, paged: bool = False) -> Instance:
@@ -47,7 +51,7 @@ def _forward(arch: str, dtype: str, head_dim: int, head_dim_v: int, *, paged: bo
         head_dim_v=head_dim_v,
         block_q=128 * waves_per_simd,
         block_k=64 if head_dim <= 128 or (direct and head_dim == 192) else 32,
-        features=GENERAL | Feature.PAGES if paged else PLAIN,
+        features=Feature.PAGES if paged else PLAIN,
         options={"waves_per_simd": waves_per_simd, "read_ahead": read_ahead},
         compiler_flags=FLAGS,
     )
@@ -56,4 +60,8 @@ def _forward(arch: str, dtype: str, head_dim: int, head_dim_v: int, *, paged: bo
 def _decode(forward: Instance, kv_dtype: str) -> Instance:
     # A block has one wave on each SIMD, which holds a step of K and of V in registers while they arrive.
     options = {"resident_blocks": 2 if forward.head_dim == 64 else 1}
-    return replace(forward, role="decode", kv_dtype=kv_dtype, block_q=32, block_k=128, options=options)
+    # Memory sets its pace, so one instance carries every feature.
+    features = forward.features | GENERAL
+    return replace(
+        forward, role="decode", features=features, kv_dtype=kv_dtype, block_q=32, block_k=128, options=options
+    )

@@ -18,7 +18,9 @@ def instances() -> Iterator[Instance]:
     ):
         owns_keys = role == "backward"
         cdna4 = arch == "gfx950"
-        waves_per_simd = 2 if head_dim <= (64 if owns_keys else 128) else 1
+        # Keeping fp16 in the range of gfx90a's MFMA takes the last registers that a second wave would leave.
+        tight = owns_keys and (arch, dtype, features) == ("gfx90a", "fp16", GENERAL)
+        waves_per_simd = 2 if head_dim <= (64 if owns_keys else 128) and not tight else 1
         options = {
             "waves_per_simd": waves_per_simd,
             "read_ahead": 2 if waves_per_simd == 2 else 6 if cdna4 and head_dim == 128 else 4 if cdna4 else 3,

@@ -126,7 +126,8 @@ def _load_leads(
                     and trace[issued] in rows_per_pass
                     and access.category == "vmem"
                     and "_load" in access.text
+                    and mfmas_per_pass  # A pass that only measures the rows has none.
                 ):
-                    rows = (mfmas[position] - mfmas[issued]) * rows_per_pass[trace[issued]] / max(mfmas_per_pass, 1)
+                    rows = (mfmas[position] - mfmas[issued]) * rows_per_pass[trace[issued]] / mfmas_per_pass
                     leads.append(LoadLead(rows, position - issued, access.address))
     return leads

@@ -46,7 +46,7 @@ def of_pass(kernel: Pass, causal: bool = False) -> Workload:
 
     instance, loops_over_queries, rows = kernel.instance, kernel.loops_over_queries, kernel.rows
     dtype, scheme = (torch.bfloat16, instance.dtype) if instance.quantized else (DTYPES[instance.dtype], None)
-    softcap = SOFTCAP if instance.general and not instance.paged else 0.0
+    softcap = SOFTCAP if instance.general and instance.role != "decode" else 0.0
 
     def call(length: int) -> None:
         queries, keys = (length, rows) if loops_over_queries else (rows, length)
@@ -71,14 +71,14 @@ def of_pass(kernel: Pass, causal: bool = False) -> Workload:
             k, v = (cache.view(-1, PAGE_SIZE, *cache.shape[2:]).to(DTYPES[instance.kv_dtype]) for cache in (k, v))
             table = torch.arange(len(k), dtype=torch.int32)[None]
             flash_attn.flash_attn_with_kvcache(
-                q, k, v, cache_seqlens=keys, block_table=table, causal=causal, num_splits=1
+                q, k, v, cache_seqlens=keys, block_table=table, causal=causal, softcap=softcap, num_splits=1
             )
         else:
             flash_attn.flash_attn_func(q, k, v, causal=causal, softcap=softcap)
 
     mangled = f"{len(instance.name)}{instance.name}E"
     if instance.role == "quantized_backward":
-        mangled += f"Lb{int(loops_over_queries)}E"  # The second argument of its PassPlan.
+        mangled += f"Lb{int(loops_over_queries)}E"  # The second argument of its traits.
     length = max(512, 8 * kernel.tile)
     sweeps = instance.options.get("key_sweeps", 1) if loops_over_queries else 1
     return Workload(kernel.name + " causal" * causal, rows, _recorded(call, mangled), length, sweeps)

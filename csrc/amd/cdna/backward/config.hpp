@@ -11,7 +11,9 @@
 // Barrier [1] exists only before gfx950, where LDS has room for one copy of each tile.
 #pragma once
 
+#include "amd/cdna/lift.hpp"
 #include "amd/cdna/schedule.hpp"
+#include "amd/cdna/scores.hpp"
 #include "core/schedule/work_order.h"
 
 namespace fa::cdna {
@@ -39,6 +41,11 @@ struct BackwardTraits : Config {
   static constexpr int kOwnRows = kOwnsKeys ? Config::kBlockK : Config::kBlockQ;
   static constexpr int kWaves = kOwnRows / kMfmaRows, kThreads = kWaves * kWaveSize;
   static constexpr int kAhead = Config::kReadAhead;
+  static constexpr bool kModifiesScores = modifies_scores(Config::kFeatures);
+  static constexpr bool kScalesDs = needs_lift(Config::kDType) && kMakesDs;
+
+  static constexpr Streams kStreams = kOwnsKeys ? Streams::kQueries : Streams::kKeys;
+  using Walk = TileWalk<kStreams, kStepRows>;
 
   // The five GEMMs. One that the sweep does not need is empty.
   static constexpr Gemm kGemmS = Gemm::first(Config::kHeadDim / kMfmaDepth);
@@ -74,21 +81,23 @@ struct BackwardTraits : Config {
   static constexpr Slots kLateLoads = through(kFirstBarrier + 1, kLastBarrier - 2);
   static constexpr Slots kAddDq = through(kGemmDq.end() + 1, kLastBarrier);
 
-  // Masks and score transforms. The general ones need dP too.
-  static constexpr int kModify = Config::kGeneral || !kMakesDs ? kGemmDp.end() : kGemmDp.begin + 2;
+  // The mask, and the variant and dropout, which need dP too.
+  static constexpr int kModify = kModifiesScores || !kMakesDs ? kGemmDp.end() : kGemmDp.begin + 2;
 
-  // P and dS each come in two halves of 16 streamed rows, which the two halves of a GEMM need in turn.
+  // P and dS each come in two halves of 16 streamed rows, which the two halves of a GEMM need in turn. A dS that
+  // is scaled can be rounded only when both halves are known.
   static constexpr int kPDue = kSumsDv ? kGemmDv.begin : max_of(kModify, kGemmDq.middle());
   static constexpr bool kRoomy = kPDue - kModify >= kGemmDp.end() - kGemmDp.begin && kAddsDq;
   static constexpr int kLastP = kSumsDv && !kRoomy ? kGemmDv.middle() : kPDue;
   static constexpr int kMiddleP = min_of((kModify + kLastP) / 2, kPDue);
   static constexpr Slots kMakeP[2] = {through(kModify, kMiddleP), through(kMiddleP, kLastP)};
   static constexpr int kMiddleDs = kSumsDv ? kGemmDv.middle() : kGemmDkOrDq.begin;
-  static constexpr int kLastDs = !kSumsDkOrDq ? (kMiddleDs + kLastBarrier) / 2
-                                 : kSumsDv    ? kGemmDkOrDq.begin
-                                              : kGemmDkOrDq.middle();
+  static constexpr int kLastDs = !kSumsDkOrDq           ? (kMiddleDs + kLastBarrier) / 2
+                                 : kSumsDv || kScalesDs ? kGemmDkOrDq.begin
+                                                        : kGemmDkOrDq.middle();
   static constexpr Slots kMakeDs[2] = {through(kPDue, kMiddleDs), through(kMiddleDs, kLastDs)};
-  static constexpr Slots kWriteDs[2] = {through(kMiddleDs, kLastDs), through(kLastDs, kLastBarrier - 2)};
+  static constexpr Slots kWriteDs[2] = {kScalesDs ? through(kLastDs, kLastBarrier - 2) : through(kMiddleDs, kLastDs),
+                                        through(kLastDs, kLastBarrier - 2)};
 
   static_assert(kAhead <= kGemmS.fragments && kFirstBarrier < kLastBarrier && kModify <= kLastBarrier);
   static_assert(!kAddsDq || (kFirstBarrier < kMiddleDs && kLastDs <= kLastBarrier));

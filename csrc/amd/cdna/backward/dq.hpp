@@ -9,6 +9,9 @@
 //              4 * group to 4 * group + 3 of each 16. Two buffers alternate.
 //   elsewhere  [key / 8][query][key % 8], written an element at a time: a group gets keys 8 * group to 8 * group + 7.
 // The exclusive ors spread the writes over the banks.
+//
+// Where dS is scaled, each wave writes it in a unit of its own. The units follow dS in LDS, and a reader converts every
+// wave's part to the largest of them.
 #pragma once
 
 #include "amd/cdna/backward/config.hpp"
@@ -31,15 +34,16 @@ class DqShare {
   using Keys = MnMajorTile<kKeys, kWidth>;
 
  public:
-  static constexpr int kBytes = (kCdna4 ? 2 : 1) * kBufferBytes, kSetUpBytes = Keys::kBytes;
+  static constexpr int kBytes = (kCdna4 ? 2 : 1) * kBufferBytes + (Traits::kScalesDs ? 16 : 0),
+                       kSetUpBytes = Keys::kBytes;
   static constexpr int kWriteFillers = kCdna4 ? 1 : 8;  // for each half of dS
   static constexpr int kAddFillers = 4 * kTiles;        // for each half of the queries
 
   // Passes K through `spare`, which is free again afterwards.
-  FA_DEVICE void load_keys(const GlobalTile& keys, LdsBytes spare) {
+  FA_DEVICE void load_keys(const GlobalTile& keys, Lift<Traits::kDType> lift, LdsBytes spare) {
     TileCopy<Keys, Traits::kThreads> copy;
     request(copy, keys, spare);
-    commit(copy, keys, spare);
+    commit(copy, lift, spare);
     wait_for_loads();
     lds_barrier();
     unrolled<kTiles * kKeySteps>([&](int index) FA_LAMBDA {
@@ -63,6 +67,12 @@ class DqShare {
     }
   }
 
+  // The unit of this wave's dS times K. It is read with the first fragment.
+  FA_DEVICE static void write_unit(LdsBytes lds, float unit) { lds_write(lds + kBufferBytes + 4 * wave_index(), unit); }
+  FA_DEVICE void read_units(const Lds<char>* lds) {
+    if constexpr (Traits::kScalesDs) units_ = lds_read<Vector<float, kKeySteps>>(lds + kBufferBytes);
+  }
+
   FA_DEVICE void advance() {
     if constexpr (kCdna4) reading_ ^= kBufferBytes;
   }
@@ -84,6 +94,10 @@ class DqShare {
   FA_DEVICE void multiply(Fragment ds, int index, int tile) {
     Vector<float, 4>& sum = sums_[index / kKeySteps][tile];
     if (index % kKeySteps == 0) sum = {};
+    if constexpr (Traits::kScalesDs) {
+      if (index == 0) unit_ = uniform(__builtin_reduce_max(units_));
+      ds = scaled_halves(ds, static_cast<_Float16>(units_[index % kKeySteps] * fast_reciprocal(unit_)));
+    }
     mfma_16x16<Traits::kDType>(sum, ds, keys_[tile][index % kKeySteps]);
   }
 
@@ -93,7 +107,7 @@ class DqShare {
   FA_DEVICE void add(const Buffer& target, int half, int filler) {
     if (filler == 0) refresh(offsets_[half]);
     target.add(offsets_[half] + (filler / kTiles * kWidth + filler % kTiles * 16) * 4,
-               sums_[half][filler % kTiles][filler / kTiles]);
+               sums_[half][filler % kTiles][filler / kTiles] * (Traits::kScalesDs ? unit_ : 1.f));
   }
 
  private:
@@ -122,6 +136,8 @@ class DqShare {
   Vector<float, 4> sums_[2][kTiles];
   uint32_t offsets_[2] = {offset_of(0), offset_of(1)};
   int reading_ = 0;
+  Vector<float, kKeySteps> units_;
+  float unit_;
 };
 
 }  // namespace fa::cdna

@@ -1,21 +1,28 @@
-// Scales, rounds and stores one gradient of a wave's 32 own rows.
+// Scales, rounds and stores the gradients of a wave's 32 own rows.
 #pragma once
 
-#include "amd/cdna/lds_tile.hpp"
-#include "amd/common/buffer.hpp"
+#include "amd/cdna/backward/own_rows.hpp"
+#include "amd/cdna/backward/scores.hpp"
 
 namespace fa::cdna {
 
-// A row that meets no streamed row is `idle`, and is zero even if its neighbours saw a NaN.
-template <DType kDType, int kTiles>
-FA_DEVICE void store_gradient(const Accumulator (&sums)[kTiles], float factor, bool idle, const Rows& rows, int first) {
-  // The range check would not stop these lanes in a tensor of one row, whose stride may be 0.
-  if (first + static_cast<int>(lane_column()) >= rows.count) return;
-  const GlobalTile target = rows.tile(first, kMfmaRows);
-  unrolled<2 * kTiles>([&](int index) FA_LAMBDA {
-    const Words<4> packed = pack_channels<kDType>(sums[index / 2], index % 2, factor);
-    target.store(lane_column(), index / 2 * 32 + 16 * lane_half() + index % 2 * 8, idle ? Words<4>{} : packed);
-  });
+// `head` is the own rows': a KV head, or a query head.
+template <class Traits>
+FA_DEVICE void store_gradients(const BackwardCall& call, const Sequence& sequence, int head,
+                               const OwnRows<Traits>& own) {
+  const Problem& problem = call.problem;
+  const Gradients& gradients = call.gradients;
+  const bool idle = Mask(problem.window, sequence).met_by<Traits::kStreams>(own.first + lane_column()).empty();
+  if constexpr (Traits::kSumsDkOrDq) {
+    const Rows rows = Traits::kOwnsKeys ? key_rows(gradients.dk, sequence, head, problem.head_dim, sequence.owned_k)
+                                        : query_rows(gradients.dq, sequence, head, problem.head_dim);
+    store_wave_rows<Traits::kDType>(own.dk_or_dq, problem.scale * own.dk_or_dq_unit(), idle, rows, own.first);
+  }
+  if constexpr (Traits::kSumsDv) {
+    const Rows rows = key_rows(gradients.dv, sequence, head, problem.head_dim_v, sequence.owned_k);
+    const float factor = BackwardModifier<Traits>::dv_factor(problem) * own.dv_unit();
+    store_wave_rows<Traits::kDType>(own.dv, factor, idle, rows, own.first);
+  }
 }
 
 }  // namespace fa::cdna

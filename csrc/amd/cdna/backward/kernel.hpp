@@ -9,40 +9,38 @@
 namespace fa::cdna {
 
 template <class Traits>
-FA_DEVICE void sweep_queries(const BackwardCall& call, const WorkItem& item, LdsBytes lds) {
+FA_DEVICE void add_query_head(const Sequence& sequence, int head, Interval queries, OwnRows<Traits>& own,
+                              LdsBytes lds) {
+  const auto& call = reread_first_parameter<BackwardCall>();
+  const Rows q = query_rows(call.problem.q, sequence, head, call.problem.head_dim);
+  const Rows dout = query_rows(call.gradients.dout, sequence, head, call.problem.head_dim_v);
+  BackwardMainloop<Traits>(call, sequence, head, q, dout, queries, own, lds).run();
+}
+
+template <class Traits>
+FA_DEVICE void sweep_queries(const WorkItem& item, LdsBytes lds) {
+  const auto& call = reread_first_parameter<BackwardCall>();
   const Problem& problem = call.problem;
-  const Gradients& gradients = call.gradients;
   const Sequence& sequence = item.sequence;
-  const Mask mask(problem.window, sequence);
-  const int first_key = item.tile * Traits::kBlockK;
-  OwnRows<Traits> own;
-  own.first = first_key + wave_index() * kMfmaRows;
+  OwnRows<Traits> own(item.tile * Traits::kBlockK);
 
-  if (const Interval queries = mask.queries_of_any(first_key, Traits::kBlockK); !queries.empty()) {
-    const Rows k = key_rows(problem.k, sequence, item.head, problem.head_dim, sequence.len_k);
-    const Rows v = key_rows(problem.v, sequence, item.head, problem.head_dim_v, sequence.len_k);
-    load_fragments(own.k_or_q, k.tile(own.first, kMfmaRows));
-    if constexpr (Traits::kMakesDs) load_fragments(own.v_or_do, v.tile(own.first, kMfmaRows));
-    if constexpr (Traits::kAddsDq) own.dq.load_keys(k.tile(first_key, Traits::kBlockK), lds);
-    const int group = problem.group_size();
-    int head = item.head * group;
+  const Interval queries = uniform(Mask(problem.window, sequence).queries_of_any(own.block_first, Traits::kBlockK));
+  if (!queries.empty()) {
+    own.load(key_rows(problem.k, sequence, item.head, problem.head_dim, sequence.len_k),
+             key_rows(problem.v, sequence, item.head, problem.head_dim_v, sequence.len_k), lds);
+    const int group = problem.group_size(), first_head = item.head * group;
+    const auto q = [&](int member)
+                       FA_LAMBDA { return query_rows(problem.q, sequence, first_head + member, problem.head_dim); };
+    const auto dout = [&](int member) FA_LAMBDA {
+      return query_rows(call.gradients.dout, sequence, first_head + member, problem.head_dim_v);
+    };
+    own.measure_streamed(typename Traits::Walk(queries), group, q, dout, lds);
+    int head = first_head;
     do {
-      BackwardMainloop<Traits>(call, sequence, head, query_rows(problem.q, sequence, head, problem.head_dim),
-                               query_rows(gradients.dout, sequence, head, problem.head_dim_v), in_steps(queries), own,
-                               lds)
-          .run();
-    } while (++head < (item.head + 1) * group);
+      add_query_head(sequence, head, queries, own, lds);
+    } while (++head < first_head + group);
   }
-
-  const bool idle = mask.queries_of(own.first + lane_column()).empty();
-  if constexpr (Traits::kSumsDkOrDq) {
-    const Rows dk = key_rows(gradients.dk, sequence, item.head, problem.head_dim, sequence.owned_k);
-    store_gradient<Traits::kDType>(own.dk_or_dq, problem.scale, idle, dk, own.first);
-  }
-  if constexpr (Traits::kSumsDv) {
-    const Rows dv = key_rows(gradients.dv, sequence, item.head, problem.head_dim_v, sequence.owned_k);
-    store_gradient<Traits::kDType>(own.dv, BackwardModifier<Traits>::dv_factor(problem), idle, dv, own.first);
-  }
+  store_gradients(reread_first_parameter<BackwardCall>(), sequence, item.head, own);
 }
 
 // One sweep for each of kResults.
@@ -53,7 +51,7 @@ FA_DEVICE void key_block() {
   __shared__ __attribute__((aligned(256))) char lds[kBytes];
   const BackwardCall& call = first_parameter<BackwardCall>();
   const WorkItem item = call.order.locate(call.problem, __builtin_amdgcn_workgroup_id_x());
-  if (item.live) (sweep_queries<BackwardTraits<Config, kResults>>(call, item, (LdsBytes)lds), ...);
+  if (item.live) (sweep_queries<BackwardTraits<Config, kResults>>(item, (LdsBytes)lds), ...);
 }
 
 template <class Config, int... kResults>

@@ -1,29 +1,23 @@
-// Loads the own rows into registers and the streamed rows into LDS. Each load is issued a step before it is awaited.
+// Brings the streamed rows into LDS. Each load is issued a step before it is awaited.
 #pragma once
 
 #include "amd/cdna/backward/config.hpp"
 #include "amd/cdna/tile_copy.hpp"
+#include "amd/common/row_cursor.hpp"
 
 namespace fa::cdna {
-
-// A wave's 32 own rows, as B operands.
-template <int kCount>
-FA_DEVICE void load_fragments(Fragment (&fragments)[kCount], const GlobalTile& rows) {
-  unrolled<kCount>([&](int index) FA_LAMBDA {
-    fragments[index] = rows.load<8>(lane_column(), index * kMfmaDepth + 8 * lane_half());
-  });
-}
 
 // One streamed tensor, in the layouts that a sweep needs: K-major for S or dP, and MN-major for a gradient.
 //
 // Before gfx950 each layout has one buffer and loads of its own. The MN-major tile is filled while the K-major one is
 // read, and the other way round. On gfx950 one copy serves both, and goes straight into a ring of three stages.
-template <int kThreads, int kWidth, bool kKMajor, bool kMnMajor>
+template <class Traits, int kWidth, bool kKMajor, bool kMnMajor>
 class TensorLoader {
+  using Walk = typename Traits::Walk;
   using KMajor = KMajorTile<kStepRows, kWidth>;
   using MnMajor = MnMajorTile<kStepRows, kWidth>;
-  using KMajorCopy = TileCopy<KMajor, kThreads>;
-  using MnMajorCopy = TileCopy<MnMajor, kThreads>;
+  using KMajorCopy = TileCopy<KMajor, Traits::kThreads>;
+  using MnMajorCopy = TileCopy<MnMajor, Traits::kThreads>;
   static_assert(KMajorCopy::kDirect == kCdna4);
   static constexpr int kMnMajorAt = kKMajor && !kCdna4 ? KMajor::kBytes : 0;
   static constexpr int kKMajorFillers = kKMajor || kCdna4 ? KMajorCopy::kUnits : 0;
@@ -34,8 +28,9 @@ class TensorLoader {
   static constexpr int kLateFillers = kCdna4 ? 0 : kKMajorFillers;
 
   // Requests the first step, and the K-major tile of the second.
-  FA_DEVICE TensorLoader(const Rows& rows, int first, LdsBytes stage, LdsBytes next_stage)
-      : rows_(rows), next_(first + kStepRows), later_(rows.tile(first, kStepRows)), sooner_(later_) {
+  FA_DEVICE TensorLoader(const Rows& rows, Lift<Traits::kDType> lift, const Walk& walk, LdsBytes stage,
+                         LdsBytes next_stage)
+      : stream_(rows, RowCursor(walk)), lift_(lift), later_(stream_.next()), sooner_(later_) {
     look_ahead();
     if constexpr (kKMajorFillers) request(first_k_major_, sooner_, stage);
     if constexpr (kMnMajor && !kCdna4) request(mn_major_, sooner_, stage);
@@ -43,14 +38,13 @@ class TensorLoader {
   }
 
   FA_DEVICE void prime(LdsBytes stage) const {
-    if constexpr (kKMajorFillers) commit(first_k_major_, sooner_, stage);
+    if constexpr (kKMajorFillers) commit(first_k_major_, lift_, stage);
   }
 
   // Before a step's fillers.
   FA_DEVICE void look_ahead() {
     sooner_ = later_;
-    later_ = rows_.tile(next_, kStepRows);
-    next_ += kStepRows;
+    later_ = stream_.next();
   }
 
   FA_DEVICE void load_early(int filler, LdsBytes stage) {
@@ -72,14 +66,14 @@ class TensorLoader {
 
  private:
   template <class Copy>
-  FA_DEVICE static void refill(Copy& copy, int unit, const GlobalTile& next, LdsBytes tile) {
+  FA_DEVICE void refill(Copy& copy, int unit, const GlobalTile& next, LdsBytes tile) const {
     constexpr int kCommits = Copy::kCommits / Copy::kUnits, kRequests = Copy::kRequests / Copy::kUnits;
-    unrolled<kCommits>([&](int part) FA_LAMBDA { copy.commit(unit * kCommits + part, next, tile); });
+    unrolled<kCommits>([&](int part) FA_LAMBDA { copy.commit(unit * kCommits + part, lift_, tile); });
     unrolled<kRequests>([&](int part) FA_LAMBDA { copy.request(unit * kRequests + part, next, tile); });
   }
 
-  Rows rows_;
-  int next_;
+  DenseStream<kStepRows, Walk> stream_;
+  Lift<Traits::kDType> lift_;
   GlobalTile later_, sooner_;  // two steps ahead, and one
   KMajorCopy first_k_major_, k_major_;
   MnMajorCopy mn_major_;
@@ -87,8 +81,8 @@ class TensorLoader {
 
 template <class Traits>
 class BackwardLoader {
-  using QOrK = TensorLoader<Traits::kThreads, Traits::kHeadDim, true, Traits::kSumsDkOrDq>;
-  using DoOrV = TensorLoader<Traits::kThreads, Traits::kHeadDimV, Traits::kMakesDs, Traits::kSumsDv>;
+  using QOrK = TensorLoader<Traits, Traits::kHeadDim, true, Traits::kSumsDkOrDq>;
+  using DoOrV = TensorLoader<Traits, Traits::kHeadDimV, Traits::kMakesDs, Traits::kSumsDv>;
   static constexpr int kDoOrVAt = QOrK::kStageBytes, kStageBytes = kDoOrVAt + DoOrV::kStageBytes;
 
  public:
@@ -97,10 +91,11 @@ class BackwardLoader {
   static constexpr int kLateFillers = QOrK::kLateFillers + DoOrV::kLateFillers;
 
   // The loader starts one step before the first, so prime() and advance() must follow.
-  FA_DEVICE BackwardLoader(LdsBytes lds, const Rows& q_or_k, const Rows& do_or_v, int first)
+  FA_DEVICE BackwardLoader(LdsBytes lds, const Rows& q_or_k, const Rows& do_or_v, const auto& lifts,
+                           const typename Traits::Walk& walk)
       : lds_(lds),
-        q_or_k_(q_or_k, first, lds, lds + kStageBytes),
-        do_or_v_(do_or_v, first, lds + kDoOrVAt, lds + kStageBytes + kDoOrVAt) {}
+        q_or_k_(q_or_k, lifts.q_or_k, walk, lds, lds + kStageBytes),
+        do_or_v_(do_or_v, lifts.do_or_v, walk, lds + kDoOrVAt, lds + kStageBytes + kDoOrVAt) {}
 
   // A load still pending when the loop begins would make the compiler shorten that load's distance in every step.
   FA_DEVICE void prime() const {

@@ -1,23 +1,12 @@
 // The main loop of the backward pass, as config.hpp lays it out. Its order is pinned, so it holds under any compiler.
 #pragma once
 
-#include "amd/cdna/backward/dq.hpp"
 #include "amd/cdna/backward/load.hpp"
+#include "amd/cdna/backward/own_rows.hpp"
 #include "amd/cdna/backward/scores.hpp"
 #include "amd/cdna/backward/statistics.hpp"
 
 namespace fa::cdna {
-
-// What a wave keeps for its 32 own rows from first to last.
-template <class Traits>
-struct OwnRows {
-  using Dq = std::conditional_t<Traits::kAddsDq, DqShare<Traits>, NoDqShare>;
-
-  int first;
-  Fragment k_or_q[Traits::kHeadDim / kMfmaDepth], v_or_do[Traits::kHeadDimV / kMfmaDepth];
-  Accumulator dk_or_dq[Traits::kHeadDim / kMfmaRows] = {}, dv[Traits::kHeadDimV / kMfmaRows] = {};
-  Dq dq;
-};
 
 // The steps of one query head.
 template <class Traits>
@@ -32,20 +21,23 @@ class BackwardMainloop {
  public:
   static constexpr int kLdsUsed = max_of(kLoaderAt + Loader::kBytes, Dq::kSetUpBytes);
 
-  // `streamed` is not empty, and begins at a multiple of 16.
+  // `streamed` is not empty.
   FA_DEVICE BackwardMainloop(const BackwardCall& call, const Sequence& sequence, int head, const Rows& q_or_k,
                              const Rows& do_or_v, Interval streamed, OwnRows<Traits>& own, LdsBytes lds)
       : own_(own),
         lds_(lds),
-        first_(streamed.begin),
+        walk_(streamed),
+        step_(walk_),
         end_(streamed.end),
         dq_row_bytes_(Dq::row_bytes(call.problem.head_dim)),
-        dq_rows_(call.gradients.dq_accumulator.at(sequence.batch_q, sequence.begin_q, head)),
-        loader_(lds + kLoaderAt, q_or_k, do_or_v, streamed.begin),
-        modifier_(call.problem, sequence, head, own.first),
-        statistics_(lds, call.problem.lse.at(sequence.batch_q, sequence.begin_q, head),
-                    call.gradients.delta.at(sequence.batch_q, sequence.begin_q, head), sequence.len_q,
-                    Traits::kOwnsKeys ? streamed.begin : own.first, modifier_.lse_factor()) {}
+        dq_rows_(call.gradients.dq_accumulator.at(sequence.batch_q, sequence.begin_q + step_.row() - kStepRows, head)),
+        loader_(lds + kLoaderAt, q_or_k, do_or_v, own.lifts, walk_),
+        modifier_(call.problem, sequence, head, own.first, own.s_unit()),
+        statistics_(lds,
+                    {call.problem.lse.at(sequence.batch_q, sequence.begin_q, head),
+                     call.gradients.delta.at(sequence.batch_q, sequence.begin_q, head), sequence.len_q,
+                     modifier_.lse_factor(), -own.dp_lift()},
+                    own.first, walk_) {}
 
   FA_DEVICE void run() {
     loader_.prime();
@@ -63,8 +55,9 @@ class BackwardMainloop {
         pin_order();
       });
       pending_rows_ = kStepRows;
-      first_ += kStepRows;
-    } while (first_ < end_);
+      dq_rows_ += int64_t{behind_} * Traits::kHeadDim;
+      behind_ = step_.advance();
+    } while (step_.row() < end_);
     if constexpr (Traits::kAddsDq) add_last_dq();
     loader_.template drain<2 * Dq::kAddFillers>();
   }
@@ -107,8 +100,11 @@ class BackwardMainloop {
     if constexpr (kSlot == Traits::kModify) modify_scores();
     make_p_and_ds<0>(slot);
     make_p_and_ds<1>(slot);
-    // The step before's dQ goes to the accumulator.
+    if constexpr (Traits::kScalesDs && kSlot == Traits::kLastDs) scale_ds();
+    // dS goes to LDS, and the step before's dQ to the accumulator.
     if constexpr (Traits::kAddsDq) {
+      write_ds<0>(slot);
+      write_ds<1>(slot);
       fill<2 * Dq::kAddFillers, Traits::kAddDq>(slot, [&](auto filler) FA_LAMBDA { add_dq(filler); });
     }
 
@@ -124,25 +120,27 @@ class BackwardMainloop {
     if constexpr (Traits::kMakesDs) {
       fill<4, Traits::kMakeDs[kHalf]>(slot, [&](auto word) FA_LAMBDA { make_ds(kHalf, word); });
     }
-    // dS goes to LDS, for dQ.
-    if constexpr (Traits::kAddsDq) {
-      fill<Dq::kWriteFillers, Traits::kWriteDs[kHalf]>(
-          slot, [&](auto filler) FA_LAMBDA { own_.dq.write(lds_ + kDsAt, ds_operands_[kHalf], kHalf, filler); });
-    }
+  }
+
+  template <int kHalf>
+  FA_DEVICE void write_ds(auto slot) {
+    fill<Dq::kWriteFillers, Traits::kWriteDs[kHalf]>(
+        slot, [&](auto filler) FA_LAMBDA { own_.dq.write(lds_ + kDsAt, ds_operands_[kHalf], kHalf, filler); });
   }
 
   FA_DEVICE void start_dp() {
-    dp_ = Traits::kGeneral ? Accumulator{} : statistics_.dp_terms();
+    dp_ = Traits::kModifiesScores ? Accumulator{} : statistics_.dp_terms();
     some_score_term_ = statistics_.some_score_term();
   }
 
   FA_DEVICE void modify_scores() {
-    if constexpr (Traits::kGeneral) {
+    if constexpr (Traits::kModifiesScores) {
       modifier_.transform(
-          s_, dp_, first_, [&]() FA_LAMBDA { return statistics_.score_terms(); },
+          s_, dp_, step_.row(), [&]() FA_LAMBDA { return statistics_.score_terms(); },
           [&]() FA_LAMBDA { return statistics_.dp_terms(); });
     }
-    if (__builtin_expect(modifier_.needed(first_, some_score_term_), false)) modifier_.bound_and_mask(s_, first_);
+    if (__builtin_expect(modifier_.needed(step_.row(), some_score_term_), false))
+      modifier_.bound_and_mask(s_, step_.row());
   }
 
   // A score passes through three fillers, so that no instruction waits for the one before.
@@ -157,18 +155,42 @@ class BackwardMainloop {
 
   FA_DEVICE void make_ds(int half, int word) {
     const int element = 8 * half + 2 * word;
-    ds_operands_[half][word] = pack_operand<kDType>(p_[element] * dp_[element], p_[element + 1] * dp_[element + 1]);
+    ds_[element] = p_[element] * dp_[element];
+    ds_[element + 1] = p_[element + 1] * dp_[element + 1];
+    if constexpr (Traits::kScalesDs) {
+      ds_peak_ = __builtin_fmaxf(__builtin_fmaxf(element ? ds_peak_ : 0.f, magnitude(ds_[element])),
+                                 magnitude(ds_[element + 1]));
+      pin_value(ds_peak_);
+    } else {
+      ds_operands_[half][word] = pack_operand<kDType>(ds_[element], ds_[element + 1]);
+    }
+  }
+
+  FA_DEVICE void scale_ds() {
+    own_.ds_scale.fit(ds_, ds_peak_, [&](float rescale) FA_LAMBDA {
+      if constexpr (Traits::kSumsDkOrDq) {
+        unrolled<Traits::kHeadDim / kMfmaRows>([&](int tile) FA_LAMBDA { own_.dk_or_dq[tile] *= rescale; });
+      }
+    });
+    const float factor = power_of_two(own_.ds_scale.exponent);
+    unrolled<kAccumulatorSize / 2>([&](int pair) FA_LAMBDA {
+      uint32_t word = pack_operand<kDType>(ds_[2 * pair] * factor, ds_[2 * pair + 1] * factor);
+      refresh(word);  // or the compiler would round each value again for LDS
+      ds_operands_[pair / 4][pair % 4] = word;
+    });
+    if constexpr (Traits::kAddsDq) Dq::write_unit(lds_ + kDsAt, own_.dq_unit());
   }
 
   // dQ runs a step late. In the first step it multiplies whatever LDS holds, and adds to no row.
   FA_DEVICE void add_dq(int filler) {
-    const Buffer target(dq_rows_ + int64_t{first_ - kStepRows} * Traits::kHeadDim, pending_rows_ * dq_row_bytes_);
+    const Buffer target(dq_rows_, pending_rows_ * dq_row_bytes_);
     own_.dq.add(target, filler / Dq::kAddFillers, filler % Dq::kAddFillers);
   }
 
   FA_DEVICE void add_last_dq() {
     pin_order();
-    pending_rows_ = end_ - (first_ - kStepRows);
+    pending_rows_ = end_ - (step_.row() - behind_);
+    own_.dq.read_units(lds_ + kDsAt);
     unrolled<Traits::kGemmDq.fragments>([&](int index) FA_LAMBDA {
       const Fragment ds = own_.dq.fragment(lds_ + kDsAt, index);
       unrolled<Traits::kGemmDq.slots_each>([&](int tile) FA_LAMBDA { own_.dq.multiply(ds, index, tile); });
@@ -202,13 +224,14 @@ class BackwardMainloop {
   template <int kFragment>
   FA_DEVICE void read() {
     constexpr int kInStep = kFragment % Traits::kFragments, kIndex = kInStep - Traits::gemm_of(kInStep).first_fragment;
-    if constexpr (kInStep == 0) next_s_ = Traits::kGeneral ? Accumulator{} : statistics_.score_terms();
+    if constexpr (kInStep == 0) next_s_ = Traits::kModifiesScores ? Accumulator{} : statistics_.score_terms();
     Fragment& fragment = fragments_[kFragment];
     if constexpr (Traits::kGemmS.holds_fragment(kInStep)) {
       fragment = loader_.q_or_k(kIndex);
     } else if constexpr (Traits::kGemmDp.holds_fragment(kInStep)) {
       fragment = loader_.do_or_v(kIndex);
     } else if constexpr (Traits::kGemmDq.holds_fragment(kInStep)) {
+      if constexpr (kIndex == 0) own_.dq.read_units(lds_ + kDsAt);
       fragment = own_.dq.fragment(lds_ + kDsAt, kIndex);
     } else if constexpr (Traits::kGemmDv.holds_fragment(kInStep)) {
       fragment = loader_.do_transposed(kIndex);
@@ -219,20 +242,20 @@ class BackwardMainloop {
 
   OwnRows<Traits>& own_;
   LdsBytes lds_;
-  int first_, end_;  // of this step's streamed rows, and of all
+  typename Traits::Walk walk_;
+  RowCursor<typename Traits::Walk> step_;
+  int end_;  // of the streamed rows
   uint32_t dq_row_bytes_;
+  // dQ is still to be added for the step before, which began `behind_` rows before this one.
   float* dq_rows_;
-  int pending_rows_ = 0;
+  int behind_ = kStepRows, pending_rows_ = 0;
   Loader loader_;
   BackwardModifier<Traits> modifier_;
   Statistics statistics_;
   Fragment fragments_[Traits::kFragments + kAhead];
   Accumulator s_, next_s_, dp_;
-  float some_score_term_, p_[kAccumulatorSize];
+  float some_score_term_, p_[kAccumulatorSize], ds_[kAccumulatorSize], ds_peak_;
   Fragment p_operands_[2], ds_operands_[2];
 };
-
-// Steps start at a multiple of 16, as dropout's patches do.
-FA_DEVICE Interval in_steps(Interval rows) { return {rows.begin & ~15, rows.end}; }
 
 }  // namespace fa::cdna

@@ -1,11 +1,9 @@
-// Masks, score transforms and dropout for the backward pass, whose lanes hold keys or queries.
+// Masks, variants and dropout for the backward pass, whose lanes hold keys or queries.
 #pragma once
 
 #include "amd/cdna/backward/config.hpp"
 #include "core/dropout.h"
-#include "core/mask/mask.h"
 #include "core/softmax.h"
-#include "core/variant/score.h"
 
 namespace fa::cdna {
 
@@ -44,33 +42,28 @@ class KeptScores {
 };
 
 // For one (sequence, query head). A plain kernel's GEMMs start from the rows' terms, so a usual step has nothing to
-// do here: P = exp2(exponent_scale() * S). A general kernel's start from zero, and go through transform().
+// do here: P = exp2(exponent_scale() * S). In other kernels they start from zero, and go through transform().
 template <class Traits>
 class BackwardModifier {
-  static constexpr bool kOwnsKeys = Traits::kOwnsKeys;
+  static constexpr bool kOwnsKeys = Traits::kOwnsKeys, kPlain = !modifies_scores(Traits::kFeatures);
+  static constexpr bool kMayDrop = has_any(Traits::kFeatures, kDropout);
   // Read as zeros, subnormal fp16 probabilities would take all of dV with them from about 16,000 keys on.
-  static constexpr float kLift = kMfmaFlushesSubnormals && Traits::kDType == DType::kFp16 ? 0x1p14f : 1.f;
+  static constexpr float kLift = needs_lift(Traits::kDType) ? 0x1p14f : 1.f;
 
  public:
-  FA_DEVICE BackwardModifier(const Problem& problem, const Sequence& sequence, int head, int first_own)
-      : transform_(problem, sequence.index, head),
-        exponent_scale_(Traits::kGeneral ? 1.f : uniform(transform_.product_scale)),
-        term_limit_(uniform(kFusedOffsetLimit * fast_reciprocal(exponent_scale_))),
+  // S comes in units of `score_unit`.
+  FA_DEVICE BackwardModifier(const Problem& problem, const Sequence& sequence, int head, int first_own,
+                             float score_unit = 1.f)
+      : variant_(problem, sequence.index, head),
+        layout_(Mask(problem.window, sequence), sequence.index, head, first_own + lane_column(), first_own, kMfmaRows),
         first_own_(first_own),
-        drops_(Traits::kGeneral && problem.dropout.rng_state),
+        drops_(kMayDrop && problem.dropout.rng_state),
         keep_scale_(problem.dropout.keep_scale) {
-    const Mask mask(problem.window, sequence);
-    const int own = first_own + lane_column();
-    const Interval visible = kOwnsKeys ? mask.queries_of(own) : mask.keys_of(own);
-    const Interval unmasked =
-        kOwnsKeys ? mask.queries_of_all(first_own, kMfmaRows) : mask.keys_of_all(first_own, kMfmaRows);
-    unmasked_begin_ = unmasked.begin;
-    unmasked_firsts_ = max_of(unmasked.size() - (kStepRows - 1), 0);
-    begin_ = visible.begin - 4 * lane_half();
-    size_ = visible.size();
-    diagonal_ = (kOwnsKeys ? own - mask.diagonal() : own + mask.diagonal()) - 4 * lane_half();
+    variant_.scale_products(score_unit);
+    exponent_scale_ = kPlain ? uniform(variant_.exponent_scale()) : 1.f;
+    term_limit_ = uniform(kFusedOffsetLimit * fast_reciprocal(exponent_scale_));
     // Loaded values move to scalar registers now, or the main loop would wait for them, and so for every load.
-    if (Traits::kGeneral) transform_.slope_log2 = uniform(transform_.slope_log2);
+    if (!kPlain) variant_.slope_log2 = uniform(variant_.slope_log2);
     if (drops_) {
       dropout_ = DropoutStream(problem.dropout, sequence.index, head);
       dropout_.key_a = uniform(static_cast<int>(dropout_.key_a));
@@ -87,22 +80,17 @@ class BackwardModifier {
     const bool inside = unmasked(first);
     return any_lane(!(magnitude(score_term) <= (inside ? term_limit_ : -1.f)));
   }
-  FA_DEVICE bool unmasked(int first) const { return static_cast<uint32_t>(first - unmasked_begin_) < unmasked_firsts_; }
+  FA_DEVICE bool unmasked(int first) const { return !layout_.masking.needed(first); }
 
-  FA_DEVICE void bound_and_mask(Accumulator& exponents, int first) const { apply_mask<true>(exponents, first); }
-
-  template <bool kBound = false>
-  FA_DEVICE void apply_mask(Accumulator& exponents, int first) const {
-    uint32_t past_begin = first - begin_;
-    refresh(past_begin);
-    unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA {
-      const float bounded = kBound && exponents[element] > 0.f ? 0.f : exponents[element];
-      exponents[element] = past_begin + accumulator_row(element) < size_ ? bounded : -kInfinity;
-    });
+  FA_DEVICE void apply_mask(Accumulator& exponents, int first) const { layout_.apply_mask(exponents, first); }
+  FA_DEVICE void bound_and_mask(Accumulator& exponents, int first) const {
+    unrolled<kAccumulatorSize>(
+        [&](int element) FA_LAMBDA { exponents[element] = exponents[element] > 0.f ? 0.f : exponents[element]; });
+    apply_mask(exponents, first);
   }
 
-  // Makes exponents of S, and of dP what P must be multiplied by to give dS. The terms come from functions,
-  // so that they take registers only when they are needed. GEMMs of quantized operands come with their units.
+  // Makes exponents of S, and of dP what P must be multiplied by to give dS. The terms come from functions, so that
+  // they take registers only when they are needed. GEMMs of quantized operands come with their units.
   FA_DEVICE void transform(Accumulator& scores, Accumulator& dp, int first, auto score_terms, auto dp_terms,
                            float score_unit = 1.f, float dp_unit = 1.f) {
     if (drops_) {
@@ -111,24 +99,23 @@ class BackwardModifier {
                                      FA_LAMBDA { dp[element] = kept_.kept(dp[element] * keep_scale_, element); });
     }
     multiply_add(dp, dp_unit, dp_terms());
-    if (transform_.capped()) {
-      unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA {
-        scores[element] = transform_.squash(scores[element] * score_unit);
-        dp[element] *= ScoreTransform::cap_derivative(scores[element]);
+    auto variant = variant_;
+    variant.scale_products(score_unit);
+    variant.apply_with_gradient([&](auto visit) FA_LAMBDA {
+      layout_.for_each_score(first, [&](int element, const At<>& at) FA_LAMBDA {
+        float s = scores[element], ds = dp[element];
+        visit(s, ds, at);
+        scores[element] = s;
+        dp[element] = ds;
       });
-    }
-    multiply_add(scores, transform_.capped() ? transform_.cap_log2 : transform_.scale(score_unit), score_terms());
-    if (transform_.biased()) {
-      const float distance = static_cast<float>(first - diagonal_);
-      unrolled<kAccumulatorSize>(
-          [&](int element) FA_LAMBDA { scores[element] += transform_.bias(distance + accumulator_row(element)); });
-    }
+    });
+    multiply_add(scores, variant.exponent_scale(), score_terms());
   }
 
   FA_DEVICE bool drops() const { return drops_; }
   // What a probability adds to dV, less dv_factor().
   FA_DEVICE float p_for_dv(float probability, int element) const {
-    return (Traits::kGeneral ? kept_.kept(probability, element) : probability) * kLift;
+    return (kMayDrop ? kept_.kept(probability, element) : probability) * kLift;
   }
   FA_DEVICE static float dv_factor(const Problem& problem) { return problem.dropout.keep_scale / kLift; }
 
@@ -139,17 +126,12 @@ class BackwardModifier {
                                    FA_LAMBDA { values[element] = values[element] * factor + terms[element]; });
   }
 
-  ScoreTransform transform_;
+  Variant<Traits::kFeatures> variant_;
+  ScoreLayout<kOwnsKeys ? Streams::kQueries : Streams::kKeys> layout_;
   float exponent_scale_, term_limit_;
   int first_own_;
   bool drops_;
   float keep_scale_;
-  // Where a step may begin for all of its rows to meet every own row of the wave.
-  int unmasked_begin_;
-  uint32_t unmasked_firsts_;
-  // The streamed rows that meet this lane's row, and its diagonal, less the offset of its half's rows within a step.
-  int begin_, diagonal_;
-  uint32_t size_;
   union {
     DropoutStream dropout_;  // only when drops_
   };

@@ -3,29 +3,37 @@
 
 #include "amd/cdna/backward/config.hpp"
 #include "amd/common/buffer.hpp"
+#include "amd/common/row_cursor.hpp"
 #include "core/softmax.h"
 
 namespace fa::cdna {
 
-// A query's terms are what it adds to the GEMMs: lse_factor * backward_offset(lse) to S, and -delta to dP.
-// With kFromPacks, `lse` holds backward_offset(lse) already.
-template <bool kFromPacks>
+// A query's terms are what it adds to the GEMMs: lse_factor * backward_offset(lse) to S, and delta_factor * delta to
+// dP. With kFromOffsets, `lse` holds backward_offset(lse) already.
+template <bool kFromOffsets>
 FA_DEVICE float offset_from(float lse) {
-  return kFromPacks ? lse : backward_offset(lse);
+  return kFromOffsets ? lse : backward_offset(lse);
 }
+
+// A head's statistics in global memory.
+struct StatisticsSource {
+  const float *lse, *delta;
+  int count;
+  float lse_factor, delta_factor;
+};
 
 // The terms of four adjacent elements.
 using TermQuad = Vector<float, 4>;
 
 // When a block owns queries, a lane's terms never change.
-template <bool kFromPacks = false>
+template <bool kFromOffsets = false>
 class OwnStatistics {
  public:
   static constexpr int kBytes = 0;
 
-  FA_DEVICE OwnStatistics(LdsBytes, const float* lse, const float* delta, int count, int first, float lse_factor)
-      : score_(offset_from<kFromPacks>(Buffer(lse, count * 4u).load<float>((first + lane_column()) * 4)) * lse_factor),
-        dp_(-Buffer(delta, count * 4u).load<float>((first + lane_column()) * 4)) {}
+  FA_DEVICE OwnStatistics(LdsBytes, const StatisticsSource& source, int first_own, const auto& /*walk*/)
+      : score_(offset_from<kFromOffsets>(load(source.lse, source.count, first_own)) * source.lse_factor),
+        dp_(load(source.delta, source.count, first_own) * source.delta_factor) {}
 
   FA_DEVICE void prime() const {}
   FA_DEVICE void refill() {}
@@ -41,23 +49,29 @@ class OwnStatistics {
   FA_DEVICE float some_score_term() const { return score_; }
 
  private:
+  FA_DEVICE static float load(const float* values, int count, int first) {
+    return Buffer(values, count * 4u).load<float>((first + lane_column()) * 4);
+  }
+
   float score_, dp_;
 };
 
 // The terms of a step's kRows queries, in two buffers that alternate. Each wave loads an equal share of them.
-template <class Traits, int kRows = kStepRows, bool kFromPacks = false>
+template <class Traits, int kRows = kStepRows, bool kFromOffsets = false>
 class StatisticsLoader {
+  using Walk = TileWalk<Streams::kQueries, kRows>;
   static constexpr int kShare = 2 * kRows / Traits::kWaves, kBufferBytes = 2 * kRows * 4;
 
  public:
   static constexpr int kBytes = 2 * kBufferBytes;
 
-  FA_DEVICE StatisticsLoader(LdsBytes lds, const float* lse, const float* delta, int count, int first, float lse_factor)
+  FA_DEVICE StatisticsLoader(LdsBytes lds, const StatisticsSource& source, int /*first_own*/, const Walk& walk)
       : lds_(lds),
         loads_lse_(wave_index() < Traits::kWaves / 2),
-        source_(loads_lse_ ? lse : delta, count * 4u),
-        offset_((first + index() % kRows) * 4u),
-        factor_(loads_lse_ ? lse_factor : -1.f),
+        source_(loads_lse_ ? source.lse : source.delta, source.count * 4u),
+        step_(walk),
+        offset_((step_.row() + index() % kRows) * 4u),
+        factor_(loads_lse_ ? source.lse_factor : source.delta_factor),
         first_(request()),
         loaded_(request()) {}
 
@@ -84,12 +98,12 @@ class StatisticsLoader {
 
   FA_DEVICE float request() {
     const float value = source_.load<float>(offset_);
-    offset_ += kRows * 4;
+    offset_ += step_.advance() * 4;
     return value;
   }
   FA_DEVICE void commit(float value) const {
     lds_write(lds_ + (reading_ ^ kBufferBytes) + index() * 4,
-              (loads_lse_ ? offset_from<kFromPacks>(value) : value) * factor_);
+              (loads_lse_ ? offset_from<kFromOffsets>(value) : value) * factor_);
   }
 
   FA_DEVICE LdsBytes lane_address() const { return lds_ + reading_ + lane_half() * 16; }
@@ -109,6 +123,7 @@ class StatisticsLoader {
   LdsBytes lds_;
   bool loads_lse_;
   Buffer source_;
+  RowCursor<Walk> step_;
   uint32_t offset_;
   float factor_, first_, loaded_;
   int reading_ = kBufferBytes;

@@ -10,7 +10,8 @@ namespace fa::cdna {
 
 template <class Config>
 FA_DEVICE void query_block() {
-  using Mainloop = BackwardMainloop<BackwardTraits<Config, kDq>>;
+  using Traits = BackwardTraits<Config, kDq>;
+  using Mainloop = BackwardMainloop<Traits>;
   static_assert(Mainloop::kLdsUsed <= kLdsBytes);
   __shared__ __attribute__((aligned(256))) char lds[Mainloop::kLdsUsed];
   const BackwardCall& call = first_parameter<BackwardCall>();
@@ -19,22 +20,19 @@ FA_DEVICE void query_block() {
   if (!item.live) return;
   const Sequence& sequence = item.sequence;
   const Mask mask(problem.window, sequence);
-  const int first_query = item.tile * Config::kBlockQ;
-  OwnRows<BackwardTraits<Config, kDq>> own;
-  own.first = first_query + wave_index() * kMfmaRows;
+  OwnRows<Traits> own(item.tile * Config::kBlockQ);
   const auto rows = [&](const Strided& tensor, int width)
                         FA_LAMBDA { return query_rows(tensor, sequence, item.head, width); };
 
-  if (const Interval keys = mask.keys_of_any(first_query, Config::kBlockQ); !keys.empty()) {
-    load_fragments(own.k_or_q, rows(problem.q, problem.head_dim).tile(own.first, kMfmaRows));
-    load_fragments(own.v_or_do, rows(call.gradients.dout, problem.head_dim_v).tile(own.first, kMfmaRows));
+  if (const Interval keys = uniform(mask.keys_of_any(own.block_first, Config::kBlockQ)); !keys.empty()) {
+    own.load(rows(problem.q, problem.head_dim), rows(call.gradients.dout, problem.head_dim_v), (LdsBytes)lds);
     const int head_k = item.head / problem.group_size();
-    Mainloop(call, sequence, item.head, key_rows(problem.k, sequence, head_k, problem.head_dim, keys.end),
-             key_rows(problem.v, sequence, head_k, problem.head_dim_v, keys.end), in_steps(keys), own, (LdsBytes)lds)
-        .run();
+    const auto k = [&](int) FA_LAMBDA { return key_rows(problem.k, sequence, head_k, problem.head_dim, keys.end); };
+    const auto v = [&](int) FA_LAMBDA { return key_rows(problem.v, sequence, head_k, problem.head_dim_v, keys.end); };
+    own.measure_streamed(typename Traits::Walk(keys), 1, k, v, (LdsBytes)lds);
+    Mainloop(call, sequence, item.head, k(0), v(0), keys, own, (LdsBytes)lds).run();
   }
-  store_gradient<Config::kDType>(own.dk_or_dq, problem.scale, mask.keys_of(own.first + lane_column()).empty(),
-                                 rows(call.gradients.dq, problem.head_dim), own.first);
+  store_gradients(call, sequence, item.head, own);
 }
 
 template <class Config>

@@ -17,6 +17,7 @@ struct DecodeTraits : Config {
   // The fragments in a row of Q or K, and the accumulators in a row of O.
   static constexpr int kDepth = Config::kHeadDim / kMfmaDepth, kOutTiles = Config::kHeadDimV / kMfmaRows;
 
+  using Walk = TileWalk<Streams::kKeys, Config::kBlockK>;
   using Keys = KMajorTile<kStepKeys, Config::kHeadDim>;
   using Values = MnMajorTile<kStepKeys, Config::kHeadDimV>;
   static constexpr int kPatchBytes = max_of(Keys::kBytes, Values::kBytes);

@@ -15,7 +15,7 @@ struct DecodeCall {
 };
 
 template <class Config>
-__global__ __launch_bounds__(kDecodeThreads, Config::kResidentBlocks) void decode_kernel(DecodeCall) {
+FA_DEVICE void decode_block() {
   using Traits = DecodeTraits<Config>;
   const auto& [problem, split, page_size] = first_parameter<DecodeCall>();
   __shared__ __attribute__((aligned(256))) int64_t lds[kDecodeWaves * Traits::kPatchBytes / sizeof(int64_t)];
@@ -32,6 +32,11 @@ __global__ __launch_bounds__(kDecodeThreads, Config::kResidentBlocks) void decod
                          [&](auto widener) FA_LAMBDA { wave.mainloop(widener, page_size, (LdsBytes)lds); });
     wave.epilogue(split, (LdsBytes)lds);
   }
+}
+
+template <class Config>
+__global__ __launch_bounds__(kDecodeThreads, Config::kResidentBlocks) void decode_kernel(DecodeCall) {
+  if constexpr (kDevicePass) decode_block<Config>();
 }
 
 template <class Config>

@@ -20,11 +20,14 @@ struct DecodeQueries {
   }
 
   // Zeroes the channels past the head size. This waits for Q, so it comes after the first requests for K and V.
-  FA_DEVICE void await(const Problem& problem) {
-    unrolled<Traits::kDepth>([&](int index) FA_LAMBDA {
-      fragments[index] = in_head(problem, index) ? fragments[index] : Fragment{};
-      if constexpr (Traits::kResidentBlocks == 1) keep_in_agprs(fragments[index]);
-    });
+  FA_DEVICE Lift<Traits::kDType> await(const Problem& problem) {
+    unrolled<Traits::kDepth>(
+        [&](int index) FA_LAMBDA { fragments[index] = in_head(problem, index) ? fragments[index] : Fragment{}; });
+    const auto lift = lift_in_place<Traits::kDType>(fragments);
+    if constexpr (Traits::kResidentBlocks == 1) {
+      unrolled<Traits::kDepth>([&](int index) FA_LAMBDA { keep_in_agprs(fragments[index]); });
+    }
+    return lift;
   }
 
  private:
@@ -41,8 +44,8 @@ class DecodeLoader {
     FA_DEVICE KeyPlace next() const { return place; }
   };
   using Stream = GatherStream<is_fp8(Traits::kKvDType), SharedCursor>;
-  using KeyLoader = TileLoader<typename Traits::Keys, kWaveSize, Stream>;
-  using ValueLoader = TileLoader<typename Traits::Values, kWaveSize, Stream, /*kWide=*/true>;
+  using KeyLoader = TileLoader<Traits::kKvDType, typename Traits::Keys, kWaveSize, Stream>;
+  using ValueLoader = TileLoader<Traits::kKvDType, typename Traits::Values, kWaveSize, Stream, /*kWide=*/true>;
 
  public:
   // The channel of V that a channel of its tile, and so of O, holds.
@@ -56,6 +59,18 @@ class DecodeLoader {
     keys_.start(patch);
     values_.start(patch);
   }
+
+  // cursor_at(step) finds the keys of each of the wave's steps.
+  FA_DEVICE void measure_lifts(const Problem& problem, int head_k, int steps, auto cursor_at) {
+    const auto rows_of = [&](const Strided& tensor, int width) FA_LAMBDA {
+      return [&, width](int step)
+                 FA_LAMBDA { return first_rows(Stream({cursor_at(step).next()}, tensor, head_k, width)); };
+    };
+    keys_.lift = measure_lift<Traits::kKvDType, Traits::kHeadDim, 1>(steps, rows_of(problem.k, problem.head_dim));
+    values_.lift = measure_lift<Traits::kKvDType, Traits::kHeadDimV, 1>(steps, rows_of(problem.v, problem.head_dim_v));
+  }
+  FA_DEVICE auto key_lift() const { return keys_.lift; }
+  FA_DEVICE auto value_lift() const { return values_.lift; }
 
   // Each of these writes this step's rows to the patch, and requests the next step's.
   FA_DEVICE void stage_keys(auto widener) { refill(keys_, widener); }

@@ -30,25 +30,31 @@ class DecodeWave {
         segment_(segment),
         row_(min_of<int>(lane_column(), segment.rows - 1)),
         mask_(problem.window, segment.sequence),
-        modifier_(problem, mask_, segment.sequence.index, segment.head(row_), segment.query(row_),
-                  mask_.keys_of_all(segment.query(0), segment.queries())),
-        softmax_(modifier_.pending_scale()) {}
+        modifier_(problem, mask_, segment.sequence.index, segment.head(row_), segment.query(row_), segment.query(0),
+                  segment.queries()),
+        softmax_(modifier_.exponent_scale()) {}
 
   FA_DEVICE void mainloop(auto widener, const ck_tile::mdiv& page_size, LdsBytes lds) {
-    Interval keys = mask_.keys_of_any(segment_.query(0), segment_.queries());
-    keys.end = min_of(keys.end, segment_.tiles.end * Traits::kBlockK);
-    const KeyWalk walk{keys, segment_.tiles.begin * Traits::kBlockK + wave_index() * kStepKeys, Traits::kBlockK};
-    if (segment_.tiles.empty() || walk.first >= keys.end) return;
+    const Interval keys =
+        uniform(mask_.keys_of_any(segment_.query(0), segment_.queries())
+                    .overlap({segment_.tiles.begin * Traits::kBlockK, segment_.tiles.end * Traits::kBlockK}));
+    const typename Traits::Walk walk(keys);
+    RowCursor key(walk, 0, wave_index() * kStepKeys);
+    if (walk.empty() || key.row() >= keys.end) return;
+    const auto cursor_at = [&](int step) FA_LAMBDA {
+      return KeyCursor(problem_, page_size, segment_.sequence, keys, RowCursor(walk, step, wave_index() * kStepKeys));
+    };
 
-    const LdsBytes patch = lds + wave_index() * Traits::kPatchBytes;
     DecodeQueries<Traits> q;
     q.request(problem_, segment_, row_);
-    KeyCursor cursor(problem_, page_size, segment_.sequence, walk);
+    KeyCursor cursor = cursor_at(0);
     KeyPlace place = cursor.next();
-    DecodeLoader<Traits> loader(problem_, segment_.head_k, place, patch);
-    q.await(problem_);
+    DecodeLoader<Traits> loader(problem_, segment_.head_k, place, lds + wave_index() * Traits::kPatchBytes);
+    loader.measure_lifts(problem_, segment_.head_k, walk.steps(), cursor_at);
+    modifier_.variant.scale_products(q.await(problem_).inverse() * loader.key_lift().inverse());
+    softmax_ = OnlineSoftmax<kDType>(modifier_.exponent_scale());
 
-    for (int key = walk.first; key < keys.end; key += walk.stride) {
+    for (; key.row() < keys.end; key.advance()) {
       // S' = K Q'.
       place = cursor.next();
       loader.stage_keys(widener);
@@ -58,7 +64,7 @@ class DecodeWave {
       loader.stage_values(widener);
 
       // P = exp2(scale * S - maximum).
-      if (modifier_.needed(key)) modifier_.apply(s, key);
+      if (modifier_.needed(key.row())) modifier_.apply(s, key.row());
       softmax_.update_maximum(s, largest(s), out_);
       P p;
       unrolled<P::kFillers>([&](auto filler) FA_LAMBDA { p.exponentiate(filler, s, softmax_); });
@@ -70,6 +76,7 @@ class DecodeWave {
                                   mfma<kDType>(out_[index % kOutTiles], v, p.operands[index / kOutTiles]);
                                 });
     }
+    unrolled<kOutTiles>([&](int index) FA_LAMBDA { out_[index] *= loader.value_lift().inverse(); });
   }
 
   FA_DEVICE void epilogue(const Split& split, LdsBytes lds) const;
@@ -79,7 +86,7 @@ class DecodeWave {
   const Segment& segment_;
   int row_;  // rows past the segment repeat its last
   Mask mask_;
-  ScoreModifier<true> modifier_;
+  ScoreModifier<Traits::kFeatures> modifier_;
   OnlineSoftmax<kDType> softmax_;
   Accumulator out_[kOutTiles] = {};
 };

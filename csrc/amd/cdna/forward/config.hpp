@@ -7,7 +7,7 @@
 //   matrix | S' = K Q' of the next step | O' += V' P', first 16 keys | O' += V' P', last 16 keys |
 //   vector | P = exp2(S - maximum) of this step                      | maximum of the next step  |
 //
-// K therefore runs one step ahead of V in each LDS stage. Masks, score transforms and rescaling happen between steps,
+// K therefore runs one step ahead of V in each LDS stage. Masks, variants and rescaling happen between steps,
 // behind branches that are rarely taken.
 #pragma once
 
@@ -23,9 +23,11 @@ struct ForwardTraits : Config {
   static constexpr int kThreads = Config::kBlockQ / kMfmaRows * kWaveSize;
   static constexpr int kSteps = Config::kBlockK / kStepKeys;  // in a tile
   static constexpr int kOutTiles = Config::kHeadDimV / kMfmaRows;
+  static constexpr bool kPaged = has_any(Config::kFeatures, kPages);
 
-  using Stream =
-      std::conditional_t<Config::kPaged, GatherStream<is_fp8(Config::kKvDType)>, DenseStream<Config::kBlockK>>;
+  using Walk = TileWalk<Streams::kKeys, Config::kBlockK>;
+  using Stream = std::conditional_t<kPaged, GatherStream<is_fp8(Config::kKvDType), KeyCursor<Walk>>,
+                                    DenseStream<Config::kBlockK, Walk>>;
   using Keys = KMajorTile<Config::kBlockK, Config::kHeadDim>;
   using Values = MnMajorTile<Config::kBlockK, Config::kHeadDimV>;
 

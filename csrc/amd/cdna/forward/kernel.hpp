@@ -14,18 +14,24 @@ struct ForwardCall {
 };
 
 template <class Config>
-__global__ __launch_bounds__(ForwardTraits<Config>::kThreads, Config::kWavesPerSimd) void forward_kernel(ForwardCall) {
+FA_DEVICE void forward_block() {
   using Traits = ForwardTraits<Config>;
   const auto& [problem, order, page_size] = first_parameter<ForwardCall>();
-  static_assert(ForwardLoader<Traits>::kBytes <= kLdsBytes || !kDevicePass);
+  static_assert(ForwardLoader<Traits>::kBytes <= kLdsBytes);
   __shared__ __attribute__((aligned(256))) char lds[ForwardLoader<Traits>::kBytes];
   const WorkItem item = order.locate(problem, item_of_block(order.count(), problem.group_size()));
   if (!item.live) return;
   const int first_query = item.tile * Config::kBlockQ;
   ForwardWave<Traits> wave(problem, item, first_query + wave_index() * kMfmaRows);
-  const Interval keys = Mask(problem.window, item.sequence).keys_of_any(first_query, Config::kBlockQ);
-  if (!keys.empty()) wave.mainloop(keys, page_size, (LdsBytes)lds);
+  const Interval keys = uniform(Mask(problem.window, item.sequence).keys_of_any(first_query, Config::kBlockQ));
+  if (!keys.empty())
+    wave.mainloop({problem, item.sequence, page_size, item.head / problem.group_size(), keys}, (LdsBytes)lds);
   wave.epilogue();
+}
+
+template <class Config>
+__global__ __launch_bounds__(ForwardTraits<Config>::kThreads, Config::kWavesPerSimd) void forward_kernel(ForwardCall) {
+  if constexpr (kDevicePass) forward_block<Config>();
 }
 
 template <class Config>

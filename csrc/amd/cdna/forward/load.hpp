@@ -7,11 +7,41 @@
 
 namespace fa::cdna {
 
+// The keys and values that a block sees, and the walk over their tiles.
+template <class Traits>
+struct BlockKeys {
+  using Cursor = RowCursor<typename Traits::Walk>;
+
+  const Problem& problem;
+  const Sequence& sequence;
+  const ck_tile::mdiv& page_size;
+  int head_k;
+  Interval range;  // not empty
+  typename Traits::Walk walk{range};
+
+  // Streams that take the rows from `offset` on of each tile in turn, from `step` on.
+  FA_DEVICE auto k(int step, int offset) const {
+    return stream(problem.k, problem.head_dim, Cursor(walk, step, offset));
+  }
+  FA_DEVICE auto v(int step, int offset) const {
+    return stream(problem.v, problem.head_dim_v, Cursor(walk, step, offset));
+  }
+
+ private:
+  FA_DEVICE typename Traits::Stream stream(const Strided& tensor, int width, const Cursor& cursor) const {
+    if constexpr (Traits::kPaged) {
+      return {{problem, page_size, sequence, range, cursor}, tensor, head_k, width};
+    } else {
+      return {key_rows(tensor, sequence, head_k, width, range.end), cursor};
+    }
+  }
+};
+
 template <class Traits>
 class ForwardLoader {
   using Stream = typename Traits::Stream;
-  using KeyLoader = TileLoader<typename Traits::Keys, Traits::kThreads, Stream>;
-  using ValueLoader = TileLoader<typename Traits::Values, Traits::kThreads, Stream>;
+  using KeyLoader = TileLoader<Traits::kKvDType, typename Traits::Keys, Traits::kThreads, Stream>;
+  using ValueLoader = TileLoader<Traits::kKvDType, typename Traits::Values, Traits::kThreads, Stream>;
   using KeyCopy = typename KeyLoader::Copy;
   using ValueCopy = typename ValueLoader::Copy;
   static constexpr bool kDirect = KeyCopy::kDirect;
@@ -24,11 +54,20 @@ class ForwardLoader {
   static constexpr int kFillers = 2 * (KeyCopy::kUnits + ValueCopy::kUnits);
 
   // Requests the first tile.
-  FA_DEVICE ForwardLoader(LdsBytes lds, DType stored, const Stream& keys, const Stream& values)
-      : stages_(lds), stored_(stored), keys_{keys}, values_{values} {
+  FA_DEVICE ForwardLoader(LdsBytes lds, const BlockKeys<Traits>& keys)
+      : stages_(lds), stored_(keys.problem.kv_dtype), keys_{keys_a_step_ahead(keys)}, values_{keys.v(0, 0)} {
     keys_.start(lds);
     values_.start(lds + kValuesAt);
+    constexpr int kSteps = Traits::kSteps, kWaves = Traits::kThreads / kWaveSize;
+    const int steps = keys.walk.steps() * kSteps;
+    const auto k = [&](int step) FA_LAMBDA { return first_rows(keys.k(step / kSteps, step % kSteps * kStepKeys)); };
+    const auto v = [&](int step) FA_LAMBDA { return first_rows(keys.v(step / kSteps, step % kSteps * kStepKeys)); };
+    keys_.lift = measure_lift<Traits::kKvDType, Traits::kHeadDim, kWaves>(steps, k, lds);
+    values_.lift = measure_lift<Traits::kKvDType, Traits::kHeadDimV, kWaves>(steps, v, lds);
   }
+
+  FA_DEVICE auto key_lift() const { return keys_.lift; }
+  FA_DEVICE auto value_lift() const { return values_.lift; }
 
   FA_DEVICE const Lds<char>* keys() const { return stages_.reading(); }
   FA_DEVICE const Lds<char>* values() const { return stages_.reading() + kValuesAt; }
@@ -59,11 +98,23 @@ class ForwardLoader {
 
   // Helps to load a tile that this wave does not read.
   FA_DEVICE void skip_tile() {
-    unrolled<kFillers>([&](auto filler) FA_LAMBDA { load(filler); });
+    unrolled<kFillers>([&](auto filler) FA_LAMBDA {
+      load(filler);
+      pin_order();  // The main loop's waits are counted for the worse of this order and its own.
+    });
     stages_.skip();
   }
 
  private:
+  // K runs a step ahead of V, so a stage holds all but the first step of one tile of K, and then the first step of the
+  // walk's next tile. A wave's share of the copy lies within one of the two, so each wave follows one or the other.
+  FA_DEVICE static Stream keys_a_step_ahead(const BlockKeys<Traits>& keys) {
+    static_assert(Traits::kSteps == 1 || KeyCopy::kRowsAtOnce == Traits::kBlockK);
+    const int wave_row = wave_index() * (kWaveSize / KeyCopy::kThreadsInRow);
+    const bool next_tile = Traits::kSteps == 1 || wave_row + kStepKeys >= Traits::kBlockK;
+    return keys.k(next_tile, kStepKeys - next_tile * Traits::kBlockK);
+  }
+
   Stages stages_;
   DType stored_;
   KeyLoader keys_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "amd/cdna/forward/load.hpp"
+#include "amd/cdna/wave_rows.hpp"
 #include "core/schedule/work_order.h"
 
 namespace fa::cdna {
@@ -11,10 +12,11 @@ template <class Traits>
 class ForwardWave {
   using Loader = ForwardLoader<Traits>;
   using Stream = typename Traits::Stream;
+  using Walk = typename Traits::Walk;
   using P = Probabilities<Traits::kDType>;
   static constexpr DType kDType = Traits::kDType;
   static constexpr int kDepth = Traits::kQk.fragments, kOutTiles = Traits::kOutTiles;
-  static constexpr int kFragments = Traits::kFragments, kAhead = Traits::kAhead;
+  static constexpr int kSteps = Traits::kSteps, kFragments = Traits::kFragments, kAhead = Traits::kAhead;
 
  public:
   FA_DEVICE ForwardWave(const Problem& problem, const WorkItem& item, int first_query)
@@ -23,72 +25,65 @@ class ForwardWave {
         first_query_(first_query),
         drops_(problem.dropout.rng_state),
         mask_(problem.window, item.sequence),
-        modifier_(problem, mask_, item.sequence.index, item.head, min_of(query(), mask_.len_q - 1),
-                  mask_.keys_of_all(first_query, kMfmaRows)),
-        softmax_(modifier_.pending_scale()) {}
+        modifier_(problem, mask_, item.sequence.index, item.head, min_of(query(), mask_.len_q - 1), first_query,
+                  kMfmaRows),
+        softmax_(modifier_.exponent_scale()) {}
 
-  // `keys` is what the whole block sees, and is not empty.
-  FA_DEVICE void mainloop(Interval keys, const ck_tile::mdiv& page_size, LdsBytes lds) {
-    const int origin = keys.begin / kStepKeys * kStepKeys;
-    const Interval seen = mask_.keys_of_any(first_query_, kMfmaRows);
-    const Interval own_tiles = Interval{seen.begin - origin, seen.end - origin}.tiles(Traits::kBlockK);
-    key_ = origin + own_tiles.begin * Traits::kBlockK;
-
-    const auto stream = [&](const Strided& tensor, int width, int first) FA_LAMBDA {
-      const KeyWalk walk{keys, first, Traits::kBlockK};
-      const int head_k = item_.head / problem_.group_size();
-      if constexpr (Traits::kPaged) {
-        return Stream({problem_, page_size, item_.sequence, walk}, tensor, head_k, width);
-      } else {
-        return Stream(item_.sequence, walk, tensor, head_k, width);
-      }
-    };
-    Loader loader(lds, problem_.kv_dtype, stream(problem_.k, problem_.head_dim, origin + kStepKeys),
-                  stream(problem_.v, problem_.head_dim_v, origin));
-    prologue(stream(problem_.k, problem_.head_dim, key_).next().for_row(lane_column()));
-
+  FA_DEVICE void mainloop(const BlockKeys<Traits>& keys, LdsBytes lds) {
     // The wave helps to load all of the block's tiles, and computes on those that its own queries see.
+    const Walk& walk = keys.walk;
+    const Interval seen = mask_.keys_of_any(first_query_, kMfmaRows).tiles(Traits::kBlockK);
+    const Interval own = uniform(Interval{walk.steps_before(seen.begin), walk.steps_before(seen.end)});
+    Loader loader(lds, keys);
+    key_ = walk.first_row(own.begin);
+    prologue(first_rows(keys.k(own.begin, 0)), loader.key_lift());
+
     int tile = -1;
-    for (; tile < own_tiles.begin; ++tile) loader.skip_tile();
-    if (tile < own_tiles.end) {
+    for (; tile < own.begin; ++tile) loader.skip_tile();
+    if (tile < own.end) {
       unrolled<kAhead>([&](auto index) FA_LAMBDA { read<index()>(loader, 0); });
       do {
-        unrolled<Traits::kSteps>([&](auto index) FA_LAMBDA { step<index()>(loader); });
-      } while (++tile < own_tiles.end);
+        unrolled<kSteps>([&](auto index) FA_LAMBDA {
+          const float top = step<index()>(loader);
+          key_ = index() + 1 < kSteps ? key_ + kStepKeys : walk.row_after(tile, key_ - index() * kStepKeys);
+          mask_and_rescale(top);
+        });
+      } while (++tile < own.end);
     }
-    for (; origin + tile * Traits::kBlockK < keys.end; ++tile) loader.skip_tile();
+    for (; tile < walk.steps(); ++tile) loader.skip_tile();
     loader.drain();
+    unrolled<kOutTiles>([&](int index) FA_LAMBDA { out_[index] *= loader.value_lift().inverse(); });
   }
 
   FA_DEVICE void epilogue() const;
 
  private:
   FA_DEVICE int query() const { return first_query_ + lane_column(); }
-  FA_DEVICE bool drops() const { return Traits::kGeneral && drops_; }
+  FA_DEVICE bool drops() const { return has_any(Traits::kFeatures, kDropout) && drops_; }
 
   // Loads Q, and computes the first step's S from keys that come straight from global memory.
-  FA_DEVICE void prologue(const typename Stream::Source& first_keys) {
-    const GlobalTile queries =
-        query_rows(problem_.q, item_.sequence, item_.head, problem_.head_dim).tile(first_query_, kMfmaRows);
+  FA_DEVICE void prologue(const typename Stream::Source& first_keys, auto key_lift) {
+    load_wave_rows(q_, query_rows(problem_.q, item_.sequence, item_.head, problem_.head_dim), first_query_);
     typename Stream::Source::template Packet<8> packets[kDepth];
     unrolled<kDepth>([&](int index) FA_LAMBDA {
-      const uint32_t channel = index * kMfmaDepth + 8 * lane_half();
-      q_[index] = queries.load<8>(lane_column(), channel);
-      packets[index] = first_keys.template load<8>(lane_column(), channel);
+      packets[index] = first_keys.template load<8>(lane_column(), index * kMfmaDepth + 8 * lane_half());
     });
     if (drops()) dropout_ = DropoutStream(problem_.dropout, item_.sequence.index, item_.head);
+    modifier_.variant.scale_products(lift_in_place<kDType>(q_).inverse() * key_lift.inverse());
+    softmax_ = OnlineSoftmax<kDType>(modifier_.exponent_scale());
     s_ = {};
     unrolled<kDepth>([&](int index) FA_LAMBDA {
       Fragment k;
       with_widener<Traits>(problem_.kv_dtype,
                            [&](auto widener) FA_LAMBDA { k = widener.template widen<8>(packets[index]); });
-      mfma<kDType>(s_, k, q_[index]);
+      mfma<kDType>(s_, key_lift(k), q_[index]);
     });
     mask_and_rescale(largest(s_));
   }
 
+  // Returns the largest of this lane's scores in the next step.
   template <int kStep>
-  FA_DEVICE void step(Loader& loader) {
+  FA_DEVICE float step(Loader& loader) {
     P p;
     DropoutDraws draws;
     Accumulator next_s{};
@@ -123,8 +118,7 @@ class ForwardWave {
     });
 
     s_ = next_s;
-    key_ += kStepKeys;
-    mask_and_rescale(top);
+    return top;
   }
 
   // The rare work between steps. `top` is the largest of this lane's scores.
@@ -160,8 +154,8 @@ class ForwardWave {
   FA_DEVICE void read_ahead(Constant<kSlot>, Loader& loader) {
     if constexpr (kSlot % kMfmaParts == kMfmaParts - 1) {
       constexpr int kLater = kSlot / kMfmaParts + kAhead;
-      if constexpr (kStep == Traits::kSteps - 1 && kLater == kFragments) loader.advance();
-      read<kLater % kFragments>(loader, (kStep + kLater / kFragments) % Traits::kSteps);
+      if constexpr (kStep == kSteps - 1 && kLater == kFragments) loader.advance();
+      read<kLater % kFragments>(loader, (kStep + kLater / kFragments) % kSteps);
     }
   }
 
@@ -180,7 +174,7 @@ class ForwardWave {
   int first_query_;
   bool drops_;
   Mask mask_;
-  ScoreModifier<Traits::kGeneral> modifier_;
+  ScoreModifier<Traits::kFeatures> modifier_;
   OnlineSoftmax<kDType> softmax_;
   union {
     DropoutStream dropout_;  // only when drops()

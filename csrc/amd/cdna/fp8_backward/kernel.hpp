@@ -9,17 +9,10 @@ namespace fa::cdna {
 
 FA_DEVICE Interval in_scale_blocks(Interval rows) { return {rows.begin & -kScaleRows, rows.end}; }
 
-// The kernel's parameter, made to look new. What an outer loop reads of it is then not held in scalar registers.
-FA_DEVICE const QuantizedBackwardCall& reread_call() {
-  auto address = __builtin_amdgcn_kernarg_segment_ptr();
-  asm volatile("" : "+s"(address));
-  return *(const QuantizedBackwardCall*)address;
-}
-
 template <class Traits>
 FA_DEVICE void add_query_head(const Sequence& sequence, int head, int first_row, Interval queries,
                               OwnQuantizedRows<Traits>& own, LdsBytes lds) {
-  const QuantizedBackwardCall& call = reread_call();
+  const QuantizedBackwardCall& call = reread_first_parameter<QuantizedBackwardCall>();
   const BackwardOperands& operands = call.operands;
   const StreamedOperands streamed{operands.q, operands.dout, operands.q_transposed, operands.dout_transposed, head,
                                   first_row,  queries};
@@ -28,7 +21,7 @@ FA_DEVICE void add_query_head(const Sequence& sequence, int head, int first_row,
 
 template <class Traits>
 FA_DEVICE void sum_key_gradients(const WorkItem& item, int sweep, LdsBytes lds) {
-  const QuantizedBackwardCall& call = reread_call();
+  const QuantizedBackwardCall& call = reread_first_parameter<QuantizedBackwardCall>();
   const Problem& problem = call.problem;
   const BackwardOperands& operands = call.operands;
   const Sequence& sequence = item.sequence;

@@ -41,7 +41,7 @@ struct OwnQuantizedRows {
 // The steps of one query head.
 template <class Traits>
 class QuantizedHeadSteps {
-  static constexpr bool kOwnsKeys = Traits::kOwnsKeys;
+  static constexpr bool kOwnsKeys = Traits::kOwnsKeys, kModifiesScores = modifies_scores(Traits::kFeatures);
   static constexpr int kAhead = Traits::kAhead, kSums = 1 + kOwnsKeys;
   // Of each step, beside the operands': the scales, and the terms of streamed queries.
   static constexpr int kOtherLoads = 1 + kOwnsKeys;
@@ -52,7 +52,7 @@ class QuantizedHeadSteps {
   // Fillers between the reading of a term and its use.
   static constexpr int kTermLead = Traits::kWavesPerSimd == 1 ? 7 : 4;
   // gfx950's MFMA can apply the scales of dO and V, so dP starts from -delta and needs no vector work.
-  static constexpr bool kScalesDp = kCdna4 && !Traits::kGeneral;
+  static constexpr bool kScalesDp = kCdna4 && !kModifiesScores;
 
   using Statistics = std::conditional_t<kOwnsKeys, StatisticsLoader<Traits, kScaleRows, true>, OwnStatistics<true>>;
 
@@ -67,8 +67,10 @@ class QuantizedHeadSteps {
         loader_(lds + Statistics::kBytes, streamed, own.first_channel),
         scale_loader_(streamed),
         modifier_(call.problem, sequence, head, own.first),
-        statistics_(lds, call.operands.offset.at(head, first_row_q), call.operands.delta.at(head, first_row_q),
-                    round_up(sequence.len_q, kOperandRows), kOwnsKeys ? first_ : own.first, -1.f) {}
+        statistics_(lds,
+                    {call.operands.offset.at(head, first_row_q), call.operands.delta.at(head, first_row_q),
+                     round_up(sequence.len_q, kOperandRows), -1.f, -1.f},
+                    own.first, TileWalk<Streams::kQueries, kScaleRows>(streamed.rows)) {}
 
   FA_DEVICE void run() {
     if constexpr (kScalesDp) own_exponent_ = shared_exponent(own_.v_or_do.scale);
@@ -124,7 +126,7 @@ class QuantizedHeadSteps {
       filler < kExponentialFillers ? exponentiate(kHalf, filler)
                                    : differentiate(kHalf, 2 * (filler - kExponentialFillers));
     });
-    if constexpr (kOwnsKeys && Traits::kGeneral && kSlot == kRange.end - 1) drop(kHalf);
+    if constexpr (kOwnsKeys && kModifiesScores && kSlot == kRange.end - 1) drop(kHalf);
   }
 
   FA_DEVICE void read(int index) { fragments_[index] = loader_.fragment(index % Traits::kFragments); }
@@ -184,7 +186,7 @@ class QuantizedHeadSteps {
   // The terms that are due for reading at fillers [begin, end). They come four at a time, which spares registers.
   FA_DEVICE void read_terms(int half, int begin, int end) {
     const Interval due{begin + kTermLead, end + kTermLead};
-    if constexpr (!Traits::kGeneral) {
+    if constexpr (!kModifiesScores) {
       unrolled<kAccumulatorSize / 4>([&](int quad) FA_LAMBDA {
         if (due.contains(4 * quad)) score_terms_[half][quad] = statistics_.score_quad(half * kMfmaRows, quad);
         if (!kScalesDp && due.contains(kExponentialFillers + 2 * quad))
@@ -196,7 +198,7 @@ class QuantizedHeadSteps {
   FA_DEVICE void modify_scores(int half) {
     const int offset = half * kMfmaRows, first = first_ + offset;
     if (kOwnsKeys && half == 1) own_.met_nan |= __builtin_amdgcn_ballot_w64(some_score_term_ != some_score_term_);
-    if constexpr (Traits::kGeneral) {
+    if constexpr (kModifiesScores) {
       modifier_.transform(
           scores_[half], dp_[half], first, [&]() FA_LAMBDA { return statistics_.score_terms(offset); },
           [&]() FA_LAMBDA { return statistics_.dp_terms(offset); }, score_unit_, dp_unit_);
@@ -210,7 +212,7 @@ class QuantizedHeadSteps {
     if (filler < kAccumulatorSize) {
       const float score = scores_[half][filler];
       p_of_half_[filler] =
-          Traits::kGeneral ? score : __builtin_fmaf(score, score_unit_, score_terms_[half][filler / 4][filler % 4]);
+          kModifiesScores ? score : __builtin_fmaf(score, score_unit_, score_terms_[half][filler / 4][filler % 4]);
     }
     if (filler > 0) p_of_half_[filler - 1] = __builtin_amdgcn_fmed3f(fast_exp2(p_of_half_[filler - 1]), 0.f, 1.f);
   }
@@ -219,7 +221,7 @@ class QuantizedHeadSteps {
     const auto ds = [&](int index) FA_LAMBDA {
       const float dp = dp_[half][index];
       return p_of_half_[index] *
-             (Traits::kGeneral || kScalesDp ? dp : __builtin_fmaf(dp, dp_unit_, dp_terms_[index / 4][index % 4]));
+             (kModifiesScores || kScalesDp ? dp : __builtin_fmaf(dp, dp_unit_, dp_terms_[index / 4][index % 4]));
     };
     ds_.set_pair(half * kAccumulatorSize + element, ds(element), ds(element + 1));
     if constexpr (kOwnsKeys)

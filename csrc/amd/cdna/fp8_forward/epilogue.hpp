@@ -10,7 +10,7 @@ template <class Config>
 FA_DEVICE void QuantizedForwardWave<Config>::epilogue(bool attended) {
   const Problem& problem = head_.problem;
   const Sequence& sequence = head_.sequence;
-  const float shift = attended ? head_.terms(live_query()).shift * modifier_.transform.product_scale : 0.f;
+  const float shift = attended ? head_.terms(live_query()).shift * modifier_.variant.scale_log2 : 0.f;
   const RowResult row =
       RowFinisher(problem, sequence.index, head_.head)(softmax_.row_offset() + shift, softmax_.row_sum());
   if (query() >= sequence.len_q) return;
@@ -21,7 +21,8 @@ FA_DEVICE void QuantizedForwardWave<Config>::epilogue(bool attended) {
     const auto four = scales.load<Vector<float, 4>>((32 * tile + 16 * lane_half() + element) * 4);
     // A row without keys is zero even if its neighbours saw a NaN.
     unrolled<4>([&](int index) FA_LAMBDA {
-      out_[tile][element + index] = modifier_.size ? out_[tile][element + index] * row.out_scale * four[index] : 0.f;
+      out_[tile][element + index] =
+          modifier_.layout.meets_any() ? out_[tile][element + index] * row.out_scale * four[index] : 0.f;
     });
     // Left to itself, the compiler would hold all the scales at once, in as many registers as O.
     if (quad % 4 == 3) refresh(out_[tile]);

@@ -4,6 +4,7 @@
 #include "amd/cdna/block_scales.hpp"
 #include "amd/cdna/fp8_forward/load.hpp"
 #include "amd/cdna/fp8_forward/softmax.hpp"
+#include "amd/common/row_cursor.hpp"
 
 namespace fa::cdna {
 
@@ -24,15 +25,14 @@ class QuantizedForwardWave {
         first_query_(first_query),
         drops_(head.problem.dropout.rng_state),
         mask_(head.problem.window, head.sequence),
-        modifier_(head.problem, mask_, head.sequence.index, head.head, live_query(),
-                  mask_.keys_of_all(first_query, kMfmaRows)) {}
+        modifier_(head.problem, mask_, head.sequence.index, head.head, live_query(), first_query, kMfmaRows) {}
 
   // `keys` is what the whole block sees, and is not empty.
   FA_DEVICE void mainloop(Interval keys, LdsBytes lds) {
     constexpr int kRound = Traits::kKeysInRound, kTiles = Traits::kTilesInRound;
     const int origin = keys.begin / kRound * kRound;
     const Interval seen = mask_.keys_of_any(first_query_, kMfmaRows);
-    const Interval own_rounds = Interval{seen.begin - origin, seen.end - origin}.tiles(kRound);
+    const Interval own_rounds = uniform(Interval{seen.begin - origin, seen.end - origin}.tiles(kRound));
     key_ = origin + own_rounds.begin * kRound;
 
     Loader loader(lds, head_, origin);
@@ -57,12 +57,12 @@ class QuantizedForwardWave {
  private:
   FA_DEVICE int query() const { return first_query_ + lane_column(); }
   FA_DEVICE int live_query() const { return min_of(query(), mask_.len_q - 1); }
-  FA_DEVICE bool drops() const { return Config::kGeneral && drops_; }
+  FA_DEVICE bool drops() const { return has_any(Config::kFeatures, kDropout) && drops_; }
 
   // Loads Q, and computes the first step's S from keys that come straight from global memory.
   FA_DEVICE void prologue(BlockScales& key_scales) {
     qk_.load_queries(head_, first_query_);
-    query_scale_ = modifier_.pending_scale();
+    query_scale_ = modifier_.variant.plain() ? modifier_.exponent_scale() : 1.f;
     if constexpr (!Traits::kMxfp4) {
       query_scale_ *= head_.terms(live_query()).scale;
       key_scales.seek(key_);
@@ -95,7 +95,7 @@ class QuantizedForwardWave {
         next_s[kGroup] = groups_[kGroup].sum;
       });
       // The compiler would move scaled MFMAs past dropout's branch, to where their results are used.
-      if constexpr (Traits::kMxfp4 && Config::kGeneral && slot() == Traits::kPv.begin) {
+      if constexpr (Traits::kMxfp4 && has_any(Config::kFeatures, kDropout) && slot() == Traits::kPv.begin) {
         unrolled<kGroups>([&](int group) FA_LAMBDA { pin_value(next_s[group]); });
       }
       // O' += V' P'.

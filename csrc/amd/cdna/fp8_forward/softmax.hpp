@@ -31,7 +31,7 @@ class QuantizedSoftmax {
   static constexpr float kHeadroom = 0.75f, kRange = 12.f, kFallenHeadroom = 4.f, kDeepest = kNegligibleBinades;
 
  public:
-  using Modifier = ScoreModifier<Config::kGeneral, Traits::kKeysInStep>;
+  using Modifier = ScoreModifier<Config::kFeatures, Traits::kKeysInStep>;
 
   float sum = 0.f;  // of this lane's P, before it is rounded
 
@@ -72,7 +72,7 @@ class QuantizedSoftmax {
       unrolled<Traits::kGroups>([&](int group) FA_LAMBDA {
         unrolled<kAccumulatorSize>([&](int element)
                                        FA_LAMBDA { scores_[group][element] = scaled(scores_[group][element], scale); });
-        modifier.apply(scores_[group], step.first_key + group * kMfmaRows);
+        modifier.template apply</*kToLog2=*/true>(scores_[group], step.first_key + group * kMfmaRows);
         top = __builtin_fmaxf(top, largest(scores_[group]));
       });
       scale_ = 1.f;
