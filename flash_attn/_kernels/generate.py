@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from .architectures import ARCHITECTURES, OTHER_NVIDIA, supported_cards
-from .manifest import GENERAL, Feature, Instance
+from .manifest import Feature, Instance
 
 BANNER = "// Generated from flash_attn/_kernels/manifest. Do not edit.\n"
 FLAGS = ("deterministic", "writes_dq", "finds_delta", "wide_dq")
@@ -15,7 +15,6 @@ def instance_source(instance: Instance) -> str:
     members = [f"Scheme kScheme = {scheme}", f"DType kDType = {dtype}", f"DType kKvDType = {kv_dtype}"]
     members.append(f"Features kFeatures = {_features(instance.features)}")
     values = [*((name, getattr(instance, name)) for name in SIZES + FLAGS), *instance.options.items()]
-    values += [("general", bool(instance.features & GENERAL)), ("paged", instance.paged)]
     members += [f"{type(value).__name__} {_constant(name)} = {_literal(value)}" for name, value in values]
     body = "".join(f"  static constexpr {member};\n" for member in members)
     name, family, role = instance.name, instance.family, instance.role
