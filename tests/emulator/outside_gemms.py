@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 
 from tools.build_support.common import cache_dir, locked
@@ -18,9 +19,7 @@ from tools.build_support.composable_kernel import baselines
 from tools.build_support.hip_toolchain import TRITON
 from tools.emulator.amd import api
 
-TRITON_SOURCE = Path(__file__).parent / "kernels" / "triton_gemms.py"
-TRITON_PYTHON = (3, 11)  # The pinned wheel's.
-THREADS = 256
+needs_triton = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the pinned Triton needs Python 3.11")
 
 
 def by_assembly(a, b, a_exponents, b_exponents):
@@ -45,28 +44,33 @@ def by_assembly(a, b, a_exponents, b_exponents):
 def by_triton(name, a, b, *exponents):
     """For 64 rows of each, with 256 terms."""
     c = torch.zeros(64, 64, dtype=torch.float32 if exponents else torch.int32)
-    pointers = [tensor.data_ptr() for tensor in (a, b, c, *exponents)] + [0, 0]  # It adds two for scratch memory.
+    return c, run_triton("triton_gemms", name, (a, b, c, *exponents), c)
+
+
+def run_triton(source, name, tensors, output):
+    """Runs one block of a kernel that kernels/<source>.py writes."""
+    pointers = [tensor.data_ptr() for tensor in tensors] + [0, 0]  # It adds two for scratch memory.
     arguments = struct.pack(f"<{len(pointers)}Q", *pointers)
-    return c, _run(_triton_code() / f"{name}.co", arguments, (a, b, *exponents), c, lds_bytes=16384)
+    return _run(_triton_code(source) / f"{name}.co", arguments, tensors, output, lds_bytes=16384)
 
 
 def _run(path, arguments, inputs, output, lds_bytes=0):
     code = path.read_bytes()
-    name = api.kernels(code)[0].name
-    return api.run(
-        code, name, (1,), (THREADS,), arguments, reads=inputs, writes=(output,), lds_bytes=lds_bytes, profile=True
-    )
+    (kernel,) = api.kernels(code)
+    options = {"reads": inputs, "writes": (output,), "lds_bytes": lds_bytes, "profile": True}
+    return api.run(code, kernel.name, (1,), (kernel.max_threads,), arguments, **options)
 
 
-def _triton_code():
+def _triton_code(name):
     """The compiler fills half a gigabyte, so only what it makes is kept."""
-    digest = hashlib.sha256(TRITON.sha256.encode() + TRITON_SOURCE.read_bytes()).hexdigest()
-    folder = cache_dir() / "emulated" / f"{TRITON_SOURCE.stem}-{digest[:12]}"
+    source = Path(__file__).parent / "kernels" / f"{name}.py"
+    digest = hashlib.sha256(TRITON.sha256.encode() + source.read_bytes()).hexdigest()
+    folder = cache_dir() / "emulated" / f"{name}-{digest[:12]}"
     with locked(folder):
         if not (folder / "complete").exists():
             with tempfile.TemporaryDirectory(dir=folder) as unpacked:
                 TRITON.unpack({"": Path(unpacked)})
                 environment = os.environ | {"PYTHONPATH": unpacked, "TRITON_HOME": unpacked}
-                subprocess.run([sys.executable, TRITON_SOURCE, folder], env=environment, check=True)
+                subprocess.run([sys.executable, source, folder], env=environment, check=True)
             (folder / "complete").touch()
     return folder

@@ -1,5 +1,6 @@
 """The emulator stops a kernel that breaks a rule, and runs its twin that keeps it."""
 
+import contextlib
 import re
 
 import pytest
@@ -10,10 +11,17 @@ from tools.emulator.amd import api, assembly
 POISON = 0x7FFF7FFF
 INPUT = torch.arange(128, dtype=torch.int32)
 
+on_cdna = pytest.mark.parametrize("arch", ["gfx942"])
 
-@pytest.fixture(scope="module")
-def rules(library):
-    return library("rules", "gfx942")
+
+@pytest.fixture(params=["gfx942", "gfx1100", "gfx1201"])
+def arch(request):
+    return request.param
+
+
+@pytest.fixture
+def rules(library, arch):
+    return library("rules", arch)
 
 
 @pytest.fixture
@@ -34,9 +42,10 @@ def run(rules):
         ("histogram", torch.full((128,), 32)),
         ("unwaited_write", INPUT ^ 64),
         ("two_loads", INPUT[:64] + INPUT[64:] + 1),
-        ("load_to_lds", 63 - INPUT[:64]),
         ("copy", INPUT),
         ("wrapped_offset", INPUT[:64]),
+        ("resource", INPUT[:64] * (INPUT[:64] < 32)),
+        ("pair", torch.full((128,), 7)),
         ("unknown", INPUT),
         ("read_lds", torch.full((64,), POISON)),
         ("read_register", torch.full((64,), POISON)),
@@ -52,24 +61,44 @@ def test_correct_kernel_runs(run, kernel, expected):
         ("exchange", 1, "LDS race"),
         ("exchange", 2, "LDS race: lane 0 (writes .* reads|reads .* writes)"),
         ("histogram", 1, "LDS race"),
-        ("unwaited_write", 1, "LDS race: lane 0 reads .* writes with 'ds_write_b32"),
-        ("two_loads", 1, r"missing wait: v\d+ is still being loaded .* vmcnt\(1\)"),
-        ("scalar_loads", 1, r"missing wait: s\d+ is still being loaded .* lgkmcnt\(0\)"),
-        ("load_to_lds", 1, "missing wait: lane 0 reads LDS address 252, which lane 63 .* 'global_load_lds_dword"),
-        ("copy", 1, "out of bounds: lane 63 writes 4 bytes .* offset 512 "),
+        *(("pair", thread, "LDS race") for thread in (64, 256, 512, 1023)),
+        ("unwaited_write", 1, "LDS race: lane 0 reads .* writes with 'ds_(write|store)_b32"),
+        ("two_loads", 1, r"missing wait: v\d+ is still being loaded .* (vmcnt\(1\)|s_wait_loadcnt 1)"),
+        ("scalar_loads", 1, r"missing wait: s\d+ is still being loaded .* (lgkmcnt\(0\)|s_wait_kmcnt 0)"),
+        ("copy", 1, "out of bounds: lane {last} writes 4 bytes .* offset 512 "),
         ("copy", 2, "out of bounds: lane 0 writes 4 bytes .* offset -4 "),
-        ("copy", 3, "out of bounds: lane 63 reads 4 bytes .* offset 512 "),
-        ("read_lds", 1, "out of bounds: lane 63 reads 4 bytes at LDS address 256"),
+        ("copy", 3, "out of bounds: lane {last} reads 4 bytes .* offset 512 "),
+        ("read_lds", 1, "out of bounds: lane {last} reads 4 bytes at LDS address 256"),
+        ("resource", 1, "the buffer resource .* last word should be"),
         ("unknown", 1, "unknown instruction v_cubeid_f32"),
         ("unknown", 2, "unknown modifier 'clamp'"),
-        ("store_hazard", 1, "hazard: this overwrites the data of the wide store"),
     ],
 )
-def test_mistake_is_caught_and_located(run, kernel, mistake, message):
-    with pytest.raises(RuntimeError, match=message) as caught:
+def test_mistake_is_caught_and_located(run, arch, kernel, mistake, message):
+    with pytest.raises(RuntimeError, match=message.format(last=63 if arch == "gfx942" else 31)) as caught:
         run(kernel, mistake)
-    place = rf"at 0x[0-9a-f]+: \w+ .*\n  in wave \d of block \(0, 0, 0\)(.|\n)* gfx942 kernel .*{kernel}_kernel"
+    place = rf"at 0x[0-9a-f]+: \w+ .*\n  in wave \d+ of block \(0, 0, 0\)(.|\n)* {arch} kernel .*{kernel}_kernel"
     assert re.search(place, str(caught.value))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "wrong_on", "message"),
+    [
+        ("store_hazard", {"gfx942"}, "hazard: this overwrites the data of the wide store"),
+        ("load_and_store", {"gfx1100", "gfx1201"}, "missing wait"),
+        ("load_twice", {"gfx1201"}, "missing wait"),
+    ],
+)
+def test_rule_of_some_generations(run, arch, kernel, wrong_on, message):
+    with pytest.raises(RuntimeError, match=message) if arch in wrong_on else contextlib.nullcontext():
+        run(kernel, 1)
+
+
+@on_cdna
+def test_load_to_lds_needs_its_wait(run):
+    assert run("load_to_lds")[:64].tolist() == (63 - INPUT[:64]).tolist()
+    with pytest.raises(RuntimeError, match="missing wait: lane 0 reads LDS address 252, .* 'global_load_lds_dword"):
+        run("load_to_lds", 1)
 
 
 @pytest.mark.parametrize(
@@ -91,8 +120,8 @@ def test_damage_to_a_real_kernel_is_caught(monkeypatch, tmp_path, dropped, messa
         assembly.forward("gfx942", q, k, v)
 
 
-def test_store_to_a_read_only_buffer_is_caught(rules):
-    (code,) = api.code_objects(rules.path, "gfx942")
+def test_store_to_a_read_only_buffer_is_caught(rules, arch):
+    (code,) = api.code_objects(rules.path, arch)
     (name,) = (kernel.name for kernel in api.kernels(code) if "copy_kernel" in kernel.name)
     output = torch.zeros_like(INPUT)
     arguments = b"".join(tensor.data_ptr().to_bytes(8, "little") for tensor in (INPUT, output)) + bytes(4)
@@ -117,6 +146,12 @@ def test_blocks_run_in_a_shuffled_order(rules):
     assert first != second and first != sorted(first)
 
 
+def test_each_block_gets_its_position(rules):
+    output = torch.full((4, 3, 2), -1, dtype=torch.int32)
+    rules.call("position", output, 2, 3, 4)
+    assert output.tolist() == [[[100 * z + 10 * y + x for x in range(2)] for y in range(3)] for z in range(4)]
+
+
 def test_launch_shape_reaches_the_kernel(rules):
     output = torch.zeros(3, dtype=torch.int32)
     rules.call("shape", output, 5, 24, 7, 64 << 10)
@@ -129,6 +164,7 @@ def test_launch_past_the_limits_is_refused(rules, launch):
         rules.call("shape", torch.zeros(3, dtype=torch.int32), *launch)
 
 
+@on_cdna
 def test_memset_is_bounded(rules):
     values = torch.ones(4, dtype=torch.int32)
     with pytest.raises(RuntimeError, match="out of bounds"):

@@ -1,14 +1,13 @@
 """The emulator reproduces float64 results from kernels that this project did not write."""
 
 import functools
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.emulator import outside_gemms
-from tests.emulator.witnessed import BY_ASSEMBLY, BY_TRITON, BY_WARP_GEMM, layout_instructions
+from tests.emulator.witnessed import BY_ASSEMBLY, BY_TRITON, BY_WARP_GEMM, RDNA, layout_instructions
 from tools.build_support.composable_kernel import pinned_include_dir
 from tools.emulator.amd import api, assembly, main_loop, stock, workloads
 from tools.emulator.amd.library import Library
@@ -16,11 +15,12 @@ from tools.emulator.amd.library import Library
 # An instance takes a minute or more to compile.
 STOCK = [
     ("gfx942", torch.bfloat16),
+    ("gfx1201", torch.bfloat16),
     pytest.param("gfx950", torch.bfloat16, marks=pytest.mark.slow),
     pytest.param("gfx90a", torch.float16, marks=pytest.mark.slow),
 ]
 
-E4M3 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn}
+E4M3 = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn, "gfx1201": torch.float8_e4m3fn}
 E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -83,11 +83,19 @@ def test_stock_backward(arch, dtype):
         assert_close(gradient, expected, dtype)
 
 
+@pytest.mark.parametrize(("workload", "wmmas"), [(workloads.stock_forward, 64), (workloads.stock_backward, 160)])
+def test_stock_main_loop_on_gfx12(workload, wmmas):
+    """A product of 32 x 32 x 128 takes 32 WMMAs. The forward has two, and the backward five."""
+    loop = main_loop.measure(workload("gfx1201")._replace(length=256), "gfx1201")
+    assert loop.by_category["mfma"] == wmmas
+    assert loop.shortest_lead and 0 < loop.overlap.busy < 1
+
+
 @functools.cache
 def warp_gemms(arch):
     source = Path(__file__).parent / "kernels" / "warp_gemm.hip"
     flags = [f"-I{pinned_include_dir()}", "-DNDEBUG", "-w"]
-    return Library(arch, [source], flags + ["-DWITHOUT_BYTES"] * (arch == "gfx90a"))
+    return Library(arch, [source], flags + ["-DWITHOUT_FP8"] * (arch not in E4M3) + ["-DWMMA"] * (arch in RDNA))
 
 
 @pytest.mark.parametrize(("arch", "name", "size", "depth"), BY_WARP_GEMM)
@@ -96,8 +104,8 @@ def test_warp_gemm(arch, name, size, depth):
         a, b = torch.randint(-128, 128, (2, size, depth), dtype=torch.int8)
         c = torch.randint(-(2**30), 2**30, (size, size), dtype=torch.int32)
     else:
-        dtype = {"f16": torch.float16, "bf16": torch.bfloat16, "fp8": E4M3.get(arch)}[name]
-        a, b = torch.randn(2, size, depth).to(dtype)
+        dtypes = {"f16": torch.float16, "bf16": torch.bfloat16, "fp8": E4M3.get(arch), "bf8": torch.float8_e5m2}
+        a, b = (torch.randn(size, depth).to(dtypes[name.split("_")[side]]) for side in (0, -1))
         c = torch.randn(size, size)
     expected = c + a.double() @ b.double().T
     with api.recording() as profiles:
@@ -122,7 +130,7 @@ def test_assembly_mxfp4_gemm():
     assert "v_mfma_scale_f32_16x16x128_f8f6f4 cbsz:4 blgp:4" in executed_layouts(profile)
 
 
-@pytest.mark.skipif(sys.version_info[:2] != outside_gemms.TRITON_PYTHON, reason="the pinned Triton needs Python 3.11")
+@outside_gemms.needs_triton
 @pytest.mark.parametrize("name", BY_TRITON)
 def test_triton_gemm(name):
     if name == "int8":

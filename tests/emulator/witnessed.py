@@ -2,6 +2,14 @@
 
 import re
 
+# One card of each generation, whose others have the same layouts.
+RDNA = ("gfx1100", "gfx1201")
+WMMA = {name: f"v_wmma_f32_16x16x16_{name}" for name in ("f16", "bf16", "fp8_bf8", "bf8_fp8")} | {
+    "fp8": "v_wmma_f32_16x16x16_fp8_fp8",
+    "bf8": "v_wmma_f32_16x16x16_bf8_bf8",
+    "i8": "v_wmma_i32_16x16x16_iu8",
+}
+
 # What AMD's assembly forward executes.
 BY_ASSEMBLY = {
     "gfx90a": set(),
@@ -15,7 +23,7 @@ BY_ASSEMBLY = {
     },
 }
 
-# (architecture, type, size, depth): the MFMA that Composable Kernel's warp GEMM of that shape executes.
+# (architecture, type, size, depth): the instruction that Composable Kernel's warp GEMM of that shape executes.
 BY_WARP_GEMM = {
     (arch, name, size, depth): f"v_mfma_f32_{size}x{size}x{depth}{suffix}"
     for arch, suffixes, shapes in [
@@ -31,6 +39,8 @@ BY_WARP_GEMM = {
     ("gfx950", "fp8", 32, 64): "v_mfma_f32_32x32x64_f8f6f4",
     ("gfx942", "i8", 32, 16): "v_mfma_i32_32x32x16_i8",
     ("gfx950", "i8", 32, 16): "v_mfma_i32_32x32x16_i8",
+    **{(arch, name, 16, 16): WMMA[name] for arch in RDNA for name in ("f16", "bf16", "i8")},
+    **{("gfx1201", name, 16, 16): WMMA[name] for name in ("fp8", "bf8", "fp8_bf8", "bf8_fp8")},
 }
 
 # The MFMA that Triton chooses on gfx950 for each type.
@@ -40,9 +50,18 @@ BY_TRITON = {
     "e4m3": "v_mfma_scale_f32_32x32x64_f8f6f4",
 }
 
+# What Triton's attention and sums execute on RDNA, apart from WMMA.
+BY_TRITON_ON_RDNA = {"v_permlanex16_b32"}
+
+# What Composable Kernel's older half executes on gfx12.
+BY_CLASSIC_CK = {"global_load_tr_b128", "global_load_tr_b64"}
+
 
 def witnessed(arch):
     """gfx950 also has the instructions of gfx942's assembly, with the same meaning."""
+    if arch not in BY_ASSEMBLY:
+        products = {mnemonic for key, mnemonic in BY_WARP_GEMM.items() if key[0][:5] == arch[:5]}
+        return products | BY_TRITON_ON_RDNA | BY_CLASSIC_CK
     further = BY_ASSEMBLY["gfx942"] | set(BY_TRITON.values()) if arch == "gfx950" else set()
     return BY_ASSEMBLY[arch] | further | {mnemonic for key, mnemonic in BY_WARP_GEMM.items() if key[0] == arch}
 
@@ -54,6 +73,6 @@ def layout_instructions(lines):
         mnemonic = re.sub("_e(32|64)$", "", line.text.split()[0])
         if line.text.endswith(" lds"):
             found.add(f"{mnemonic} lds")
-        elif re.search("mfma|_tr_|_load_lds|permlane", mnemonic):
+        elif re.search("mfma|wmma|_tr_|_load_lds|permlane", mnemonic):
             found.add(" ".join([mnemonic, *re.findall(r"(?:cbsz|blgp):\d", line.text)]))
     return found

@@ -1,6 +1,7 @@
 """Builds the emulator as a stand-in HIP runtime, its Python binding, and the op library against it."""
 
 import json
+import shutil
 import sysconfig
 from pathlib import Path
 
@@ -13,7 +14,7 @@ RUNTIME = "libamdhip64.so"
 BINDING = f"_emulator{sysconfig.get_config_var('EXT_SUFFIX')}"
 
 FLAGS = ["-std=c++20", "-fPIC", "-Wall", "-D__HIP_PLATFORM_AMD__", "-I."]
-FILE_FLAGS = {"matrix": ["-ffp-contract=fast"]}
+FILE_FLAGS = {name: ["-ffp-contract=fast"] for name in ("mfma", "wmma")}
 
 
 def runtime() -> Path:
@@ -41,7 +42,9 @@ def _make(target: str) -> Path:
 
 
 def _graph(toolchain: Path, with_binding: bool) -> stand_in.Graph:
-    graph = stand_in.Graph(FOLDER, [toolchain / "bin" / "clang++", "--driver-mode=g++"])
+    # With paths relative to the checkout, other checkouts share the objects.
+    launcher = ["env", f"CCACHE_BASEDIR={ROOT}", "ccache"] if shutil.which("ccache") else []
+    graph = stand_in.Graph(FOLDER, [*launcher, toolchain / "bin" / "clang++", "--driver-mode=g++"])
     core = [*FLAGS, *stand_in.core_flags(), "-isystem", str(toolchain / "include")]
     objects = [
         graph.add("compile", f"{source.stem}.o", [source], core + FILE_FLAGS.get(source.stem, []))

@@ -6,14 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from flash_attn._kernels.architectures import ARCHITECTURES
-
-from . import schedule
+from . import machine, schedule
 from .api import Kernel, Line, Profile
 
 SCORE_BLOCK = 32 * 32
-REGISTERS_PER_SIMD = 512
-MOST_WAVES_PER_SIMD = 8
 
 
 class Workload(NamedTuple):
@@ -77,18 +73,18 @@ def measure(workload: Workload, arch: str) -> MainLoop:
     ]
     lines = [line for line in differences if line.executions]
     loop = {number for number, line in enumerate(differences) if line.executions > 0}
-    blocks = resident_blocks(long, arch)
+    blocks = machine.resident_blocks(long, arch)
     steady = [schedule.steady_positions(trace, loop, workload.sweeps) for trace in long.traces]
     leads = []
     for short_trace, trace, positions in zip(short.traces, long.traces, steady, strict=True):
         extra_passes = Counter(trace) - Counter(short_trace)
         rows_per_pass = {number: workload.sweeps * workload.length / count for number, count in extra_passes.items()}
-        leads += _load_leads(long.listing, trace, positions, rows_per_pass)
+        leads += _load_leads(long.listing, trace, positions, rows_per_pass, arch)
     return MainLoop(
         name=workload.name,
         kernel=long.kernel,
         lds_bytes=long.lds_bytes,
-        waves_per_simd=blocks * len(long.traces) / schedule.SIMDS,
+        waves_per_simd=blocks * len(long.traces) / machine.SIMDS,
         lines=lines,
         score_blocks=workload.rows * workload.length / SCORE_BLOCK,
         overlap=schedule.overlap(long, steady, arch, blocks),
@@ -96,15 +92,8 @@ def measure(workload: Workload, arch: str) -> MainLoop:
     )
 
 
-def resident_blocks(profile: Profile, arch: str) -> int:
-    """How many blocks fit in one compute unit."""
-    registers = -(-profile.kernel.vgprs // 8) * 8
-    waves = min(REGISTERS_PER_SIMD // registers, MOST_WAVES_PER_SIMD) * schedule.SIMDS
-    return min(waves // len(profile.traces), ARCHITECTURES[arch].shared_kb * 1024 // max(profile.lds_bytes, 1))
-
-
 def _load_leads(
-    listing: list[Line], trace: list[int], steady: set[int], rows_per_pass: dict[int, float]
+    listing: list[Line], trace: list[int], steady: set[int], rows_per_pass: dict[int, float], arch: str
 ) -> list[LoadLead]:
     """Progress is measured in MFMAs, as a share of those between two executions of the same load."""
     mfmas = list(itertools.accumulate(listing[number].category == "mfma" for number in trace))
@@ -113,11 +102,11 @@ def _load_leads(
     leads = []
     for position, number in enumerate(trace):
         line = listing[number]
-        if line.category in ("vmem", "scratch"):
+        if machine.counter(line, arch) == "vmcnt":
             outstanding.append((position, mfmas[position] - previous.get(number, 0)))
             previous[number] = mfmas[position]
         elif line.category == "wait":
-            allowed = schedule.wait_counts(line).get("vmcnt", len(outstanding))
+            allowed = machine.wait_counts(line).get("vmcnt", len(outstanding))
             while len(outstanding) > allowed:
                 issued, mfmas_per_pass = outstanding.popleft()
                 access = listing[trace[issued]]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .main_loop import MainLoop
 
 CATEGORIES = {
-    "MFMA": ["mfma"],
+    "matrix": ["mfma"],
     "VALU": ["valu"],
     "trans": ["transcendental"],
     "LDS": ["lds"],
@@ -51,7 +51,7 @@ def main() -> None:
 
 def _report(arch: str, options: argparse.Namespace) -> bool:
     """Returns whether any kernel failed."""
-    from . import assembly, main_loop, workloads
+    from . import assembly, main_loop, stock, workloads
 
     instances = choose_instances(all_instances(), Targets((arch,)))
     masks = (False, True) if options.causal else (False,)
@@ -60,8 +60,8 @@ def _report(arch: str, options: argparse.Namespace) -> bool:
     roles = set() if options.no_baselines else {instance.role for instance in instances} or {"forward", "backward"}
     if "forward" in roles:
         chosen += [workloads.assembly_forward(arch)] if arch in assembly.ARCHS else []
-        chosen.append(workloads.stock_forward(arch))
-    if "backward" in roles:
+        chosen += [workloads.stock_forward(arch)] if arch in stock.FAMILIES else []
+    if "backward" in roles and arch in stock.FAMILIES:
         chosen.append(workloads.stock_backward(arch))
 
     print(f"{arch}, emulated. Counts are wave-instructions per 32 x 32 scores in the main loop; they are not speeds.")

@@ -21,9 +21,13 @@ DRIVER = Path(__file__).with_suffix(".hip")
 PATTERNS = {
     ("fwd", "gfx9"): "b128x128x32x*_qr_async_vr_psddv_nlogits_nbias_nmask_lse_ndropout_nskip_nsquant_ntrload",
     ("fwd", "gfx950"): "b128x64x32x*_vr_npad_nlogits_nbias_nmask_lse_ndropout_nskip_nsquant_trload",
+    ("fwd", "gfx12"): "b64x64x32x*_qr_vr_npad_nlogits_nbias_nmask_lse_ndropout_nskip_nsquant_ntrload",
     ("bwd", "gfx9"): "b16x128x128x*_npad_nbias_ndbias_nmask_ndropout_ndeterministic_ntrload",
     ("bwd", "gfx950"): "b32x128x128x*_npad_nbias_ndbias_nmask_ndropout_ndeterministic_trload",
+    ("bwd", "gfx12"): "b16x64x128x*_npad_nbias_ndbias_nmask_ndropout_ndeterministic_ntrload",
 }
+# The generator's name for each architecture. It has no kernels for gfx11.
+FAMILIES = {"gfx90a": "gfx9", "gfx942": "gfx9", "gfx950": "gfx950", "gfx1200": "gfx12", "gfx1201": "gfx12"}
 
 
 def forward(arch: str, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -52,7 +56,7 @@ def backward(
 def _library(arch: str, direction: str, dtype: torch.dtype) -> Library:
     checkout = baselines() / "3rdparty" / "composable_kernel"
     example = checkout / "example" / "ck_tile" / "01_fmha"
-    family = "gfx950" if arch == "gfx950" else "gfx9"
+    family = FAMILIES[arch]
     folder = baselines() / "generated" / f"{family}-{direction}"
     with locked(folder):
         if not (folder / "complete").exists():

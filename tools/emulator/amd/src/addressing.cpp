@@ -10,6 +10,7 @@ void locate_in_lds(Wave& wave, const Instruction& instruction, const Request& re
       &instruction,  &wave,          request.kind, locations.queue, wave.scoreboard.next_ticket(locations.queue),
       request.bytes, locations.lanes};
   for (int lane = 0; lane < kLanes; ++lane) access.addresses[lane] = address(lane);
+  if (wave.size == 32) std::memset(access.addresses + 32, 0, 32 * sizeof(u32));
   Block& block = *wave.block;
   block.lds.record(access);
   u8* lds = block.lds.data();
@@ -51,9 +52,23 @@ void locate_flat(Wave& wave, const Instruction& instruction, const Request& requ
 struct BufferResource {
   u64 base : 48, stride : 14, cache_swizzle : 1, swizzle : 1;
   u32 records;
-  u32 : 15, data_format : 4, : 4, add_lane : 1, : 8;
+  u32 : 12, format : 7, : 4, add_lane : 1, : 4, range_check : 2, : 2;
 };
 static_assert(sizeof(BufferResource) == 16);
+
+// RDNA's choices of range check, apart from two that count records.
+constexpr u32 kCheckNothing = 2, kCheckBytes = 3;
+
+void check_resource(const BufferResource& resource, bool has_index, Architecture architecture) {
+  if (!is_rdna(architecture)) {
+    if (!resource.add_lane && (resource.swizzle || resource.format >> 3 == 0))
+      fail("the buffer resource is swizzled or has no data format (its last word should be 0x00020000)");
+  } else if (has_index || resource.add_lane || resource.swizzle || resource.cache_swizzle ||
+             resource.format % 64 == 0 ||
+             (resource.range_check != kCheckBytes && resource.range_check != kCheckNothing)) {
+    fail("the buffer resource is not a plain run of bytes (its last word should be 0x31004000)");
+  }
+}
 
 // Each word of an access is checked alone, and must end in range.
 u32 bytes_in_range(u64 offset, u32 bytes, u32 records) {
@@ -65,8 +80,9 @@ void locate_in_buffer(Wave& wave, const Instruction& instruction, const Request&
   const u32 scalar_offset = wave.scalar(request.base[1]);
   const bool has_index = instruction.flags & kHasIndex, has_offset = instruction.flags & kHasOffset;
   const u32 *indices = wave.row(*request.address), *offsets = wave.row(*request.address, has_index);
-  if (!resource.add_lane && (resource.swizzle || resource.data_format == 0) && locations.lanes)
-    fail("the buffer resource is swizzled or has no data format (its last word should be 0x00020000)");
+  if (locations.lanes) check_resource(resource, has_index, instruction.architecture);
+  const bool checks_range =
+      !is_rdna(instruction.architecture) || resource.range_check == kCheckBytes || !resource.records;
   for_each_lane(locations.lanes, [&](int lane) {
     u64 offset = (has_offset ? offsets[lane] : 0) + u32(request.offset);
     if (resource.add_lane) {
@@ -76,7 +92,7 @@ void locate_in_buffer(Wave& wave, const Instruction& instruction, const Request&
     if (has_index) {
       if (indices[lane] >= resource.records) locations.bytes[lane] = 0;
       offset += u64{indices[lane]} * resource.stride;
-    } else {
+    } else if (checks_range) {
       // The scalar offset counts in the range check: AMD's assembly prefetches past the last key with it.
       locations.bytes[lane] = bytes_in_range(offset + scalar_offset, request.bytes, resource.records);
     }
@@ -108,6 +124,50 @@ void locate(Wave& wave, const Instruction& instruction, const Request& request, 
       locations.queue = kLdsQueue;
       return locate_in_lds(wave, instruction, request, locations,
                            [&](int lane) { return vector[lane] + request.offset; });
+  }
+}
+
+// Operands after the destination, if any: buffers have (data, address, resource, offset), the others (address, data,
+// base).
+Request request_for(const Instruction& instruction, LdsAccess::Kind kind) {
+  const Space space = space_of(instruction);
+  const Operand* address = instruction.operands + instruction.first_source;
+  const Operand* base = address + (space == kBuffer || kind == LdsAccess::kRead ? 1 : 2);
+  return {space,
+          kind,
+          instruction.opcode->size,
+          address,
+          base,
+          instruction.offset,
+          (instruction.opcode->flags & kTwoAddresses) != 0};
+}
+
+const Operand* data_of(const Instruction& instruction) {
+  return instruction.operands + (space_of(instruction) == kBuffer ? 0 : instruction.first_source + 1);
+}
+
+bool prepare_addressing(Instruction& instruction, Modifiers& modifiers) {
+  const Opcode& opcode = *instruction.opcode;
+  if (opcode.flags & kTwoAddresses) {
+    const u32 unit = opcode.size * (opcode.flags & kStride64 ? 64 : 1);
+    instruction.offset = modifiers.take_number("offset0", 0) * unit;
+    instruction.second_offset = modifiers.take_number("offset1", 0) * unit;
+  } else {
+    instruction.offset = modifiers.take_number("offset", 0);
+  }
+  if (space_of(instruction) == kLds) return opcode.flags & kReturns;
+  if (space_of(instruction) == kBuffer)
+    instruction.flags |= (modifiers.take("offen") ? kHasOffset : 0u) | (modifiers.take("idxen") ? kHasIndex : 0u);
+  for (const char* cache_policy : {"slc", "scc", "sc1", "nt", "dlc", "scope"}) modifiers.take(cache_policy);
+  return modifiers.take("glc") || modifiers.take("sc0") || modifiers.take_text("th").ends_with("RETURN");
+}
+
+void issue(Wave& wave, const Instruction& instruction, Queue queue, const Operand* destination) {
+  if (!is_rdna(instruction.architecture)) return void(wave.scoreboard.issue(queue, instruction, destination));
+  for (const Queue counter : {kVectorMemoryQueue, kLdsQueue}) {
+    const bool counts = counter == queue || space_of(instruction) == kFlat;
+    if (counts && (destination || counter == kLdsQueue))
+      wave.scoreboard.issue(counter, instruction, counter == queue ? destination : nullptr);
   }
 }
 

@@ -7,7 +7,7 @@
 namespace emulator {
 namespace {
 
-// The phases of the lower half-wave; the upper half repeats them.
+// The phases of lanes 0 to 31; any further lanes repeat them.
 struct Schedule {
   u32 banks;
   u32 phases[4];
@@ -19,7 +19,8 @@ Schedule schedule_for(const LdsAccess& access, bool paired, Architecture archite
   if (access.bytes <= 4) return {32, {0xffffffff}};
   if (access.bytes == 8) return wide ? Schedule{64, {0xffffffff}} : Schedule{32, {0x0000ffff, 0xffff0000}};
   if (access.bytes == 16 && wide) return {64, {0x0ff0f00f, 0xf00f0ff0}};
-  if (reads) return {32, {0x00f0000f, 0x000f00f0, 0xf0000f00, 0x0f00f000}};
+  // AMD documents this order of wide reads for CDNA only.
+  if (reads && !is_rdna(architecture)) return {32, {0x00f0000f, 0x000f00f0, 0xf0000f00, 0x0f00f000}};
   return {32, {0x000000ff, 0x0000ff00, 0x00ff0000, 0xff000000}};
 }
 

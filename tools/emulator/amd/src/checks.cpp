@@ -11,7 +11,17 @@ std::string register_name(int id) {
   return id >= kFirstAgpr ? format("a%d", id - kFirstAgpr) : format("v%d", id);
 }
 
+std::string wait_for(Queue queue, u32 count, Architecture architecture) {
+  constexpr const char* kGfx12Counters[] = {"loadcnt", "dscnt", "kmcnt"};
+  if (architecture == Architecture::gfx12) return format("s_wait_%s %u", kGfx12Counters[queue], count);
+  return format("s_waitcnt %s(%u)", queue == kVectorMemoryQueue ? "vmcnt" : "lgkmcnt", count);
+}
+
 bool is_finished(const LdsAccess& access) { return access.wave->scoreboard.finished(access.queue, access.ticket); }
+bool is_published(const LdsAccess& access) { return access.wave->scoreboard.published(access.queue, access.ticket); }
+
+// Two bits of sixteen, so that each of a block's up to 32 waves has a bit that any other wave lacks.
+u16 mark_of(const Wave& wave) { return 1 << wave.index % 8 | 0x100 << wave.index / 8; }
 
 const char* verb(const LdsAccess& access) { return access.kind == LdsAccess::kRead ? "reads" : "writes"; }
 
@@ -52,7 +62,7 @@ bool may_race(const LdsAccess& earlier, const LdsAccess& access) {
 
 void Scoreboard::reset() {
   awaited_ = {};
-  for (int queue = 0; queue < kQueues; ++queue) issued_[queue] = finished_[queue] = 0;
+  for (int queue = 0; queue < kQueues; ++queue) issued_[queue] = finished_[queue] = published_[queue] = 0;
 }
 
 u32 Scoreboard::issue(Queue queue, const Instruction& instruction, const Operand* destination) {
@@ -61,14 +71,18 @@ u32 Scoreboard::issue(Queue queue, const Instruction& instruction, const Operand
   const u32 ticket = ++issued_[queue];
   for (int i = 0; destination && i < destination->count; ++i) {
     const int id = destination->id() + i;
-    // Two loads may share a destination only if they finish in order.
-    if (awaited_.contains(id) && (loads_[id].queue != queue || queue == kScalarQueue)) {
-      RegisterSet overwritten;
-      overwritten.insert(id);
-      report(overwritten);
+    Load& load = loads_[id];
+    if (!awaited_.contains(id)) {
+      load.half_tickets[0] = load.half_tickets[1] = 0;
+    } else if (load.queue != queue || queue == kScalarQueue) {
+      report(id);  // Two loads may share a destination only if they write it in order.
+    } else if (queue == kVectorMemoryQueue && instruction.architecture == Architecture::gfx12) {
+      destination->bits == 16 ? check_half(*destination) : report(id);  // There, loads from memory need not.
     }
     awaited_.insert(id);
-    loads_[id] = {&instruction, ticket, queue};
+    load.instruction = &instruction, load.ticket = ticket, load.queue = queue;
+    if (destination->shift == 0) load.half_tickets[0] = ticket;
+    if (destination->shift + destination->bits == 32) load.half_tickets[1] = ticket;
   }
   return ticket;
 }
@@ -84,14 +98,23 @@ void Scoreboard::wait(Queue queue, u32 allowed_outstanding) {
   }
 }
 
+void Scoreboard::check_half(const Operand& half) const {
+  const Load& load = loads_[half.id()];
+  if (awaited_.contains(half.id()) && !finished(load.queue, load.half_tickets[half.shift / 16])) report(half.id());
+}
+
 void Scoreboard::report(const RegisterSet& touched) const {
   int id = 0;
   while (!awaited_.contains(id) || !touched.contains(id)) ++id;
+  report(id);
+}
+
+void Scoreboard::report(int id) const {
   const Load& load = loads_[id];
-  fail("missing wait: %s is still being loaded by '%s' at 0x%lx; it needs s_waitcnt %s(%u)", register_name(id).c_str(),
+  const u32 count = load.queue == kScalarQueue ? 0 : issued_[load.queue] - load.ticket;
+  fail("missing wait: %s is still being loaded by '%s' at 0x%lx; it needs %s", register_name(id).c_str(),
        load.instruction->text.c_str(), load.instruction->address,
-       load.queue == kVectorMemoryQueue ? "vmcnt" : "lgkmcnt",
-       load.queue == kScalarQueue ? 0 : issued_[load.queue] - load.ticket);
+       wait_for(load.queue, count, load.instruction->architecture).c_str());
 }
 
 void GlobalMemory::search(u64 address, u32 bytes, bool write, int lane) {
@@ -117,6 +140,7 @@ void Lds::reset(u32 bytes, bool tolerate_races) {
   bytes_ = bytes;
   words_.assign((bytes + 3) / 4, kPoison);
   arrivals_.assign(words_.size(), 0);
+  std::ranges::fill(last_arrivals_, 0);
   readers_.assign(bytes, 0);
   writers_.assign(bytes, 0);
   accesses_.clear();
@@ -135,11 +159,15 @@ bool Lds::mark(const LdsAccess& access) {
                         : access.bytes == 8 ? mark_bytes<8>
                         : access.bytes == 4 ? mark_bytes<4>
                                             : mark_bytes<1>;
-  const u16 self = 1 << access.wave->index;
+  const u16 self = mark_of(*access.wave);
   const u16 met =
       mark_all(access, self, reads ? readers_.data() : writers_.data(), reads ? writers_.data() : readers_.data());
   const bool arrives = access.queue == kVectorMemoryQueue;
-  if (!arrives && met != self) return met != 0;
+  u32& last_arrival = last_arrivals_[access.wave->index];
+  if (arrives)
+    last_arrival = access.ticket;
+  else if (met != self || access.wave->scoreboard.finished(kVectorMemoryQueue, last_arrival))
+    return met & ~self;
 
   u32 latest = 0;
   for_each_lane(access.lanes, [&](int lane) {
@@ -167,7 +195,7 @@ void Lds::find_race(const LdsAccess& access) const {
              same_wave ? "missing wait" : "LDS race", lane, verb(access), std::max(mine, theirs), other_lane,
              other.wave->index, verb(other), other.instruction->text.c_str(), other.instruction->address,
              same_wave ? "and no s_waitcnt vmcnt covers that load"
-                       : "and they are not parted by an s_waitcnt on the earlier one followed by a barrier");
+                       : "and they are not parted by a wait on the earlier one followed by a barrier");
       });
     });
   }
@@ -186,11 +214,11 @@ void Lds::record(const LdsAccess& access) {
   accesses_.push_back(access);
 }
 
-// A barrier orders only the accesses that were waited for; the others stay on record.
+// A barrier orders only the accesses that were waited for ahead of it; the others stay on record.
 void Lds::pass_barrier() {
   clear_pages(readers_, read_pages_);
   clear_pages(writers_, written_pages_);
-  std::erase_if(accesses_, is_finished);
+  std::erase_if(accesses_, is_published);
   for (const LdsAccess& access : accesses_) mark(access);
 }
 

@@ -6,11 +6,23 @@
 namespace emulator {
 namespace {
 
-// One die of an MI250X, an MI300X and an MI355X.
+// HIP counts each pair of RDNA compute units as one multiprocessor.
 constexpr Device kDevices[] = {
-    {Architecture::gfx90a, "gfx90a", 0x3f, 64 << 10, 110, 8 << 20},
-    {Architecture::gfx942, "gfx942", 0x4c, 64 << 10, 304, 4 << 20},
-    {Architecture::gfx950, "gfx950", 0x4f, 160 << 10, 256, 4 << 20},
+    {Architecture::gfx90a, "gfx90a", 0x3f, 64 << 10, 110, 8 << 20},   // one die of an MI250X
+    {Architecture::gfx942, "gfx942", 0x4c, 64 << 10, 304, 4 << 20},   // MI300X
+    {Architecture::gfx950, "gfx950", 0x4f, 160 << 10, 256, 4 << 20},  // MI355X
+    {Architecture::gfx11, "gfx1100", 0x41, 64 << 10, 48, 6 << 20},    // RX 7900 XTX
+    {Architecture::gfx11, "gfx1101", 0x46, 64 << 10, 30, 4 << 20},    // RX 7800 XT
+    {Architecture::gfx11, "gfx1102", 0x47, 64 << 10, 16, 2 << 20},    // RX 7600
+    {Architecture::gfx11, "gfx1103", 0x44, 64 << 10, 6, 2 << 20},     // 780M
+    {Architecture::gfx11, "gfx1150", 0x43, 64 << 10, 8, 2 << 20},     // 890M
+    {Architecture::gfx11, "gfx1151", 0x4a, 64 << 10, 20, 2 << 20},    // 8060S
+    {Architecture::gfx11, "gfx1152", 0x55, 64 << 10, 4, 1 << 20},     // 860M
+    {Architecture::gfx11, "gfx1153", 0x58, 64 << 10, 1, 1 << 20},     // 820M
+    {Architecture::gfx12, "gfx1200", 0x48, 64 << 10, 16, 4 << 20},    // RX 9060 XT
+    {Architecture::gfx12, "gfx1201", 0x4e, 64 << 10, 32, 8 << 20},    // RX 9070 XT
+    {Architecture::gfx11, "gfx11-generic", 0x54, 64 << 10, 1, 1 << 20},
+    {Architecture::gfx12, "gfx12-generic", 0x59, 64 << 10, 1, 1 << 20},
 };
 constexpr u32 kMetadataNote = 32;
 
@@ -98,12 +110,18 @@ Kernel describe_kernel(const Node& node) {
   return kernel;
 }
 
+std::string device_names() {
+  std::string names;
+  for (const Device& device : kDevices) names += (names.empty() ? "" : ", ") + std::string(device.name);
+  return names;
+}
+
 }  // namespace
 
 const Device& device_named(std::string_view name) {
   for (const Device& device : kDevices)
     if (name == device.name) return device;
-  fail("unknown architecture '%s': the emulator has gfx90a, gfx942 and gfx950", std::string(name).c_str());
+  fail("unknown architecture '%s': the emulator has %s", std::string(name).c_str(), device_names().c_str());
 }
 
 CodeObject::CodeObject(std::string elf) : device_(nullptr) {
@@ -111,7 +129,7 @@ CodeObject::CodeObject(std::string elf) : device_(nullptr) {
   const auto header = load_unaligned<Elf64_Ehdr>(slice(elf, 0, sizeof(Elf64_Ehdr)).data());
   for (const Device& device : kDevices)
     if (header.e_machine == EM_AMDGPU && (header.e_flags & 0xff) == device.elf_machine) device_ = &device;
-  if (!device_) fail("the code object is not for gfx90a, gfx942 or gfx950");
+  if (!device_) fail("the code object is for none of %s", device_names().c_str());
   const Node metadata = read_metadata(elf, header);
   for (const Node& node : metadata["amdhsa.kernels"].items) kernels_.push_back(describe_kernel(node));
   program_ = std::make_unique<Program>(std::move(elf), *device_);
@@ -132,14 +150,17 @@ std::string unbundle(const char* bundle, const Device& device) {
   struct Entry {
     u64 offset, bytes, name_bytes;
   };
+  const std::string generic = format("%.5s-generic", device.name);
+  std::string_view fallback;
   const char* at = bundle + kMagic.size() + sizeof(u64);
   for (u64 count = load_unaligned<u64>(bundle + kMagic.size()); count > 0; --count) {
     const auto entry = load_unaligned<Entry>(at);
     const std::string_view target(at + sizeof entry, entry.name_bytes);
     if (target.find(device.name) != target.npos) return std::string(bundle + entry.offset, entry.bytes);
+    if (target.find(generic) != target.npos) fallback = {bundle + entry.offset, entry.bytes};
     at += sizeof entry + entry.name_bytes;
   }
-  return "";
+  return std::string(fallback);
 }
 
 }  // namespace emulator

@@ -6,10 +6,6 @@
 namespace emulator {
 namespace {
 
-void prepare_constants(Instruction& instruction, Modifiers&) {
-  for (Operand& operand : instruction.operands) resolve_constant(operand, {Type::kUnsigned, 32});
-}
-
 void read_first_lane(Wave& wave, const Instruction& instruction) {
   const int lane = wave.exec() ? std::countr_zero(wave.exec()) : 0;
   wave.set_scalar(instruction.operands[0], wave.row(instruction.operands[1])[lane]);
@@ -17,30 +13,54 @@ void read_first_lane(Wave& wave, const Instruction& instruction) {
 
 void read_lane(Wave& wave, const Instruction& instruction) {
   const Operand* operands = instruction.operands;
-  wave.set_scalar(operands[0], wave.row(operands[1])[wave.scalar(operands[2]) % kLanes]);
+  wave.set_scalar(operands[0], wave.row(operands[1])[wave.scalar(operands[2]) % wave.size]);
 }
 
 void write_lane(Wave& wave, const Instruction& instruction) {
   const Operand* operands = instruction.operands;
-  wave.row(operands[0])[wave.scalar(operands[2]) % kLanes] = wave.scalar(operands[1]);
+  wave.row(operands[0])[wave.scalar(operands[2]) % wave.size] = wave.scalar(operands[1]);
 }
 
 void swap_registers(Wave& wave, const Instruction& instruction) {
-  u32 *first = wave.row(instruction.operands[0]), *second = wave.row(instruction.operands[1]);
-  for_each_lane(wave.exec(), [&](int lane) { std::swap(first[lane], second[lane]); });
-}
-
-void require_all_lanes(const Wave& wave) {
-  if (wave.exec() != kAllLanes) fail("this instruction is modelled only with every lane active");
+  const Operand &first = instruction.operands[0], &second = instruction.operands[1];
+  for_each_lane(wave.exec(), [&](int lane) {
+    u32 &a = wave.row(first)[lane], &b = wave.row(second)[lane];
+    const u32 difference = (a >> first.shift ^ b >> second.shift) & low_bits(first.bits);
+    a ^= difference << first.shift, b ^= difference << second.shift;
+  });
 }
 
 // The odd groups of `size` lanes in the first register trade places with the even groups in the second.
 void swap_lane_groups(Wave& wave, const Instruction& instruction) {
-  require_all_lanes(wave);
+  wave.require_all_lanes();
   const int size = instruction.opcode->size;
   u32 *first = wave.row(instruction.operands[0]), *second = wave.row(instruction.operands[1]);
   for (int lane = 0; lane < kLanes; ++lane)
     if (!(lane & size)) std::swap(first[lane + size], second[lane]);
+}
+
+enum PermlaneFlags : u32 { kReadsInactiveLanes = 1, kZeroForInactiveLanes = 2 };
+
+void prepare_permlane(Instruction& instruction, Modifiers& modifiers) {
+  prepare_constants(instruction, modifiers);
+  instruction.flags = modifiers.take_list("op_sel", 0);
+}
+
+// Each lane reads one lane of its own row of 16, or of the other row if `size` is 16. Two scalars choose which, with
+// four bits for each lane of a row; the `_var` forms have a vector of choices.
+void permute_in_rows(Wave& wave, const Instruction& instruction) {
+  const Operand* operands = instruction.operands;
+  const u64 choices = u32(wave.scalar(operands[2])) | wave.scalar(operands[3]) << 32;
+  const u64 readable = instruction.flags & kReadsInactiveLanes ? wave.all_lanes : wave.exec();
+  u32 result[kLanes];
+  for_each_lane(wave.exec(), [&](int lane) {
+    const u32 choice = operands[2].kind == Operand::kVector ? wave.row(operands[2])[lane] : choices >> lane % 16 * 4;
+    const int other = ((lane & 16) ^ instruction.opcode->size) | (choice & 15);
+    result[lane] = readable >> other & 1                       ? wave.row(operands[1])[other]
+                   : instruction.flags & kZeroForInactiveLanes ? 0
+                                                               : wave.row(operands[0])[lane];
+  });
+  wave.write(wave.row(operands[0]), result, wave.exec());
 }
 
 void prepare_permute(Instruction& instruction, Modifiers& modifiers) {
@@ -57,7 +77,7 @@ void permute(Wave& wave, const Instruction& instruction) {
   const u32 *addresses = wave.row(instruction.operands[1]), *data = wave.row(instruction.operands[2]);
   u32 result[kLanes] = {};
   for_each_lane(wave.exec(), [&](int lane) {
-    const int other = (addresses[lane] + instruction.offset) / 4 % kLanes;
+    const int other = (addresses[lane] + instruction.offset) / 4 & (wave.size - 1);
     if (!kPull)
       result[other] = data[lane];
     else if (wave.exec() >> other & 1)
@@ -106,6 +126,11 @@ void add_cross_lane_opcodes(OpcodeTable& table) {
   table.add("v_readlane_b32", {"valu", read_lane});
   table.add("v_writelane_b32", {"valu", write_lane, prepare_constants});
   table.add("v_swap_b32", {"valu", swap_registers});
+  table.alias("v_swap_b16", "v_swap_b32");
+  for (const char* form : {"b32", "var_b32"}) {
+    table.add(format("v_permlane16_%s", form), {"valu", permute_in_rows, prepare_permlane, 0, 0});
+    table.add(format("v_permlanex16_%s", form), {"valu", permute_in_rows, prepare_permlane, 0, 16});
+  }
   const Prepare all_lanes_active = [](Instruction&, Modifiers& modifiers) {
     modifiers.take("bound_ctrl"), modifiers.take("fi");
   };

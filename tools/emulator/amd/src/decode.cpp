@@ -3,6 +3,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <map>
+#include <mutex>
 
 #include "instruction.h"
 
@@ -40,22 +41,34 @@ constexpr NamedRegister kNamedRegisters[] = {
     {"scc", kScc, 1},   {"flat_scratch", 102, 2}, {"flat_scratch_lo", 102, 1}, {"flat_scratch_hi", 103, 1},
 };
 
+constexpr struct RegisterFile {
+  std::string_view prefix;
+  Operand::Kind kind;
+  u16 first, count;
+} kRegisterFiles[] = {{"v", Operand::kVector, 0, kFirstAgpr},
+                      {"a", Operand::kVector, kFirstAgpr, kFirstAgpr},
+                      {"s", Operand::kScalar, 0, kScalarRegisters},
+                      {"ttmp", Operand::kScalar, kFirstTtmp, 16}};
+
 bool parse_register(const std::string& text, Operand& operand) {
   for (const NamedRegister& named : kNamedRegisters) {
     if (text != named.name) continue;
     operand.kind = Operand::kScalar, operand.index = named.index, operand.count = named.count;
     return true;
   }
-  if (text[0] != 'v' && text[0] != 'a' && text[0] != 's') return false;
-  unsigned first, last;
-  if (std::sscanf(text.c_str() + 1, "[%u:%u]", &first, &last) != 2) {
-    if (std::sscanf(text.c_str() + 1, "%u", &first) != 1) return false;
-    last = first;
+  for (const RegisterFile& file : kRegisterFiles) {
+    if (!text.starts_with(file.prefix)) continue;
+    const char* numbers = text.c_str() + file.prefix.size();
+    unsigned first, last;
+    if (std::sscanf(numbers, "[%u:%u]", &first, &last) != 2) {
+      if (std::sscanf(numbers, "%u", &first) != 1) return false;
+      last = first;
+    }
+    operand.kind = file.kind, operand.index = file.first + first, operand.count = last - first + 1;
+    if (text.ends_with(".l") || text.ends_with(".h")) operand.bits = 16, operand.shift = text.back() == 'h' ? 16 : 0;
+    return last >= first && last < file.count;
   }
-  operand.kind = text[0] == 's' ? Operand::kScalar : Operand::kVector;
-  operand.index = first + (text[0] == 'a' ? kFirstAgpr : 0);
-  operand.count = last - first + 1;
-  return last >= first && last < (text[0] == 's' ? kScalarRegisters : kFirstAgpr);
+  return false;
 }
 
 Operand parse_operand(std::string_view token) {
@@ -69,6 +82,7 @@ Operand parse_operand(std::string_view token) {
   const std::string text(token);
   if (parse_register(text, operand)) return operand;
   operand.kind = Operand::kConstant;
+  if (text == "null") return operand;  // reads as zero, and discards what is written to it
   if (text == "src_shared_base" || text == "src_private_base") {
     operand.value = u64{text == "src_shared_base" ? kLdsAperture : kScratchAperture} << 32;
   } else if (text.starts_with("gpr_idx(")) {
@@ -100,6 +114,31 @@ void parse_tokens(std::string_view text, bool has_operands, Instruction& instruc
       is_operand = end < text.size() && text[end] == ',';
     }
     text.remove_prefix(std::min(end + 1, text.size()));
+  }
+}
+
+void decode_single(std::string_view text, const OpcodeTable& table, Instruction& instruction) {
+  instruction.architecture = table.architecture;
+  const size_t space = std::min(text.find(' '), text.size());
+  std::string_view mnemonic = text.substr(0, space);
+  for (const char* encoding : {"_dpp", "_sdwa", "_e32", "_e64"}) strip(mnemonic, "", encoding);
+  const Opcode* opcode = instruction.opcode = table.find(mnemonic);
+  if (!opcode) fail("unknown instruction %s", std::string(mnemonic).c_str());
+  instruction.execute = opcode->execute;
+  if (opcode->syntax == Syntax::kIgnored) return;
+  Modifiers modifiers;
+  parse_tokens(text.substr(space), opcode->syntax == Syntax::kOperands, instruction, modifiers);
+  for (const Operand& operand : instruction.operands) instruction.touch(operand);
+  if (opcode->prepare) opcode->prepare(instruction, modifiers);
+  modifiers.require_all_taken();
+}
+
+void decode_dual(std::string_view first, std::string_view second, const OpcodeTable& table, Instruction& instruction) {
+  instruction.opcode = table.find("v_dual");
+  instruction.execute = instruction.opcode->execute;
+  for (const std::string_view text : {first, second}) {
+    decode_single(text, table, instruction.halves.emplace_back());
+    for (const Operand& operand : instruction.halves.back().operands) instruction.touch(operand);
   }
 }
 
@@ -169,19 +208,29 @@ void Modifiers::require_all_taken() const {
 struct OpcodeTable::Entries : std::map<std::string, Opcode, std::less<>> {};
 
 OpcodeTable::OpcodeTable(Architecture architecture) : architecture(architecture), entries_(new Entries) {
-  for (auto add_family : {add_scalar_opcodes, add_integer_opcodes, add_float_opcodes, add_compare_opcodes,
-                          add_cross_lane_opcodes, add_matrix_opcodes, add_memory_opcodes})
+  for (auto add_family : {add_scalar_opcodes, add_control_opcodes, add_integer_opcodes, add_float_opcodes,
+                          add_compare_opcodes, add_cross_lane_opcodes, add_memory_opcodes, add_atomic_opcodes})
     add_family(*this);
+  if (is_rdna(architecture))
+    add_wmma_opcodes(*this), add_rdna_opcodes(*this);
+  else
+    add_mfma_opcodes(*this);
 }
 
 const OpcodeTable& OpcodeTable::of(Architecture architecture) {
-  static const OpcodeTable tables[] = {OpcodeTable(Architecture::gfx90a), OpcodeTable(Architecture::gfx942),
-                                       OpcodeTable(Architecture::gfx950)};
-  return tables[int(architecture)];
+  static std::mutex mutex;
+  static std::map<Architecture, const OpcodeTable*> tables;
+  const std::lock_guard lock(mutex);
+  const OpcodeTable*& table = tables[architecture];
+  return *(table ? table : table = new OpcodeTable(architecture));
 }
 
 Opcode& OpcodeTable::add(std::string_view mnemonic, const Opcode& opcode) {
   return (*entries_)[std::string(mnemonic)] = opcode;
+}
+
+Opcode& OpcodeTable::alias(std::string_view mnemonic, std::string_view original) {
+  return add(mnemonic, entries_->at(std::string(original)));
 }
 
 Opcode* OpcodeTable::find(std::string_view mnemonic) const {
@@ -203,27 +252,18 @@ void resolve_constant(Operand& operand, Type type) {
   }
 }
 
+void prepare_constants(Instruction& instruction, Modifiers&) {
+  for (Operand& operand : instruction.operands) resolve_constant(operand, {Type::kUnsigned, 32});
+}
+
 Instruction decode(std::string_view text, const OpcodeTable& table) {
   Instruction instruction;
   instruction.text = text;
   try {
-    const size_t space = std::min(text.find(' '), text.size());
-    std::string_view mnemonic = text.substr(0, space);
-    for (const char* encoding : {"_e32", "_e64", "_sdwa", "_dpp"}) strip(mnemonic, "", encoding);
-    instruction.opcode = table.find(mnemonic);
-    if (!instruction.opcode) fail("unknown instruction %s", std::string(mnemonic).c_str());
-    instruction.execute = instruction.opcode->execute;
-
-    // A branch's operand may be a label; the program finds its target from the encoding.
-    if (std::string_view(instruction.opcode->category) == "branch" && mnemonic.find("branch") != mnemonic.npos)
-      return instruction;
-    Modifiers modifiers;
-    const bool has_operands = mnemonic != "s_waitcnt" && std::string_view(instruction.opcode->category) != "cache";
-    parse_tokens(text.substr(space), has_operands, instruction, modifiers);
-    for (const Operand& operand : instruction.operands)
-      for (int i = 0; i < operand.count; ++i) instruction.touched.insert(operand.id() + i);
-    if (instruction.opcode->prepare) instruction.opcode->prepare(instruction, modifiers);
-    modifiers.require_all_taken();
+    if (const size_t join = text.find(" :: "); join != text.npos)
+      decode_dual(text.substr(0, join), text.substr(join + 4), table, instruction);
+    else
+      decode_single(text, table, instruction);
   } catch (const Fault& fault) {
     instruction.refuse(fault.what());
   }

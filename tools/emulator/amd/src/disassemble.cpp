@@ -58,7 +58,10 @@ std::string disassemble(std::string_view elf, std::string_view code, u64 address
   const TemporaryFile input, output;
   const std::string start = format("--start-address=%lu", address);
   const std::string stop = format("--stop-address=%lu", address + code.size());
-  const char* const command[] = {kObjdump, "-d", "-z", start.c_str(), stop.c_str(), input.path.c_str(), nullptr};
+  // Unless asked, it does not say which half of a register each of gfx12's 16-bit operands means.
+  const char* halves = is_rdna(device.architecture) ? "--mattr=+real-true16" : nullptr;
+  const char* const command[] = {kObjdump,           "-d",   "-z",   start.c_str(), stop.c_str(),
+                                 input.path.c_str(), halves, nullptr};
   if (write(input.descriptor, elf.data(), elf.size()) != ssize_t(elf.size()) ||
       !run_with_output_to(output.descriptor, command) || std::rename(output.path.c_str(), cached.c_str()) != 0 ||
       !read_file(cached, listing))

@@ -16,14 +16,18 @@ struct Fault : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-enum class Architecture { gfx90a, gfx942, gfx950 };
+// An instruction set. RDNA's cards share one for each generation, and are emulated with waves of 32 lanes only.
+enum class Architecture : uint8_t { gfx90a, gfx942, gfx950, gfx11, gfx12 };
+
+constexpr bool is_rdna(Architecture architecture) { return architecture >= Architecture::gfx11; }
+constexpr int wave_size(Architecture architecture) { return is_rdna(architecture) ? 32 : 64; }
 
 struct Device {
   Architecture architecture;
   const char* name;
   uint32_t elf_machine;
   uint32_t lds_bytes;
-  int compute_units;
+  int multiprocessors;
   int l2_bytes;
 };
 
@@ -68,7 +72,7 @@ class CodeObject {
   std::unique_ptr<Program> program_;
 };
 
-// The code object for one device in a clang offload bundle; empty if it has none.
+// The code object for one device in a clang offload bundle, or else its generation's; empty if it has neither.
 std::string unbundle(const char* bundle, const Device& device);
 
 struct Buffer {

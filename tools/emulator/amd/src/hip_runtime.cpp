@@ -100,13 +100,14 @@ std::string pack_arguments(const Kernel& kernel, void** values) {
 hipDeviceProp_t properties_of(const Device& device) {
   hipDeviceProp_t properties{};
   std::snprintf(properties.name, sizeof properties.name, "Emulated %s", device.name);
-  std::snprintf(properties.gcnArchName, sizeof properties.gcnArchName, "%s:sramecc+:xnack-", device.name);
-  properties.major = 9;
-  properties.minor = device.name[4] - '0';
-  properties.warpSize = 64;
+  std::snprintf(properties.gcnArchName, sizeof properties.gcnArchName, "%s%s", device.name,
+                is_rdna(device.architecture) ? "" : ":sramecc+:xnack-");
+  std::sscanf(device.name, is_rdna(device.architecture) ? "gfx%2d%1d" : "gfx%1d%1d", &properties.major,
+              &properties.minor);
+  properties.warpSize = wave_size(device.architecture);
   properties.maxThreadsPerBlock = 1024;
   properties.maxThreadsPerMultiProcessor = 2048;
-  properties.multiProcessorCount = device.compute_units;
+  properties.multiProcessorCount = device.multiprocessors;
   properties.l2CacheSize = device.l2_bytes;
   properties.sharedMemPerBlock = properties.sharedMemPerBlockOptin = device.lds_bytes;
   properties.sharedMemPerMultiprocessor = properties.maxSharedMemoryPerMultiProcessor = device.lds_bytes;

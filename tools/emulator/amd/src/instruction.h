@@ -9,6 +9,7 @@
 
 namespace emulator {
 
+// A vector register is a row of this many words. A wave of 32 lanes leaves the upper half unused.
 constexpr int kLanes = 64;
 
 // One numbering covers every register: VGPRs, then AGPRs, then the scalar file in its hardware order.
@@ -16,7 +17,7 @@ constexpr int kFirstAgpr = 256;
 constexpr int kVectorRegisters = 512;
 constexpr int kScalarRegisters = 128;
 constexpr int kRegisters = kVectorRegisters + kScalarRegisters;
-constexpr int kVcc = 106, kM0 = 124, kScc = 125, kExec = 126;  // SCC borrows a reserved slot
+constexpr int kVcc = 106, kFirstTtmp = 108, kM0 = 124, kScc = 125, kExec = 126;  // SCC borrows a reserved slot
 
 // Upper halves of the flat addresses that mean LDS and scratch; no host pointer has them.
 constexpr u32 kLdsAperture = 0x10000000, kScratchAperture = 0x20000000;
@@ -41,8 +42,9 @@ struct Operand {
   u16 index = 0;
   bool negate = false, absolute = false, sign_extend = false;
   bool is_real = false;     // a constant written like 0.5, whose bits depend on the operand's type
+  bool is_pair = false;     // of 16-bit numbers, in a dot product
   bool from_half = false;   // mixed-precision FMA
-  u8 shift = 0, bits = 32;  // the part of the register that SDWA or op_sel picks
+  u8 shift = 0, bits = 32;  // the part of the register that SDWA, op_sel, or a suffix .l or .h picks
   u64 value = 0;
 
   int id() const { return kind == kScalar ? kVectorRegisters + index : index; }
@@ -74,8 +76,11 @@ struct Instruction;
 using Execute = void (*)(Wave&, const Instruction&);
 using Prepare = void (*)(Instruction&, Modifiers&);
 
-// Computes all 64 lanes. A 64-bit value takes two rows of 64 words; a carry goes to the third row.
-using LaneFunction = void (*)(u32* result, const u32* const* sources);
+// Computes all lanes, active or not. A 64-bit value takes two rows; a carry goes to the third row.
+using LaneFunction = void (*)(u32* result, const u32* const* sources, int wave_size);
+
+// What follows a mnemonic.
+enum class Syntax : u8 { kOperands, kModifiersOnly, kIgnored };
 
 struct Opcode {
   const char* category = "";
@@ -88,6 +93,7 @@ struct Opcode {
   Type result;
   u8 source_count = 0;
   Type sources[4];
+  Syntax syntax = Syntax::kOperands;
 };
 
 struct Instruction {
@@ -97,6 +103,7 @@ struct Instruction {
   Operand operands[7];
   u8 operand_count = 0;
   u8 first_source = 1;
+  Architecture architecture;
   u32 flags = 0;
   i32 offset = 0, second_offset = 0;
 
@@ -105,7 +112,8 @@ struct Instruction {
   f32 output_scale = 1;
   u8 select_low = 0, select_high = 0, negate_low = 0, negate_high = 0;
   u64 dpp_lanes = 0;
-  std::vector<i8> dpp_sources;  // -1 where a lane has no source
+  std::vector<i8> dpp_sources;      // -1 where a lane has no source
+  std::vector<Instruction> halves;  // of a dual-issue instruction
 
   u64 address = 0;
   u32 bytes = 0;
@@ -115,6 +123,9 @@ struct Instruction {
   std::string problem;  // why it cannot be executed
 
   void refuse(std::string reason);
+  void touch(const Operand& operand) {
+    for (int i = 0; i < operand.count; ++i) touched.insert(operand.id() + i);
+  }
 };
 
 class OpcodeTable {
@@ -123,6 +134,8 @@ class OpcodeTable {
 
   const Architecture architecture;
   Opcode& add(std::string_view mnemonic, const Opcode& opcode);
+  // Another name for an instruction that the table has.
+  Opcode& alias(std::string_view mnemonic, std::string_view original);
   Opcode* find(std::string_view mnemonic) const;
 
  private:
@@ -132,17 +145,24 @@ class OpcodeTable {
 };
 
 void add_scalar_opcodes(OpcodeTable& table);
+void add_control_opcodes(OpcodeTable& table);
 void add_integer_opcodes(OpcodeTable& table);
 void add_float_opcodes(OpcodeTable& table);
 void add_compare_opcodes(OpcodeTable& table);
 void add_cross_lane_opcodes(OpcodeTable& table);
-void add_matrix_opcodes(OpcodeTable& table);
+void add_mfma_opcodes(OpcodeTable& table);
+void add_wmma_opcodes(OpcodeTable& table);
 void add_memory_opcodes(OpcodeTable& table);
+void add_atomic_opcodes(OpcodeTable& table);
+void add_rdna_opcodes(OpcodeTable& table);  // last: it builds on the others
 
 Instruction decode(std::string_view text, const OpcodeTable& table);
 
 // Gives a constant operand the bits that it has when read as this type.
 void resolve_constant(Operand& operand, Type type);
+
+// Reads every constant operand as 32 bits.
+void prepare_constants(Instruction& instruction, Modifiers&);
 
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 std::string format(const char* format, ...) __attribute__((format(printf, 1, 2)));

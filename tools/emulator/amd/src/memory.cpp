@@ -1,43 +1,10 @@
-// Loads, stores and atomics, in every address space.
+// Loads and stores, in every address space.
 #include <algorithm>
 
 #include "addressing.h"
 
 namespace emulator {
 namespace {
-
-// Opcode::flags: the space in the low byte, then these. Opcode::size is the bytes per lane.
-enum Flags : u32 {
-  kSigned = 1 << 8,
-  kLowHalf = 1 << 9,
-  kHighHalf = 1 << 10,
-  kToLds = 1 << 11,
-  kTwoAddresses = 1 << 12,
-  kStride64 = 1 << 13,
-  kReturns = 1 << 14,
-  kCompares = 1 << 15,
-};
-
-Space space_of(const Instruction& instruction) { return Space(instruction.opcode->flags & 0xff); }
-
-// Operands after the destination, if any: buffers have (data, address, resource, offset), the others (address, data,
-// base).
-Request request_for(const Instruction& instruction, LdsAccess::Kind kind) {
-  const Space space = space_of(instruction);
-  const Operand* address = instruction.operands + instruction.first_source;
-  const Operand* base = address + (space == kBuffer || kind == LdsAccess::kRead ? 1 : 2);
-  return {space,
-          kind,
-          instruction.opcode->size,
-          address,
-          base,
-          instruction.offset,
-          (instruction.opcode->flags & kTwoAddresses) != 0};
-}
-
-const Operand* data_of(const Instruction& instruction) {
-  return instruction.operands + (space_of(instruction) == kBuffer ? 0 : instruction.first_source + 1);
-}
 
 u32 load_part(const u8* at, u32 bytes, u32 flags) {
   const u32 raw = bytes == 1 ? *at : load_unaligned<u16>(at);
@@ -93,7 +60,16 @@ void load(Wave& wave, const Instruction& instruction) {
     gather(second, request.bytes, 0, wave.row(destination, request.bytes / 4));
   }
   gather(first, request.bytes, instruction.opcode->flags, wave.row(destination));
-  wave.scoreboard.issue(first.queue, instruction, &destination);
+  issue(wave, instruction, first.queue, &destination);
+}
+
+// RDNA's loads into half a register keep the other half.
+void load_half(Wave& wave, const Instruction& instruction) {
+  const u32 kept = ~(0xffff << instruction.operands[0].shift);
+  u32 old[kLanes], *row = wave.row(instruction.operands[0]);
+  std::memcpy(old, row, sizeof old);
+  load(wave, instruction);
+  for (int lane = 0; lane < kLanes; ++lane) row[lane] |= old[lane] & kept;
 }
 
 // Out-of-range lanes write zeros.
@@ -113,7 +89,7 @@ void load_to_lds(Wave& wave, const Instruction& instruction) {
 // Each group of 16 lanes reads a matrix of 16 columns, 8 bytes a lane in row order; lane i receives column i.
 template <class Element>
 void load_transposed(Wave& wave, const Instruction& instruction) {
-  if (wave.exec() != kAllLanes) fail("a transposing read needs every lane active");
+  wave.require_all_lanes();
   constexpr int kPerLane = 8 / sizeof(Element), kLanesPerRow = 16 / kPerLane;
   Locations from;
   locate(wave, instruction, request_for(instruction, LdsAccess::kRead), from);
@@ -131,72 +107,47 @@ void load_transposed(Wave& wave, const Instruction& instruction) {
   wave.scoreboard.issue(kLdsQueue, instruction, &instruction.operands[0]);
 }
 
+// gfx12: eight lanes read the rows of an 8 x 8 matrix, and eight consecutive lanes receive its columns. Rows of 16-bit
+// elements come from those same lanes. Rows of bytes come from two runs of four: lanes 0-3 and 8-11 serve lanes 0-7.
+template <class Element>
+void load_transposed_from_memory(Wave& wave, const Instruction& instruction) {
+  wave.require_all_lanes();
+  const Operand& destination = instruction.operands[0];
+  Locations from;
+  locate(wave, instruction, request_for(instruction, LdsAccess::kRead), from);
+  for (int lane = 0; lane < wave.size; ++lane) {
+    Element column[8];
+    for (int row = 0; row < 8; ++row) {
+      const int reader =
+          sizeof(Element) == 2 ? (lane & ~7) + row : (lane & 16) + row / 4 * 8 + (lane & 8) / 2 + row % 4;
+      column[row] = load_unaligned<Element>(from.at[reader] + lane % 8 * sizeof(Element));
+    }
+    for (int i = 0; i < destination.count; ++i)
+      wave.row(destination, i)[lane] = load_unaligned<u32>(column + 4 * i / sizeof(Element));
+  }
+  issue(wave, instruction, from.queue, &destination);
+}
+
 void store(Wave& wave, const Instruction& instruction) {
   Request request = request_for(instruction, LdsAccess::kWrite);
+  if (data_of(instruction)->bits == 16) wave.scoreboard.check_half(*data_of(instruction));
   Locations to;
   for (int part = 0; part < 1 + request.paired; ++part, request.offset = instruction.second_offset) {
     locate(wave, instruction, request, to);
     scatter(to, request.bytes, instruction.opcode->flags, wave.row(data_of(instruction)[part]));
   }
-  wave.scoreboard.issue(to.queue, instruction);
+  issue(wave, instruction, to.queue);
 }
 
-template <class T, class Function>
-void atomic(Wave& wave, const Instruction& instruction) {
-  constexpr int kRows = sizeof(T) / 4;
-  Locations locations;
-  locate(wave, instruction, request_for(instruction, LdsAccess::kAtomic), locations);
-  const Operand* data = data_of(instruction);
-  const u32 *value = wave.row(*data), *expected = value;
-  if (instruction.opcode->flags & kCompares) {
-    if (space_of(instruction) == kLds)
-      value = wave.row(data[1]);
-    else
-      expected += kRows * kLanes;
-  }
-  const auto get = [](const u32* rows, int lane) {
-    const u32 words[] = {rows[lane], rows[(kRows - 1) * kLanes + lane]};
-    return load_unaligned<T>(words);
-  };
-  const bool returns = instruction.flags & kReturns;
-  for_each_lane(locations.lanes, [&](int lane) {
-    u32 old[kRows] = {};
-    if (locations.bytes[lane] == sizeof(T)) {
-      if (reinterpret_cast<u64>(locations.at[lane]) % sizeof(T)) fail("lane %d's atomic is misaligned", lane);
-      std::memcpy(old, locations.at[lane], sizeof(T));
-      const T updated = Function{}(load_unaligned<T>(old), get(value, lane), get(expected, lane));
-      std::memcpy(locations.at[lane], &updated, sizeof(T));
-    }
-    for (int i = 0; returns && i < kRows; ++i) wave.row(instruction.operands[0], i)[lane] = old[i];
-  });
-  Operand destination = instruction.operands[0];
-  destination.count = kRows;
-  wave.scoreboard.issue(locations.queue, instruction, returns ? &destination : nullptr);
-}
-
-// Returns whether the instruction has the bit that makes an atomic return the old value.
-bool prepare_addressing(Instruction& instruction, Modifiers& modifiers) {
-  const Opcode& opcode = *instruction.opcode;
-  if (opcode.flags & kTwoAddresses) {
-    const u32 unit = opcode.size * (opcode.flags & kStride64 ? 64 : 1);
-    instruction.offset = modifiers.take_number("offset0", 0) * unit;
-    instruction.second_offset = modifiers.take_number("offset1", 0) * unit;
-  } else {
-    instruction.offset = modifiers.take_number("offset", 0);
-  }
-  if (space_of(instruction) == kLds) return opcode.flags & kReturns;
-  if (space_of(instruction) == kBuffer)
-    instruction.flags |= (modifiers.take("offen") ? kHasOffset : 0u) | (modifiers.take("idxen") ? kHasIndex : 0u);
-  for (const char* cache_policy : {"slc", "scc", "sc1", "nt"}) modifiers.take(cache_policy);
-  return modifiers.take("glc") || modifiers.take("sc0");
-}
-
-// The scoreboard checks a load's destination itself, since loads that finish in order may share one.
-void exempt_destination(Instruction& instruction) {
+// Leaves one operand to the scoreboard's own checks: loads that finish in order may share a destination.
+void exempt(Instruction& instruction, const Operand& exempted) {
   instruction.touched = {};
-  for (int i = 1; i < instruction.operand_count; ++i)
-    for (int r = 0; r < instruction.operands[i].count; ++r)
-      instruction.touched.insert(instruction.operands[i].id() + r);
+  for (const Operand& operand : instruction.operands)
+    if (&operand != &exempted) instruction.touch(operand);
+}
+
+void narrow_to_half(Operand& operand, const Opcode& opcode) {
+  operand.bits = 16, operand.shift = opcode.flags & kHighHalf ? 16 : 0;
 }
 
 void prepare_load(Instruction& instruction, Modifiers& modifiers) {
@@ -206,112 +157,78 @@ void prepare_load(Instruction& instruction, Modifiers& modifiers) {
     instruction.first_source = 0;
     instruction.touched.insert(kVectorRegisters + kM0);
   } else {
-    exempt_destination(instruction);
+    exempt(instruction, instruction.operands[0]);
+  }
+  if (is_rdna(instruction.architecture) && instruction.opcode->flags & (kLowHalf | kHighHalf)) {
+    instruction.execute = load_half;
+    narrow_to_half(instruction.operands[0], *instruction.opcode);
   }
 }
 
 void prepare_store(Instruction& instruction, Modifiers& modifiers) {
   prepare_addressing(instruction, modifiers);
   instruction.first_source = space_of(instruction) == kBuffer;
-}
-
-void prepare_atomic(Instruction& instruction, Modifiers& modifiers) {
-  const bool returns = prepare_addressing(instruction, modifiers);
-  if (returns) instruction.flags |= kReturns;
-  instruction.first_source = returns || space_of(instruction) == kBuffer;
+  if (!is_rdna(instruction.architecture) || instruction.opcode->size > 2) return;
+  Operand& data = instruction.operands[data_of(instruction) - instruction.operands];
+  narrow_to_half(data, *instruction.opcode);
+  exempt(instruction, data);
 }
 
 void load_scalar(Wave& wave, const Instruction& instruction) {
   const Operand* operands = instruction.operands;
-  const i64 offset =
-      operands[2].kind == Operand::kScalar ? wave.scalar(operands[2]) : sign_extend(operands[2].value, 21);
-  const u64 address = wave.scalar(operands[1]) + offset + instruction.offset;
-  if (address % 4) fail("the scalar load at 0x%lx is not aligned to 4 bytes", address);
-  const u32 bytes = instruction.opcode->size;
-  std::memcpy(wave.sgpr + operands[0].index, wave.block->memory.locate(address, bytes, false, -1), bytes);
+  const u64 address = wave.scalar(operands[1]) + wave.scalar(operands[2]) + instruction.offset;
+  const u32 bytes = instruction.opcode->size, alignment = std::min(bytes, 4u);
+  if (address % alignment) fail("the scalar load at 0x%lx is not aligned to %u bytes", address, alignment);
+  const u8* from = wave.block->memory.locate(address, bytes, false, -1);
+  if (bytes < 4)
+    wave.sgpr[operands[0].index] = load_part(from, bytes, instruction.opcode->flags);
+  else
+    std::memcpy(wave.sgpr + operands[0].index, from, bytes);
   wave.scoreboard.issue(kScalarQueue, instruction, &operands[0]);
 }
 
 void prepare_scalar_load(Instruction& instruction, Modifiers& modifiers) {
   instruction.offset = modifiers.take_number("offset", 0);
-  modifiers.take("glc");
+  Operand& offset = instruction.operands[2];
+  offset.value = sign_extend(offset.value, instruction.architecture == Architecture::gfx12 ? 24 : 21);
+  for (const char* cache_policy : {"glc", "dlc", "th", "scope"}) modifiers.take(cache_policy);
 }
 
+// The ends of the mnemonics. RDNA's LDS instructions end like CDNA's.
 constexpr struct {
-  const char* prefix;
-  Space space;
-  const char* category;
-} kMemorySpaces[] = {{"global", kGlobal, "vmem"},
-                     {"flat", kFlat, "vmem"},
-                     {"buffer", kBuffer, "vmem"},
-                     {"scratch", kScratch, "scratch"}};
-
-constexpr struct {
-  const char *load, *store, *lds_read, *lds_write;
+  const char *load, *store, *rdna_load, *rdna_store, *lds_load, *lds_store;
   u32 bytes, flags;
 } kWidths[] = {
-    {"ubyte", "byte", "u8", "b8", 1, 0},
-    {"sbyte", nullptr, "i8", nullptr, 1, kSigned},
-    {"ushort", "short", "u16", "b16", 2, 0},
-    {"sshort", nullptr, "i16", nullptr, 2, kSigned},
-    {"ubyte_d16", nullptr, "u8_d16", nullptr, 1, kLowHalf},
-    {"ubyte_d16_hi", "byte_d16_hi", "u8_d16_hi", "b8_d16_hi", 1, kHighHalf},
-    {"short_d16", nullptr, "u16_d16", nullptr, 2, kLowHalf},
-    {"short_d16_hi", "short_d16_hi", "u16_d16_hi", "b16_d16_hi", 2, kHighHalf},
-    {"dword", "dword", "b32", "b32", 4, 0},
-    {"dwordx2", "dwordx2", "b64", "b64", 8, 0},
-    {"dwordx3", "dwordx3", "b96", "b96", 12, 0},
-    {"dwordx4", "dwordx4", "b128", "b128", 16, 0},
+    {"ubyte", "byte", "u8", "b8", "u8", "b8", 1, 0},
+    {"sbyte", nullptr, "i8", nullptr, "i8", nullptr, 1, kSigned},
+    {"ushort", "short", "u16", "b16", "u16", "b16", 2, 0},
+    {"sshort", nullptr, "i16", nullptr, "i16", nullptr, 2, kSigned},
+    {"ubyte_d16", nullptr, "d16_u8", nullptr, "u8_d16", nullptr, 1, kLowHalf},
+    {"sbyte_d16", nullptr, "d16_i8", nullptr, "i8_d16", nullptr, 1, kLowHalf | kSigned},
+    {"ubyte_d16_hi", "byte_d16_hi", "d16_hi_u8", "d16_hi_b8", "u8_d16_hi", "b8_d16_hi", 1, kHighHalf},
+    {"sbyte_d16_hi", nullptr, "d16_hi_i8", nullptr, "i8_d16_hi", nullptr, 1, kHighHalf | kSigned},
+    {"short_d16", nullptr, "d16_b16", nullptr, "u16_d16", nullptr, 2, kLowHalf},
+    {"short_d16_hi", "short_d16_hi", "d16_hi_b16", "d16_hi_b16", "u16_d16_hi", "b16_d16_hi", 2, kHighHalf},
+    {"dword", "dword", "b32", "b32", "b32", "b32", 4, 0},
+    {"dwordx2", "dwordx2", "b64", "b64", "b64", "b64", 8, 0},
+    {"dwordx3", "dwordx3", "b96", "b96", "b96", "b96", 12, 0},
+    {"dwordx4", "dwordx4", "b128", "b128", "b128", "b128", 16, 0},
 };
 
-template <class T, class Function>
-void add_atomic(OpcodeTable& table, const char* name, const char* lds_name, const char* lds_type, Function,
-                u32 flags = 0) {
-  const Execute execute = atomic<T, Function>;
-  const char* wide = sizeof(T) == 8 && std::is_integral_v<T> ? "_x2" : "";
-  for (const auto& [prefix, space, category] : kMemorySpaces)
-    table.add(format("%s_atomic_%s%s", prefix, name, wide),
-              {category, execute, prepare_atomic, space | flags, sizeof(T)});
-  table.add(format("ds_%s_%s", lds_name, lds_type), {"lds", execute, prepare_atomic, kLds | flags, sizeof(T)});
-  table.add(format("ds_%s_rtn_%s", lds_name, lds_type),
-            {"lds", execute, prepare_atomic, kLds | flags | kReturns, sizeof(T)});
-}
-
-template <class U>
-void add_integer_atomics(OpcodeTable& table, const char* u, const char* i, const char* b) {
-  using I = std::make_signed_t<U>;
-  add_atomic<U>(table, "add", "add", u, [](U old, U value, U) { return old + value; });
-  add_atomic<U>(table, "sub", "sub", u, [](U old, U value, U) { return old - value; });
-  add_atomic<U>(table, "umin", "min", u, [](U old, U value, U) { return old < value ? old : value; });
-  add_atomic<U>(table, "umax", "max", u, [](U old, U value, U) { return old > value ? old : value; });
-  add_atomic<I>(table, "smin", "min", i, [](I old, I value, I) { return old < value ? old : value; });
-  add_atomic<I>(table, "smax", "max", i, [](I old, I value, I) { return old > value ? old : value; });
-  add_atomic<U>(table, "and", "and", b, [](U old, U value, U) { return old & value; });
-  add_atomic<U>(table, "or", "or", b, [](U old, U value, U) { return old | value; });
-  add_atomic<U>(table, "xor", "xor", b, [](U old, U value, U) { return old ^ value; });
-  add_atomic<U>(table, "inc", "inc", u, [](U old, U limit, U) { return old >= limit ? 0 : old + 1; });
-  add_atomic<U>(table, "swap", "wrxchg", b, [](U, U value, U) { return value; });
-  add_atomic<U>(
-      table, "cmpswap", "cmpst", b, [](U old, U value, U expected) { return old == expected ? value : old; },
-      kCompares);
-}
-
-void add_float_atomics(OpcodeTable& table) {
-  add_atomic<f32>(table, "add_f32", "add", "f32", [](f32 old, f32 value, f32) { return old + value; });
-  add_atomic<f64>(table, "add_f64", "add", "f64", [](f64 old, f64 value, f64) { return old + value; });
-  add_atomic<f32>(table, "max_f32", "max", "f32", [](f32 old, f32 value, f32) { return __builtin_fmaxf(old, value); });
-  add_atomic<f32>(table, "min_f32", "min", "f32", [](f32 old, f32 value, f32) { return __builtin_fminf(old, value); });
-  add_atomic<u32>(table, "pk_add_f16", "pk_add", "f16", [](u32 a, u32 b, u32) {
-    return to_f16(from_f16(a) + from_f16(b)) | u32{to_f16(from_f16(a >> 16) + from_f16(b >> 16))} << 16;
-  });
-  add_atomic<u32>(table, "pk_add_bf16", "pk_add", "bf16", [](u32 a, u32 b, u32) {
-    return to_bf16(from_bf16(a) + from_bf16(b)) | u32{to_bf16(from_bf16(a >> 16) + from_bf16(b >> 16))} << 16;
-  });
-}
+constexpr struct {
+  const char *load, *store, *rdna_load, *rdna_store;
+  u32 flags;
+} kLdsForms[] = {
+    {"ds_read_", "ds_write_", "ds_load_", "ds_store_", kLds},
+    {"ds_read2_", "ds_write2_", "ds_load_2addr_", "ds_store_2addr_", u32{kLds} | kTwoAddresses},
+    {"ds_read2st64_", "ds_write2st64_", "ds_load_2addr_stride64_", "ds_store_2addr_stride64_",
+     u32{kLds} | kTwoAddresses | kStride64},
+};
 
 }  // namespace
 
 void add_memory_opcodes(OpcodeTable& table) {
+  const bool rdna = is_rdna(table.architecture);
   for (const auto& width : kWidths) {
     const auto add = [&](const std::string& stem, const char* suffix, const char* category, bool stores, u32 flags) {
       if (suffix)
@@ -319,26 +236,23 @@ void add_memory_opcodes(OpcodeTable& table) {
                                   flags | width.flags, width.bytes});
     };
     for (const auto& [prefix, space, category] : kMemorySpaces) {
-      add(format("%s_load_", prefix), width.load, category, false, space);
-      add(format("%s_store_", prefix), width.store, category, true, space);
+      add(format("%s_load_", prefix), rdna ? width.rdna_load : width.load, category, false, space);
+      add(format("%s_store_", prefix), rdna ? width.rdna_store : width.store, category, true, space);
     }
     add("global_load_lds_", width.load, "vmem", false, u32{kGlobal} | kToLds);
-    add("ds_read_", width.lds_read, "lds", false, kLds);
-    add("ds_write_", width.lds_write, "lds", true, kLds);
-    if (width.bytes != 4 && width.bytes != 8) continue;
-    add("ds_read2_", width.lds_read, "lds", false, u32{kLds} | kTwoAddresses);
-    add("ds_write2_", width.lds_write, "lds", true, u32{kLds} | kTwoAddresses);
-    add("ds_read2st64_", width.lds_read, "lds", false, u32{kLds} | kTwoAddresses | kStride64);
-    add("ds_write2st64_", width.lds_write, "lds", true, u32{kLds} | kTwoAddresses | kStride64);
+    for (const auto& form : kLdsForms) {
+      add(rdna ? form.rdna_load : form.load, width.lds_load, "lds", false, form.flags);
+      add(rdna ? form.rdna_store : form.store, width.lds_store, "lds", true, form.flags);
+    }
+    table.add(format("s_load_%s", rdna ? width.rdna_load : width.load),
+              {"smem", load_scalar, prepare_scalar_load, width.flags, width.bytes});
   }
+  table.add(rdna ? "s_load_b256" : "s_load_dwordx8", {"smem", load_scalar, prepare_scalar_load, 0, 32});
+  table.add(rdna ? "s_load_b512" : "s_load_dwordx16", {"smem", load_scalar, prepare_scalar_load, 0, 64});
   table.add("ds_read_b64_tr_b16", {"lds", load_transposed<u16>, prepare_load, kLds, 8});
   table.add("ds_read_b64_tr_b8", {"lds", load_transposed<u8>, prepare_load, kLds, 8});
-  for (const u32 words : {1, 2, 4, 8, 16})
-    table.add(words == 1 ? "s_load_dword" : format("s_load_dwordx%u", words),
-              {"smem", load_scalar, prepare_scalar_load, 0, 4 * words});
-  add_integer_atomics<u32>(table, "u32", "i32", "b32");
-  add_integer_atomics<u64>(table, "u64", "i64", "b64");
-  add_float_atomics(table);
+  table.add("global_load_tr_b128", {"vmem", load_transposed_from_memory<u16>, prepare_load, kGlobal, 16});
+  table.add("global_load_tr_b64", {"vmem", load_transposed_from_memory<u8>, prepare_load, kGlobal, 8});
 }
 
 }  // namespace emulator

@@ -76,7 +76,7 @@ inline f32 from_e8m0(u32 bits) {
   return bit_cast<f32>(byte << 23 | (byte == 0 || byte == 0xff) << 22);
 }
 
-// gfx942 has the FNUZ formats (one NaN, at 0x80, and a bias higher by one); gfx950 has the OCP ones.
+// gfx942 has the FNUZ formats (one NaN, at 0x80, and a bias higher by one); gfx950 and gfx12 have the OCP ones.
 struct Float8 {
   int mantissa_bits;
   int bias;

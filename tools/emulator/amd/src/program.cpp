@@ -112,11 +112,13 @@ void Program::decode_function(const Symbol& symbol) {
   past_the_end.address = symbol.address + symbol.bytes;
   function.push_back(std::move(past_the_end));
 
+  const bool has_store_hazard =
+      table.architecture == Architecture::gfx942 || table.architecture == Architecture::gfx950;
   for (size_t i = 0; i < function.size(); ++i) {
     function[i].number = decoded_count_++;
     if (i == 0) continue;
     function[i - 1].bytes = function[i].address - function[i - 1].address;
-    if (device_.architecture != Architecture::gfx90a && overwrites_store_data(function[i - 1], function[i]))
+    if (has_store_hazard && overwrites_store_data(function[i - 1], function[i]))
       function[i].refuse(
           "hazard: this overwrites the data of the wide store before it; give that store no scalar offset");
   }

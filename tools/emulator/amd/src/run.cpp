@@ -23,6 +23,7 @@ struct Descriptor {
   u32 reserved2;
 };
 static_assert(sizeof(Descriptor) == 64);
+constexpr u16 kWave32 = 1 << 10;  // among the properties
 
 struct DispatchPacket {
   u16 header, dimensions, block[3], reserved;
@@ -106,10 +107,12 @@ class Dispatch {
     packet_ = {.dimensions = 3, .scratch_bytes = kernel.scratch_bytes, .lds_bytes = profile_.lds_bytes};
     for (int axis = 0; axis < 3; ++axis)
       packet_.block[axis] = launch.block[axis], packet_.threads[axis] = launch.grid[axis] * launch.block[axis];
-    for (u32 first = 0; first < threads_; first += kLanes) {
-      waves_.emplace_back(new Wave);
-      waves_.back()->index = first / kLanes;
-      waves_.back()->block = &block_;
+    const int size = wave_size(block_.architecture);
+    if (size == 32 && !(descriptor_.properties & kWave32))
+      fail("invalid launch: waves of 64 lanes on RDNA are not modelled");
+    for (u32 first = 0; first < threads_; first += size) {
+      Wave& wave = *waves_.emplace_back(new Wave);
+      wave.index = first / size, wave.size = size, wave.all_lanes = low_bits(size), wave.block = &block_;
     }
   }
 
@@ -135,16 +138,22 @@ class Dispatch {
   void start_wave(Wave& wave, const std::array<u32, 3>& position) const {
     const int allocated = ((descriptor_.resources1 & 63) + 1) * 8, vgprs = ((descriptor_.resources3 & 63) + 1) * 4;
     std::fill_n(wave.vgpr[0], std::min(allocated, kFirstAgpr) * kLanes, kPoison);
-    std::fill_n(wave.vgpr[kFirstAgpr], std::clamp(allocated - vgprs, 0, kFirstAgpr) * kLanes, kPoison);
+    if (!is_rdna(block_.architecture))
+      std::fill_n(wave.vgpr[kFirstAgpr], std::clamp(allocated - vgprs, 0, kFirstAgpr) * kLanes, kPoison);
     std::fill_n(wave.sgpr, kScalarRegisters, kPoison);
     wave.scratch.assign((block_.scratch_bytes + 3) / 4 * kLanes, kPoison);
     wave.scoreboard.reset();
     wave.scc() = 0;
     wave.relative_operands = 0;
+    wave.signaled = false;
     wave.next = entry_;
     wave.state = Wave::kRunning;
+    give_user_registers(wave);
+    give_position(wave, position);
+  }
 
-    // User SGPRs, in the order of the descriptor's property bits.
+  // In the order of the descriptor's property bits.
+  void give_user_registers(Wave& wave) const {
     int next = 0;
     const auto give_pair = [&](int property, u64 value) {
       if (descriptor_.properties >> property & 1) wave.set_pair(next, value), next += 2;
@@ -160,18 +169,29 @@ class Dispatch {
     for (int i = 0; i < (descriptor_.preload & 127); ++i)
       wave.sgpr[next++] = arguments_.at((descriptor_.preload >> 7) + i);
     if (descriptor_.preload & 127) wave.next = program_.instruction_at(entry_->address + 256);
+  }
 
-    next = descriptor_.resources2 >> 1 & 31;
-    for (int axis = 0; axis < 3; ++axis)
-      if (descriptor_.resources2 >> (7 + axis) & 1) wave.sgpr[next++] = position[axis];
-    if (descriptor_.resources2 >> 10 & 1) ++next;
-    if (descriptor_.resources2 & 1 && block_.architecture == Architecture::gfx90a) wave.sgpr[next] = 0;
+  // The descriptor says which of the block's and the thread's coordinates the kernel asks for.
+  void give_position(Wave& wave, const std::array<u32, 3>& position) const {
+    const auto asks_for = [&](int axis) { return descriptor_.resources2 >> (7 + axis) & 1; };
+    if (block_.architecture == Architecture::gfx12) {
+      wave.sgpr[kFirstTtmp + 9] = position[0];
+      wave.sgpr[kFirstTtmp + 8] = wave.index << 25;
+      if (asks_for(1) || asks_for(2)) wave.sgpr[kFirstTtmp + 7] = position[1] | (asks_for(2) ? position[2] << 16 : 0);
+    } else {
+      int next = descriptor_.resources2 >> 1 & 31;
+      for (int axis = 0; axis < 3; ++axis)
+        if (asks_for(axis)) wave.sgpr[next++] = position[axis];
+      if (descriptor_.resources2 >> 10 & 1) ++next;
+      if (descriptor_.resources2 & 1 && block_.architecture == Architecture::gfx90a) wave.sgpr[next] = 0;
+    }
 
-    const u32 first = wave.index * kLanes, width = launch_.block[0], height = launch_.block[1];
-    wave.set_pair(kExec, low_bits(threads_ - first));
+    const u32 first = wave.index * wave.size, width = launch_.block[0], height = launch_.block[1];
+    const u32 given = low_bits(10 + 10 * (descriptor_.resources2 >> 11 & 3));
+    wave.set_pair(kExec, low_bits(threads_ - first) & wave.all_lanes);
     for_each_lane(wave.exec(), [&](int lane) {
       const u32 thread = first + lane;
-      wave.vgpr[0][lane] = thread % width | thread / width % height << 10 | thread / width / height << 20;
+      wave.vgpr[0][lane] = (thread % width | thread / width % height << 10 | thread / width / height << 20) & given;
     });
   }
 
@@ -209,9 +229,9 @@ class Dispatch {
         instruction->execute(wave, *instruction);
       }
     } catch (const Fault& fault) {
-      fail("%s\n  at 0x%lx: %s\n  in wave %d of block (%u, %u, %u), exec 0x%016lx%s", fault.what(),
-           instruction->address, instruction->text.c_str(), wave.index, position[0], position[1], position[2],
-           wave.exec(), instruction->problem.empty() ? "" : other_problems(*instruction).c_str());
+      fail("%s\n  at 0x%lx: %s\n  in wave %d of block (%u, %u, %u), exec 0x%0*lx%s", fault.what(), instruction->address,
+           instruction->text.c_str(), wave.index, position[0], position[1], position[2], wave.size / 4, wave.exec(),
+           instruction->problem.empty() ? "" : other_problems(*instruction).c_str());
     }
   }
 

@@ -1,7 +1,6 @@
-// Scalar ALU and control flow.
+// The scalar ALU.
 #include <type_traits>
 
-#include "program.h"
 #include "wave.h"
 
 namespace emulator {
@@ -59,18 +58,35 @@ void add(OpcodeTable& table, std::string_view mnemonic, Function, u32 flags = 0)
   table.add(mnemonic, describe(&Function::operator(), flags));
 }
 
+// EXEC = function(source, EXEC). The destination gets the old EXEC, or else the new one.
+template <class Function, bool kSaves = true>
+void change_exec(Wave& wave, const Instruction& instruction) {
+  const u64 before = wave.exec();
+  const u64 after = Function{}(wave.scalar(instruction.operands[1]), before) & wave.all_lanes;
+  wave.set_scalar(instruction.operands[0], kSaves ? before : after);
+  wave.set_pair(kExec, after);
+  wave.scc() = after != 0;
+}
+
 template <class Function>
 void add_logic(OpcodeTable& table, const char* name, Function) {
   add(table, format("s_%s_b32", name), [](u32&, u32 a, u32 b) -> u32 { return Function{}(a, b); }, kSetsNonzero);
   add(table, format("s_%s_b64", name), [](u32&, u64 a, u64 b) -> u64 { return Function{}(a, b); }, kSetsNonzero);
-  table.add(format("s_%s_saveexec_b64", name), {"salu", [](Wave& wave, const Instruction& instruction) {
-                                                  const u64 before = wave.exec();
-                                                  const u64 after =
-                                                      Function{}(wave.scalar(instruction.operands[1]), before);
-                                                  wave.set_scalar(instruction.operands[0], before);
-                                                  wave.set_pair(kExec, after);
-                                                  wave.scc() = after != 0;
-                                                }});
+  table.add(format("s_%s_saveexec_b%d", name, wave_size(table.architecture)), {"salu", change_exec<Function>});
+  table.add(format("s_%s_wrexec_b%d", name, wave_size(table.architecture)), {"salu", change_exec<Function, false>});
+}
+
+// M0 is added to the number of one operand's register.
+template <int kIndexed>
+void move_relative(Wave& wave, const Instruction& instruction) {
+  Instruction moved{.operands = {instruction.operands[0], instruction.operands[1]}};
+  Operand& indexed = moved.operands[kIndexed];
+  const u64 index = u64{indexed.index} + wave.sgpr[kM0];
+  if (index + indexed.count > kVcc) fail("out of bounds: relative register s%lu", index);
+  indexed.index = index;
+  moved.touch(indexed);
+  wave.scoreboard.check(moved);
+  wave.set_scalar(moved.operands[0], wave.scalar(moved.operands[1]));
 }
 
 template <class T>
@@ -93,6 +109,8 @@ void add_bit_operations(OpcodeTable& table) {
   constexpr u32 kBits = sizeof(U) * 8;
   const auto name = [](const char* stem) { return format("%s%u", stem, kBits); };
   add(table, name("s_mov_b"), [](u32&, U a) { return a; });
+  table.add(name("s_movreld_b"), {"salu", move_relative<0>, prepare_constants});
+  table.add(name("s_movrels_b"), {"salu", move_relative<1>});
   add(table, name("s_cmov_b"), [](u32& scc, U old, U a) { return scc ? a : old; }, kReadsFirst);
   add(table, name("s_cselect_b"), [](u32& scc, U a, U b) { return scc ? a : b; });
   add(table, name("s_not_b"), [](u32&, U a) { return ~a; }, kSetsNonzero);
@@ -107,6 +125,7 @@ void add_bit_operations(OpcodeTable& table) {
       table, name("s_bfe_i"),
       [](u32&, I a, u32 b) -> I { return sign_extend(a >> b % kBits, std::min(b >> 16 & 127, 64u)); }, kSetsNonzero);
   add(table, name("s_bcnt1_i32_b"), [](u32&, U a) { return std::popcount(a); }, kSetsNonzero);
+  add(table, name("s_bcnt0_i32_b"), [](u32&, U a) { return std::popcount(U(~a)); }, kSetsNonzero);
   add(table, name("s_ff1_i32_b"), [](u32&, U a) { return first_one_from_bottom(a); });
   add(table, name("s_flbit_i32_b"), [](u32&, U a) { return first_one_from_top(a); });
   add(table, kBits == 32 ? "s_flbit_i32" : "s_flbit_i32_i64",
@@ -138,6 +157,9 @@ void add_arithmetic(OpcodeTable& table) {
   add(table, "s_movk_i32", [](u32&, i32 a) { return a; }, kShortImmediate);
   add(table, "s_cmovk_i32", [](u32& scc, i32 old, i32 a) { return scc ? a : old; }, kReadsFirst | kShortImmediate);
   add(table, "s_sub_i32", [](u32& scc, i32 a, i32 b) { return with_overflow(scc, i64{a} - b); });
+  add(table, "s_add_nc_u64", [](u32&, u64 a, u64 b) { return a + b; });
+  add(table, "s_sub_nc_u64", [](u32&, u64 a, u64 b) { return a - b; });
+  add(table, "s_mul_u64", [](u32&, u64 a, u64 b) { return a * b; });
   add(table, "s_mul_hi_u32", [](u32&, u32 a, u32 b) -> u32 { return u64{a} * b >> 32; });
   add(table, "s_mul_hi_i32", [](u32&, i32 a, i32 b) -> i32 { return i64{a} * b >> 32; });
   add(table, "s_min_i32", [](u32& scc, i32 a, i32 b) { return (scc = a < b) ? a : b; });
@@ -152,82 +174,8 @@ void add_arithmetic(OpcodeTable& table) {
   add(table, "s_brev_b64", [](u32&, u64 a) { return u64{reverse_bits(a)} << 32 | reverse_bits(a >> 32); });
   add(table, "s_pack_ll_b32_b16", [](u32&, u32 a, u32 b) { return (a & 0xffff) | b << 16; });
   add(table, "s_pack_lh_b32_b16", [](u32&, u32 a, u32 b) { return (a & 0xffff) | (b & 0xffff0000); });
+  add(table, "s_pack_hl_b32_b16", [](u32&, u32 a, u32 b) { return a >> 16 | b << 16; });
   add(table, "s_pack_hh_b32_b16", [](u32&, u32 a, u32 b) { return a >> 16 | (b & 0xffff0000); });
-}
-
-template <class Condition>
-void add_branch(OpcodeTable& table, const char* mnemonic, Condition) {
-  table.add(mnemonic, {"branch", [](Wave& wave, const Instruction& instruction) {
-                         if (Condition{}(wave)) wave.next = instruction.target;
-                       }});
-}
-
-void save_return_address(Wave& wave, const Instruction& instruction) {
-  wave.set_scalar(instruction.operands[0], wave.block->program.base() + instruction.address + instruction.bytes);
-}
-
-void jump(Wave& wave, u64 address) {
-  wave.next = wave.block->program.instruction_at(address - wave.block->program.base());
-}
-
-void prepare_wait(Instruction& instruction, Modifiers& modifiers) {
-  // A counter's largest value means "do not wait".
-  const i64 vector_memory = modifiers.take_number("vmcnt", 63), lds = modifiers.take_number("lgkmcnt", 15);
-  instruction.offset = vector_memory == 63 ? -1 : vector_memory;
-  instruction.second_offset = lds == 15 ? -1 : lds;
-  modifiers.take("expcnt");
-}
-
-void execute_wait(Wave& wave, const Instruction& instruction) {
-  wave.scoreboard.wait(kVectorMemoryQueue, instruction.offset);
-  wave.scoreboard.wait(kLdsQueue, instruction.second_offset);
-  if (instruction.second_offset == 0) wave.scoreboard.wait(kScalarQueue, 0);
-}
-
-// Accepts the changes that compilers make and that alter nothing here: fp32 subnormals, and rounding to nearest.
-void prepare_mode_change(Instruction& instruction, Modifiers&) {
-  const std::string& text = instruction.text;
-  if (text.find("hwreg(HW_REG_MODE, 4, 2)") == text.npos && !text.ends_with("hwreg(HW_REG_MODE, 2, 2), 0"))
-    fail("unknown modifier of a hardware register");
-}
-
-void add_control(OpcodeTable& table) {
-  add_branch(table, "s_branch", [](Wave&) { return true; });
-  add_branch(table, "s_cbranch_scc0", [](Wave& wave) { return !wave.scc(); });
-  add_branch(table, "s_cbranch_scc1", [](Wave& wave) { return wave.scc(); });
-  add_branch(table, "s_cbranch_vccz", [](Wave& wave) { return !wave.pair(kVcc); });
-  add_branch(table, "s_cbranch_vccnz", [](Wave& wave) { return wave.pair(kVcc); });
-  add_branch(table, "s_cbranch_execz", [](Wave& wave) { return !wave.exec(); });
-  add_branch(table, "s_cbranch_execnz", [](Wave& wave) { return wave.exec(); });
-  table.add("s_set_gpr_idx_on", {"salu", [](Wave& wave, const Instruction& instruction) {
-                                   wave.relative_operands = instruction.operands[1].value;
-                                   wave.sgpr[kM0] = (wave.sgpr[kM0] & 0xffff0f00) | wave.relative_operands << 12 |
-                                                    u8(wave.scalar(instruction.operands[0]));
-                                 }});
-  table.add("s_set_gpr_idx_off", {"salu", [](Wave& wave, const Instruction&) { wave.relative_operands = 0; }});
-  table.add("s_getpc_b64", {"salu", save_return_address});
-  table.add("s_setpc_b64", {"branch", [](Wave& wave, const Instruction& instruction) {
-                              jump(wave, wave.scalar(instruction.operands[0]));
-                            }});
-  table.add("s_swappc_b64", {"branch", [](Wave& wave, const Instruction& instruction) {
-                               jump(wave, wave.scalar(instruction.operands[1]));
-                               save_return_address(wave, instruction);
-                             }});
-  table.add("s_endpgm", {"branch", [](Wave& wave, const Instruction&) {
-                           for (const Queue queue : {kVectorMemoryQueue, kLdsQueue}) wave.scoreboard.wait(queue, 0);
-                           wave.state = Wave::kEnded;
-                         }});
-  table.add("s_trap", {"branch", [](Wave&, const Instruction&) { fail("the kernel trapped"); }});
-  table.add("s_barrier", {"barrier", [](Wave& wave, const Instruction&) { wave.state = Wave::kAtBarrier; }});
-  table.add("s_waitcnt", {"wait", execute_wait, prepare_wait});
-
-  const Execute nothing = [](Wave&, const Instruction&) {};
-  table.add("s_setreg_imm32_b32", {"salu", nothing, prepare_mode_change});
-  for (const char* mnemonic : {"s_nop", "s_sleep", "s_setprio", "v_nop"}) table.add(mnemonic, {"nop", nothing});
-  for (const char* mnemonic : {"buffer_wbl2", "buffer_inv", "buffer_invl2", "buffer_wbinvl1", "buffer_wbinvl1_vol",
-                               "s_dcache_inv", "s_dcache_wb", "s_icache_inv"})
-    table.add(mnemonic, {"cache", nothing,
-                         [](Instruction&, Modifiers& modifiers) { modifiers.take("sc0"), modifiers.take("sc1"); }});
 }
 
 }  // namespace
@@ -238,6 +186,8 @@ void add_scalar_opcodes(OpcodeTable& table) {
   add_logic(table, "xor", [](u64 a, u64 b) { return a ^ b; });
   add_logic(table, "andn2", [](u64 a, u64 b) { return a & ~b; });
   add_logic(table, "orn2", [](u64 a, u64 b) { return a | ~b; });
+  add_logic(table, "andn1", [](u64 a, u64 b) { return ~a & b; });
+  add_logic(table, "orn1", [](u64 a, u64 b) { return ~a | b; });
   add_logic(table, "nand", [](u64 a, u64 b) { return ~(a & b); });
   add_logic(table, "nor", [](u64 a, u64 b) { return ~(a | b); });
   add_logic(table, "xnor", [](u64 a, u64 b) { return ~(a ^ b); });
@@ -248,7 +198,6 @@ void add_scalar_opcodes(OpcodeTable& table) {
   add_bit_operations<u32>(table);
   add_bit_operations<u64>(table);
   add_arithmetic(table);
-  add_control(table);
 }
 
 }  // namespace emulator

@@ -5,8 +5,6 @@
 namespace emulator {
 namespace {
 
-enum InstructionFlags : u32 { kZeroMissingLanes = 1, kSignExtendResult = 2 };
-
 struct alignas(64) Rows {
   u32 words[3 * kLanes];
 };
@@ -36,7 +34,7 @@ const u32* apply_modifiers(const u32* rows, const Operand& operand, Type type, u
     for (int lane = 0; lane < kLanes; ++lane) spare[lane] = spare[lane] << up >> down;
   if (operand.from_half)
     for (int lane = 0; lane < kLanes; ++lane) spare[lane] = bit_cast<u32>(from_f16(spare[lane]));
-  const u32 sign = type.bits == 16 ? 0x8000 : 0x80000000;
+  const u32 sign = operand.is_pair ? 0x80008000 : type.bits == 16 ? 0x8000 : 0x80000000;
   const u32 keep = operand.absolute ? ~sign : ~0u, flip = operand.negate ? sign : 0;
   u32* signs = type.bits == 64 ? spare + kLanes : spare;
   for (int lane = 0; lane < kLanes; ++lane) signs[lane] = (signs[lane] & keep) ^ flip;
@@ -45,7 +43,7 @@ const u32* apply_modifiers(const u32* rows, const Operand& operand, Type type, u
 
 // Removes from `lanes` those that DPP does not write.
 const u32* move_across_lanes(const Instruction& instruction, const u32* rows, int count, u32* moved, u64& lanes) {
-  const u64 active = lanes;
+  const u64 active = instruction.flags & kFetchInactiveLanes ? ~u64{0} : lanes;
   lanes &= instruction.dpp_lanes;
   for (int lane = 0; lane < kLanes; ++lane) {
     const int from = instruction.dpp_sources[lane];
@@ -66,17 +64,18 @@ void scale_and_clamp(const Instruction& instruction, u32* rows) {
 
 void compute(const Instruction& instruction, u32* result, const u32* const* sources) {
   const Opcode& opcode = *instruction.opcode;
-  (instruction.clamp && opcode.saturating ? opcode.saturating : opcode.lanewise)(result, sources);
+  (instruction.clamp && opcode.saturating ? opcode.saturating : opcode.lanewise)(result, sources,
+                                                                                 wave_size(instruction.architecture));
   if (opcode.result.kind != Type::kFloat || (!instruction.clamp && instruction.output_scale == 1)) return;
   if (opcode.result.bits == 16) scale_and_clamp<f16>(instruction, result);
   if (opcode.result.bits == 32) scale_and_clamp<f32>(instruction, result);
   if (opcode.result.bits == 64) scale_and_clamp<f64>(instruction, result);
 }
 
-u64 gather_bits(const u32* row) {
+u64 gather_bits(const u32* row, u64 lanes) {
   u32 low = 0, high = 0;
   for (u32 lane = 0; lane < 32; ++lane) low |= row[lane] << lane, high |= row[32 + lane] << lane;
-  return u64{high} << 32 | low;
+  return (u64{high} << 32 | low) & lanes;
 }
 
 void place_partial_result(const Instruction& instruction, const u32* __restrict old, u32* __restrict result) {
@@ -122,13 +121,13 @@ void execute_vector(Wave& wave, const Instruction& instruction) {
 
   const Operand& destination = instruction.operands[0];
   if (opcode.result.kind == Type::kLaneBit) {
-    const u64 mask = gather_bits(result.words) & lanes;
-    wave.set_scalar(destination, mask);
+    const u64 mask = gather_bits(result.words, lanes);
+    if (instruction.first_source) wave.set_scalar(destination, mask);
     if (opcode.flags & kWritesExec) wave.set_pair(kExec, mask);
     return;
   }
   if (opcode.flags & kWritesCarry)
-    wave.set_scalar(instruction.operands[1], gather_bits(result.words + 2 * kLanes) & lanes);
+    wave.set_scalar(instruction.operands[1], gather_bits(result.words + 2 * kLanes, lanes));
   if (destination.bits < 32) place_partial_result(instruction, wave.row(destination), result.words);
   for (int i = 0; i < destination.count; ++i) wave.write(wave.row(destination, i), result.words + i * kLanes, lanes);
 }
@@ -159,102 +158,29 @@ void execute_packed(Wave& wave, const Instruction& instruction) {
   wave.write(wave.row(instruction.operands[0]), halves[0].words, wave.exec());
 }
 
-void take_sdwa_part(Modifiers& modifiers, const char* name, Operand& operand) {
-  const std::string part = modifiers.take_text(name);
-  if (part.empty() || part == "DWORD") return;
-  operand.bits = part.starts_with("BYTE") ? 8 : 16;
-  operand.shift = (part.back() - '0') * operand.bits;
-}
-
-void prepare_dpp(Instruction& instruction, Modifiers& modifiers) {
-  const i64 rows = modifiers.take_number("row_mask", -1), banks = modifiers.take_number("bank_mask", 15);
-  if (rows < 0) return;
-  if (modifiers.take("bound_ctrl")) instruction.flags |= kZeroMissingLanes;
-  using Source = int (*)(int lane, int amount);
-  constexpr std::pair<const char*, Source> kPatterns[] = {
-      {"quad_perm", [](int lane, int order) { return (lane & ~3) | (order >> lane % 4 * 2 & 3); }},
-      {"row_shl", [](int lane, int n) { return lane % 16 + n < 16 ? lane + n : -1; }},
-      {"row_shr", [](int lane, int n) { return lane % 16 >= n ? lane - n : -1; }},
-      {"row_ror", [](int lane, int n) { return (lane & ~15) | ((lane - n) & 15); }},
-      {"wave_shl", [](int lane, int) { return lane < 63 ? lane + 1 : -1; }},
-      {"wave_shr", [](int lane, int) { return lane - 1; }},
-      {"wave_rol", [](int lane, int) { return (lane + 1) & 63; }},
-      {"wave_ror", [](int lane, int) { return (lane - 1) & 63; }},
-      {"row_mirror", [](int lane, int) { return lane ^ 15; }},
-      {"row_half_mirror", [](int lane, int) { return lane ^ 7; }},
-      {"row_bcast", [](int lane, int n) { return n == 15      ? (lane & ~15) - 1
-                                                 : lane >= 32 ? 31
-                                                              : -1; }},
-      {"row_newbcast", [](int lane, int n) { return (lane & ~15) | n; }},
-  };
-  for (const auto& [name, source] : kPatterns) {
-    const int amount =
-        source == kPatterns[0].second ? modifiers.take_list(name, -1, 2) : modifiers.take_number(name, -1);
-    for (int lane = 0; amount >= 0 && lane < kLanes; ++lane) {
-      instruction.dpp_sources.push_back(source(lane, amount));
-      instruction.dpp_lanes |= u64(rows >> lane / 16 & banks >> lane / 4 % 4 & 1) << lane;
-    }
-  }
-}
-
-void prepare_output(Instruction& instruction, Modifiers& modifiers) {
+void execute_on_scalars(Wave& wave, const Instruction& instruction) {
   const Opcode& opcode = *instruction.opcode;
-  const bool is_float = opcode.result.kind == Type::kFloat;
-  if (is_float || opcode.saturating) instruction.clamp = modifiers.take("clamp");
-  if (is_float) instruction.output_scale = f32(modifiers.take_number("mul", 1)) / modifiers.take_number("div", 1);
+  Rows spare[3], result;
+  const u32* sources[3];
+  for (int i = 0; i < opcode.source_count; ++i) {
+    const Operand& operand = instruction.operands[instruction.first_source + i];
+    const u32* rows = read_source(wave, operand, opcode.sources[i], spare[i].words);
+    sources[i] = apply_modifiers(rows, operand, opcode.sources[i], spare[i].words);
+  }
+  compute(instruction, result.words, sources);
+  if (opcode.result.kind == Type::kLaneBit)
+    wave.scc() = result.words[0];
+  else
+    wave.set_scalar(instruction.operands[0], result.words[0]);
 }
 
-void prepare_vector(Instruction& instruction, Modifiers& modifiers) {
-  const Opcode& opcode = *instruction.opcode;
-  Operand& destination = instruction.operands[0];
-  instruction.first_source = opcode.flags & kWritesCarry ? 2 : 1;
-  Operand* sources = instruction.operands + instruction.first_source;
-  const int written_sources = instruction.operand_count - instruction.first_source;
-
-  Operand& implicit = sources[written_sources];
-  if (opcode.flags & kAccumulates) implicit = destination;
-  if (opcode.flags & kReadsVcc) implicit = {Operand::kScalar, 2, kVcc};
-  if (opcode.flags & kTruthTable)
-    implicit = {.kind = Operand::kConstant, .value = u64(modifiers.take_number("bitop3", 0))};
-  const bool has_implicit =
-      implicit.kind != Operand::kOff || opcode.sources[opcode.source_count - 1].kind == Type::kLaneIndex;
-  if (written_sources + has_implicit != opcode.source_count) fail("unknown form with %d sources", written_sources);
-
-  const u32 upper = modifiers.take_list("op_sel", 0);
-  const u32 halves = opcode.flags & kMixedPrecision ? modifiers.take_list("op_sel_hi", 0) : 0;
-  for (int i = 0; i < written_sources; ++i) {
-    sources[i].from_half = halves >> i & 1;
-    const Type type = sources[i].from_half ? lanes::kType<f16> : opcode.sources[i];
-    resolve_constant(sources[i], type);
-    if (upper >> i & 1 && type.bits != 16) fail("unknown modifier 'op_sel' on a source that is not 16 bits wide");
-    if (sources[i].from_half || upper >> i & 1) sources[i].bits = 16, sources[i].shift = upper >> i & 1 ? 16 : 0;
-  }
-  if (opcode.flags & kKeepsOtherHalf) {
-    instruction.preserve = true;
-    destination.bits = 16;
-    destination.shift = upper >> written_sources || opcode.flags & kWritesHighHalf ? 16 : 0;
-  } else if (upper >> written_sources) {
-    fail("unknown modifier 'op_sel' on this destination");
-  }
-
-  take_sdwa_part(modifiers, "dst_sel", destination);
-  take_sdwa_part(modifiers, "src0_sel", sources[0]);
-  take_sdwa_part(modifiers, "src1_sel", sources[1]);
-  const std::string unused = modifiers.take_text("dst_unused");
-  if (!unused.empty()) instruction.preserve = unused == "UNUSED_PRESERVE";
-  if (unused == "UNUSED_SEXT") instruction.flags |= kSignExtendResult;
-  prepare_dpp(instruction, modifiers);
-  prepare_output(instruction, modifiers);
-}
-
-void prepare_packed(Instruction& instruction, Modifiers& modifiers) {
-  instruction.select_low = modifiers.take_list("op_sel", 0);
-  instruction.select_high = modifiers.take_list("op_sel_hi", 7);
-  instruction.negate_low = modifiers.take_list("neg_lo", 0);
-  instruction.negate_high = modifiers.take_list("neg_hi", 0);
-  for (int i = 0; i < instruction.opcode->source_count; ++i)
-    resolve_constant(instruction.operands[1 + i], instruction.opcode->sources[i]);
-  prepare_output(instruction, modifiers);
+void execute_relative_move(Wave& wave, const Instruction& instruction) {
+  if (wave.sgpr[kM0] >= kFirstAgpr) fail("out of bounds: M0 adds %u to a register's number", wave.sgpr[kM0]);
+  Instruction move = instruction;
+  move.execute = execute_vector;
+  wave.relative_operands = instruction.opcode->size;
+  execute_relative(wave, std::move(move));
+  wave.relative_operands = 0;
 }
 
 // Unlike the other packed instructions, each half of the result comes from a source of its own.
@@ -271,6 +197,17 @@ void execute_packed_move(Wave& wave, const Instruction& instruction) {
 
 }  // namespace
 
+// Both halves read their sources before either writes.
+void execute_dual(Wave& wave, const Instruction& instruction) {
+  const Instruction &first = instruction.halves[0], &second = instruction.halves[1];
+  u32 held[32], *row = wave.row(first.operands[0]);
+  std::copy_n(row, 32, held);
+  execute_vector(wave, first);
+  std::swap_ranges(held, held + 32, row);
+  execute_vector(wave, second);
+  std::copy_n(held, 32, row);
+}
+
 void add_described(OpcodeTable& table, std::string_view mnemonic, Opcode opcode, u32 flags) {
   opcode.flags |= flags;
   opcode.category = opcode.flags & kTranscendental ? "transcendental" : "valu";
@@ -284,9 +221,22 @@ void add_alias(OpcodeTable& table, std::string_view mnemonic, std::string_view o
 }
 
 void add_packed(OpcodeTable& table, std::string_view mnemonic, std::string_view original) {
-  Opcode& opcode = table.add(mnemonic, *table.find(original));
+  Opcode& opcode = table.alias(mnemonic, original);
   opcode.execute = mnemonic == "v_pk_mov_b32" ? execute_packed_move : execute_packed;
   opcode.prepare = prepare_packed;
+}
+
+void add_scalar_form(OpcodeTable& table, std::string_view mnemonic, std::string_view original) {
+  Opcode& opcode = table.alias(mnemonic, original);
+  opcode.execute = execute_on_scalars;
+  opcode.flags &= ~kKeepsOtherHalf;
+  if (mnemonic.starts_with("s_")) opcode.category = "salu";
+}
+
+void add_relative_move(OpcodeTable& table, std::string_view mnemonic, u32 relative_operands) {
+  Opcode& opcode = table.alias(mnemonic, "v_mov_b32");
+  opcode.execute = execute_relative_move;
+  opcode.size = relative_operands;
 }
 
 }  // namespace emulator

@@ -1,5 +1,5 @@
 // A vector ALU instruction is declared as a function of one lane's values. Its parameter and result types say
-// how operands are read and written; vector.cpp supplies modifiers, SDWA, DPP, packing and the EXEC mask.
+// how operands are read and written; vector.cpp and vector_modifiers.cpp supply SDWA, DPP, packing and the EXEC mask.
 #pragma once
 
 #include <type_traits>
@@ -33,7 +33,13 @@ enum VectorFlags : u32 {
   kWritesExec = 64,
   kTruthTable = 128,  // the bitop3 modifier is the last source
   kTranscendental = 256,
+  kSignedness = 512,  // the neg_lo modifier, with a bit for each factor that is signed, is the last source
+  kPicksByte = 1024,  // the byte_sel modifier picks from the source
+  kPairs = 2048,      // the first two sources hold two 16-bit numbers each
 };
+
+// Instruction::flags
+enum VectorModifierFlags : u32 { kZeroMissingLanes = 1, kSignExtendResult = 2, kFetchInactiveLanes = 4 };
 
 namespace lanes {
 
@@ -78,9 +84,11 @@ template <class T>
 
 template <class Function, class Result, class... Sources, size_t... kIndex>
 Opcode describe(Result (Function::*)(Sources...) const, std::index_sequence<kIndex...>) {
-  const LaneFunction lanewise = [](u32* __restrict result, const u32* const* sources) {
-    const u32* const rows[] = {sources[kIndex]...};
-    for (int lane = 0; lane < kLanes; ++lane) put(result, lane, Function{}(get<Sources>(rows[kIndex], lane)...));
+  const LaneFunction lanewise = [](u32* __restrict result, const u32* const* sources, int wave_size) {
+    const u32* rows[] = {sources[kIndex]...};
+#pragma clang loop vectorize(disable) unroll(disable)
+    for (int left = wave_size; left > 0; left -= 32, result += 32, ((rows[kIndex] += 32), ...))
+      for (int lane = 0; lane < 32; ++lane) put(result, lane, Function{}(get<Sources>(rows[kIndex], lane)...));
   };
   return {.flags = kHasCarry<Result> ? kWritesCarry : 0u,
           .lanewise = lanewise,
@@ -96,6 +104,9 @@ Opcode describe(Result (Function::*call)(Sources...) const) {
 
 }  // namespace lanes
 
+void prepare_vector(Instruction& instruction, Modifiers& modifiers);
+void prepare_packed(Instruction& instruction, Modifiers& modifiers);
+
 void add_described(OpcodeTable& table, std::string_view mnemonic, Opcode opcode, u32 flags);
 
 template <class Function>
@@ -108,5 +119,13 @@ void add_alias(OpcodeTable& table, std::string_view mnemonic, std::string_view o
 
 // The function applied to both halves of a register, or to both registers of a pair.
 void add_packed(OpcodeTable& table, std::string_view mnemonic, std::string_view original);
+
+// The function applied once, to scalar registers. A comparison's result goes to SCC.
+void add_scalar_form(OpcodeTable& table, std::string_view mnemonic, std::string_view original);
+
+// A move that adds M0 to the number of its source (bit 0) or of its destination (bit 3).
+void add_relative_move(OpcodeTable& table, std::string_view mnemonic, u32 relative_operands);
+
+void execute_dual(Wave& wave, const Instruction& instruction);
 
 }  // namespace emulator

@@ -22,6 +22,16 @@ template <class T>
   return -larger<T>(-a, -b);
 }
 
+// IEEE 754-2019's minimum and maximum, which pass a NaN on.
+template <class T>
+[[gnu::always_inline]] inline T maximum(T a, T b) {
+  return a != a || b != b ? T(NAN) : larger(a, b);
+}
+template <class T>
+[[gnu::always_inline]] inline T minimum(T a, T b) {
+  return a != a || b != b ? T(NAN) : smaller(a, b);
+}
+
 template <class T>
 void add_arithmetic(OpcodeTable& table, const char* type) {
   using W = Wide<T>;
@@ -35,6 +45,8 @@ void add_arithmetic(OpcodeTable& table, const char* type) {
   add_alias(table, name("fmac"), name("fma"), kAccumulates);
   add(table, name("min"), [](T a, T b) { return smaller(a, b); });
   add(table, name("max"), [](T a, T b) { return larger(a, b); });
+  add(table, name("minimum"), [](T a, T b) { return minimum(a, b); });
+  add(table, name("maximum"), [](T a, T b) { return maximum(a, b); });
   add(table, name("floor"), [](T a) -> T { return floor(W(a)); });
   add(table, name("ceil"), [](T a) -> T { return ceil(W(a)); });
   add(table, name("trunc"), [](T a) -> T { return trunc(W(a)); });
@@ -64,11 +76,14 @@ void add_arithmetic(OpcodeTable& table, const char* type) {
           return any_nan ? smaller(smaller(a, b), c) : larger(smaller(a, b), smaller(larger(a, b), c));
         },
         kHalf);
-    add(table, name("minimum3"),
-        [](T a, T b, T c) -> T { return a != a || b != b || c != c ? T(NAN) : smaller(smaller(a, b), c); });
-    add(table, name("maximum3"),
-        [](T a, T b, T c) -> T { return a != a || b != b || c != c ? T(NAN) : larger(larger(a, b), c); });
-    for (const char* stem : {"add", "mul", "fma", "min", "max", "minimum3", "maximum3"})
+    add(table, name("minmax"), [](T a, T b, T c) { return larger(smaller(a, b), c); });
+    add(table, name("maxmin"), [](T a, T b, T c) { return smaller(larger(a, b), c); });
+    add(table, name("minimum3"), [](T a, T b, T c) { return minimum(minimum(a, b), c); });
+    add(table, name("maximum3"), [](T a, T b, T c) { return maximum(maximum(a, b), c); });
+    add(table, name("minimummaximum"), [](T a, T b, T c) { return maximum(minimum(a, b), c); });
+    add(table, name("maximumminimum"), [](T a, T b, T c) { return minimum(maximum(a, b), c); });
+    for (const char* stem : {"fmaak", "fmamk"}) add_alias(table, name(stem), name("fma"));
+    for (const char* stem : {"add", "mul", "fma", "min", "max", "minimum", "maximum", "minimum3", "maximum3"})
       add_packed(table, format("v_pk_%s_%s", stem, type), name(stem));
   }
 }
@@ -125,6 +140,8 @@ void add_conversions(OpcodeTable& table) {
   add(table, "v_cvt_u32_f64", [](f64 a) { return truncated<u32>(a); });
   add(table, "v_cvt_i16_f16", [](f16 a) { return truncated<i16>(a); });
   add(table, "v_cvt_u16_f16", [](f16 a) { return truncated<u16>(a); });
+  add(table, "v_cvt_pk_i16_f32", [](f32 a, f32 b) { return u16(truncated<i16>(a)) | u32(truncated<i16>(b)) << 16; });
+  add(table, "v_cvt_pk_u16_f32", [](f32 a, f32 b) { return truncated<u16>(a) | u32{truncated<u16>(b)} << 16; });
   add(table, "v_cvt_flr_i32_f32", [](f32 a) { return truncated<i32>(floor(a)); });
   add(table, "v_cvt_rpi_i32_f32", [](f32 a) { return truncated<i32>(floor(a + 0.5)); });
   add(table, "v_cvt_f32_f64", [](f64 a) -> f32 { return a; });
@@ -147,7 +164,7 @@ f32 power_of_two(f32 scale) { return from_e8m0(bit_cast<u32>(scale) >> 23); }
 
 template <const Float8& kFormat>
 void add_float8_conversions(OpcodeTable& table, const char* type) {
-  add(table, format("v_cvt_f32_%s", type), [](u32 a) { return kFormat.decode(a); });
+  add(table, format("v_cvt_f32_%s", type), [](u32 a) { return kFormat.decode(a); }, kPicksByte);
   add(table, format("v_cvt_pk_f32_%s", type), [](u16 a) { return pack(kFormat.decode(a), kFormat.decode(a >> 8)); });
   add(
       table, format("v_cvt_pk_%s_f32", type),
@@ -175,10 +192,14 @@ void add_mixed_precision(OpcodeTable& table) {
       table, "v_fma_mixlo_f16", [](f32 a, f32 b, f32 c) -> f16 { return fma(a, b, c); },
       kMixedPrecision | kKeepsOtherHalf);
   add_alias(table, "v_fma_mixhi_f16", "v_fma_mixlo_f16", kWritesHighHalf);
-  add(table, "v_dot2_f32_f16",
-      [](u32 a, u32 b, f32 c) { return from_f16(a) * from_f16(b) + from_f16(a >> 16) * from_f16(b >> 16) + c; });
-  add(table, "v_dot2_f32_bf16",
-      [](u32 a, u32 b, f32 c) { return from_bf16(a) * from_bf16(b) + from_bf16(a >> 16) * from_bf16(b >> 16) + c; });
+  add(
+      table, "v_dot2_f32_f16",
+      [](u32 a, u32 b, f32 c) { return from_f16(a) * from_f16(b) + from_f16(a >> 16) * from_f16(b >> 16) + c; },
+      kPairs);
+  add(
+      table, "v_dot2_f32_bf16",
+      [](u32 a, u32 b, f32 c) { return from_bf16(a) * from_bf16(b) + from_bf16(a >> 16) * from_bf16(b >> 16) + c; },
+      kPairs);
   add_alias(table, "v_dot2c_f32_f16", "v_dot2_f32_f16", kAccumulates);
   add_alias(table, "v_dot2c_f32_bf16", "v_dot2_f32_bf16", kAccumulates);
 }
@@ -193,8 +214,6 @@ void add_float_opcodes(OpcodeTable& table) {
   add_transcendentals<f32>(table, "f32");
   add_transcendentals<f64>(table, "f64");
   add_alias(table, "v_rcp_iflag_f32", "v_rcp_f32");
-  add_alias(table, "v_fmaak_f32", "v_fma_f32");
-  add_alias(table, "v_fmamk_f32", "v_fma_f32");
   add(table, "v_mul_legacy_f32", [](f32 a, f32 b) { return a == 0 || b == 0 ? 0 : a * b; });
   // gfx90a's unfused multiply-add.
   add(table, "v_mad_f32", [](f32 a, f32 b, f32 c) { return flushed(flushed(flushed(a) * flushed(b)) + flushed(c)); });
@@ -206,7 +225,7 @@ void add_float_opcodes(OpcodeTable& table) {
   if (table.architecture == Architecture::gfx942) {
     add_float8_conversions<kFp8Fnuz>(table, "fp8");
     add_float8_conversions<kBf8Fnuz>(table, "bf8");
-  } else if (table.architecture == Architecture::gfx950) {
+  } else if (table.architecture == Architecture::gfx950 || table.architecture == Architecture::gfx12) {
     add_float8_conversions<kFp8Ocp>(table, "fp8");
     add_float8_conversions<kBf8Ocp>(table, "bf8");
   }

@@ -36,7 +36,10 @@ void add_arithmetic(OpcodeTable& table, const char* type) {
   add(
       table, name("med3"), [](T a, T b, T c) -> T { return std::max(std::min(a, b), std::min(std::max(a, b), c)); },
       kHalf);
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (sizeof(T) == 4) {
+    add(table, name("minmax"), [](T a, T b, T c) -> T { return std::max(std::min(a, b), c); });
+    add(table, name("maxmin"), [](T a, T b, T c) -> T { return std::min(std::max(a, b), c); });
+  } else {
     add(table, name("mad_legacy"), [](T a, T b, T c) -> T { return a * b + c; });
     add_alias(table, name("mad"), name("mad_legacy"), kHalf);
     for (const char* stem : {"add", "sub", "min", "max", "mad"})
@@ -77,6 +80,15 @@ void add_products_and_carries(OpcodeTable& table) {
     for (int shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
     return sum;
   });
+  add(
+      table, "v_dot4_i32_iu8",
+      [](u32 a, u32 b, i32 sum, u32 signs) {
+        const auto byte = [](u32 bits, bool is_signed) -> i32 { return is_signed ? i8(bits) : u8(bits); };
+        for (int shift = 0; shift < 32; shift += 8) sum += byte(a >> shift, signs & 1) * byte(b >> shift, signs & 2);
+        return sum;
+      },
+      kSignedness);
+  add_alias(table, "v_dot4_u32_u8", "v_dot4_i32_iu8");
   add_alias(table, "v_dot4c_i32_i8", "v_dot4_i32_i8", kAccumulates);
 }
 
@@ -124,12 +136,15 @@ void add_bitwise(OpcodeTable& table) {
     add_alias(table, mnemonic, "v_mov_b32");
   add_packed(table, "v_pk_mov_b32", "v_mov_b32");
   add(table, "v_cndmask_b32", [](u32 a, u32 b, LaneBit second) { return second.value ? b : a; });
+  add(table, "v_mov_b16", [](u16 a) { return a; });
+  add(table, "v_cndmask_b16", [](u16 a, u16 b, LaneBit second) { return second.value ? b : a; });
   add(table, "v_not_b32", [](u32 a) { return ~a; });
   add(table, "v_and_b32", [](u32 a, u32 b) { return a & b; });
   add(table, "v_or_b32", [](u32 a, u32 b) { return a | b; });
   add(table, "v_xor_b32", [](u32 a, u32 b) { return a ^ b; });
   add(table, "v_xnor_b32", [](u32 a, u32 b) { return ~(a ^ b); });
   add(table, "v_or3_b32", [](u32 a, u32 b, u32 c) { return a | b | c; });
+  add(table, "v_xor3_b32", [](u32 a, u32 b, u32 c) { return a ^ b ^ c; });
   add(table, "v_and_or_b32", [](u32 a, u32 b, u32 c) { return (a & b) | c; });
   add(table, "v_bfi_b32", [](u32 mask, u32 a, u32 b) { return (mask & a) | (~mask & b); });
   add(table, "v_bitop3_b32", [](u32 a, u32 b, u32 c, u32 rows) { return truth_table(a, b, c, rows); }, kTruthTable);
@@ -151,6 +166,9 @@ void add_bitwise(OpcodeTable& table) {
       [](u32 a, u32 b, LaneIndex lane) { return std::popcount(a & low_bits(lane.value)) + b; });
   add(table, "v_mbcnt_hi_u32_b32",
       [](u32 a, u32 b, LaneIndex lane) { return std::popcount(a & low_bits(lane.value) >> 32) + b; });
+  add(table, "v_cvt_i32_i16", [](i16 a) -> i32 { return a; });
+  add(table, "v_cvt_u32_u16", [](u16 a) -> u32 { return a; });
+  add(table, "v_sat_pk_u8_i16", [](u32 a) -> u16 { return saturate<u8>(i16(a)) | saturate<u8>(i16(a >> 16)) << 8; });
   add(table, "v_cvt_pk_u16_u32", [](u32 a, u32 b) { return saturate<u16>(a) | u32{saturate<u16>(b)} << 16; });
   add(table, "v_cvt_pk_i16_i32", [](i32 a, i32 b) { return u16(saturate<i16>(a)) | u32(saturate<i16>(b)) << 16; });
 }

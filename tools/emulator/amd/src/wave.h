@@ -7,14 +7,13 @@ namespace emulator {
 
 // A NaN as fp32, fp16, bf16 and OCP fp8, and far out of range as an index.
 constexpr u32 kPoison = 0x7fff7fff;
-constexpr u64 kAllLanes = ~u64{0};
 
 template <class Visit>
 void for_each_lane(u64 lanes, Visit visit) {
   for (; lanes; lanes &= lanes - 1) visit(std::countr_zero(lanes));
 }
 
-// Vector memory and LDS operations each finish in order. Scalar loads do not, so only lgkmcnt(0) covers them.
+// Vector memory and LDS operations each finish in order. Scalar loads do not, so only a count of zero covers them.
 enum Queue : u8 { kVectorMemoryQueue, kLdsQueue, kScalarQueue, kQueues };
 
 // Loads take effect at once; this remembers which results the hardware need not have delivered yet.
@@ -24,22 +23,29 @@ class Scoreboard {
   u32 issue(Queue queue, const Instruction& instruction, const Operand* destination = nullptr);
   void wait(Queue queue, u32 allowed_outstanding);
   bool finished(Queue queue, u32 ticket) const { return ticket <= finished_[queue]; }
+  // A barrier orders what had finished when the wave arrived at it.
+  void arrive() { std::memcpy(published_, finished_, sizeof published_); }
+  bool published(Queue queue, u32 ticket) const { return ticket <= published_[queue]; }
   u32 next_ticket(Queue queue) const { return issued_[queue] + 1; }
   void check(const Instruction& instruction) const {
     if (awaited_.overlaps(instruction.touched)) report(instruction.touched);
   }
+  // For an operand that is half of a register, whose other half may still be loading.
+  void check_half(const Operand& half) const;
 
  private:
   [[noreturn]] void report(const RegisterSet& touched) const;
+  [[noreturn]] void report(int id) const;
 
   struct Load {
     const Instruction* instruction;
     u32 ticket;
     Queue queue;
+    u32 half_tickets[2];  // of the latest load into each half of the register
   };
   RegisterSet awaited_;
   Load loads_[kRegisters];
-  u32 issued_[kQueues], finished_[kQueues];
+  u32 issued_[kQueues], finished_[kQueues], published_[kQueues];
 };
 
 struct LdsAccess {
@@ -69,8 +75,9 @@ class Lds {
   u32 bytes_ = 0;
   bool tolerate_races_ = false;
   std::vector<u32> words_;
-  std::vector<u16> readers_, writers_;      // per byte, a bit for each wave
+  std::vector<u16> readers_, writers_;      // per byte, the waves' marks ORed together
   std::vector<u32> arrivals_;               // per word, the ticket of the latest load that went straight to LDS
+  u32 last_arrivals_[32];                   // per wave, the same for all words
   u64 read_pages_ = 0, written_pages_ = 0;  // where those bits need clearing
   std::vector<LdsAccess> accesses_;
 };
@@ -115,6 +122,9 @@ struct Wave {
   const Instruction* next;
   State state;
   int index;
+  int size;
+  u64 all_lanes;
+  bool signaled;          // between the two halves of gfx12's barrier
   u32 relative_operands;  // set by s_set_gpr_idx_on: bits 0 to 2 for sources, bit 3 for the destination
   Block* block;
   Scoreboard scoreboard;
@@ -122,7 +132,11 @@ struct Wave {
 
   u64 pair(int first) const { return load_unaligned<u64>(sgpr + first); }
   void set_pair(int first, u64 value) { std::memcpy(sgpr + first, &value, sizeof value); }
-  u64 exec() const { return pair(kExec); }
+  u64 exec() const { return pair(kExec) & all_lanes; }
+  u64 vcc() const { return pair(kVcc) & all_lanes; }
+  void require_all_lanes() const {
+    if (exec() != all_lanes) fail("this instruction needs every lane active");
+  }
   u32& scc() { return sgpr[kScc]; }
 
   u64 scalar(const Operand& operand) const {
@@ -133,14 +147,16 @@ struct Wave {
   void set_scalar(const Operand& operand, u64 value) {
     if (operand.count == 1)
       sgpr[operand.index] = value;
-    else
+    else if (operand.count == 2)
       set_pair(operand.index, value);
   }
   u32* row(const Operand& operand, int i = 0) { return vgpr[operand.index + i]; }
 
   void write(u32* __restrict row, const u32* __restrict values, u64 lanes) {
-    if (lanes == kAllLanes)
+    if (lanes == low_bits(kLanes))
       std::memcpy(row, values, kLanes * sizeof(u32));
+    else if (lanes == low_bits(32))
+      std::memcpy(row, values, 32 * sizeof(u32));
     else
       for_each_lane(lanes, [&](int lane) { row[lane] = values[lane]; });
   }

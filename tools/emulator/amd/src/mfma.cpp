@@ -3,61 +3,12 @@
 //   C, D: the lane holds column (lane % N); register r holds row 4 * (r / 4 * (64 / N) + group) + r % 4.
 // The f8f6f4 forms differ for 8-bit factors: a lane holds the group-th run of 16 from each half of k. In the scaled
 // forms a lane's exponent is for the group-th 32 of k, whichever lanes hold those.
-#include "wave.h"
+#include "matrix.h"
 
 namespace emulator {
 namespace {
 
-constexpr int kMostElements = 32;  // of A or B in one lane
-using Elements = f32[kMostElements][kLanes];
-
-// Spreads the elements of each register over rows of their own, as fp32.
-using Unpack = void (*)(const u32* __restrict registers, int count, f32* __restrict elements);
-
-template <int kBits, class Decode>
-[[gnu::always_inline]] inline void spread(const u32* registers, int count, f32* elements, Decode decode) {
-  for (int i = 0; i < count; ++i)
-    for (int shift = 0; shift < 32; shift += kBits, elements += kLanes)
-      for (int lane = 0; lane < kLanes; ++lane) elements[lane] = decode(registers[i * kLanes + lane] >> shift);
-}
-
-void unpack_f32(const u32* __restrict registers, int count, f32* __restrict elements) {
-  std::memcpy(elements, registers, count * kLanes * sizeof(f32));
-}
-
-// gfx90a's 16-bit MFMAs take subnormal inputs as zero.
-template <bool kFlush>
-void unpack_f16(const u32* __restrict registers, int count, f32* __restrict elements) {
-  spread<16>(registers, count, elements, [](u32 bits) { return from_f16(kFlush && !(bits & 0x7c00) ? 0 : bits); });
-}
-
-template <bool kFlush>
-void unpack_bf16(const u32* __restrict registers, int count, f32* __restrict elements) {
-  spread<16>(registers, count, elements, [](u32 bits) { return from_bf16(kFlush && !(bits & 0x7f80) ? 0 : bits); });
-}
-
-template <const Float8& kFormat>
-void unpack_float8(const u32* __restrict registers, int count, f32* __restrict elements) {
-  spread<8>(registers, count, elements, [](u32 bits) { return kFormat.decode(bits); });
-}
-
-void unpack_i8(const u32* __restrict registers, int count, f32* __restrict elements) {
-  spread<8>(registers, count, elements, [](u32 bits) { return f32(i8(bits)); });
-}
-
-void unpack_e2m1(const u32* __restrict registers, int count, f32* __restrict elements) {
-  spread<4>(registers, count, elements, [](u32 bits) { return from_e2m1(bits); });
-}
-
-enum Format : u8 { kF32, kF16, kBf16, kFlushedF16, kFlushedBf16, kE4m3Fnuz, kE4m3, kI8, kE2m1 };
-constexpr struct {
-  Unpack unpack;
-  int per_register;
-} kFormats[] = {
-    {unpack_f32, 1},        {unpack_f16<false>, 2},       {unpack_bf16<false>, 2},     {unpack_f16<true>, 2},
-    {unpack_bf16<true>, 2}, {unpack_float8<kFp8Fnuz>, 4}, {unpack_float8<kFp8Ocp>, 4}, {unpack_i8, 4},
-    {unpack_e2m1, 8},
-};
+using namespace matrix;
 
 // `side` is 0 for A and 1 for B.
 void apply_exponents(Wave& wave, const Instruction& instruction, int side, Elements& elements) {
@@ -75,31 +26,11 @@ void apply_exponents(Wave& wave, const Instruction& instruction, int side, Eleme
   }
 }
 
-// Eight of these must fit the host's registers with room to spare.
-#if defined(__AVX512F__)
-constexpr int kHostLanes = 16;
-#else
-constexpr int kHostLanes = 8;
-#endif
-typedef f32 Columns __attribute__((vector_size(4 * kHostLanes), may_alias));
-
 template <int kN>
-void multiply(const Elements& a, const Elements& b, int elements, const u32* c, u32* d) {
-  constexpr int kGroups = kLanes / kN, kParts = kN / kHostLanes, kRows = 8 / kParts;
-  const auto slot = [](int row) { return (row / (4 * kGroups) * 4 + row % 4) * kLanes + row / 4 % kGroups * kN; };
-  for (int first = 0; first < kN; first += kRows) {
-    Columns sums[8];
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) sums[i] = reinterpret_cast<const Columns*>(c + slot(first + i / kParts))[i % kParts];
-    for (int k = 0; k < elements * kLanes; k += kN) {
-      const f32* column = a[0] + k + first;
-      const Columns* row = reinterpret_cast<const Columns*>(b[0] + k);
-#pragma GCC unroll 8
-      for (int i = 0; i < 8; ++i) sums[i] += column[i / kParts] * row[i % kParts];
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < 8; ++i) reinterpret_cast<Columns*>(d + slot(first + i / kParts))[i % kParts] = sums[i];
-  }
+void multiply_tiles(const Elements& a, const Elements& b, int elements, const u32* c, u32* d) {
+  constexpr int kGroups = kLanes / kN;
+  multiply<kN, kLanes>(a, b, elements, c, d,
+                       [](int row) { return (row / (4 * kGroups) * 4 + row % 4) * kLanes + row / 4 % kGroups * kN; });
 }
 
 // Sixteen independent 4 x 4 products, each within four lanes.
@@ -115,10 +46,10 @@ void multiply_blocks(const Elements& a, const Elements& b, int elements, const u
 
 void execute_matrix(Wave& wave, const Instruction& instruction) {
   // The matrix core ignores EXEC, so a kernel that masks lanes here has overwritten their registers.
-  if (wave.exec() != kAllLanes) fail("MFMA with inactive lanes");
+  wave.require_all_lanes();
   const Operand &d = instruction.operands[0], &a = instruction.operands[1], &b = instruction.operands[2];
   const Operand& c = instruction.operands[3];
-  const auto& format = kFormats[instruction.flags];
+  const auto& format = kFormats<kLanes>[instruction.flags];
   alignas(64) Elements a_elements, b_elements;
   format.unpack(wave.row(a), a.count, a_elements[0]);
   format.unpack(wave.row(b), b.count, b_elements[0]);
@@ -137,13 +68,13 @@ void execute_matrix(Wave& wave, const Instruction& instruction) {
     std::memcpy(copy, wave.row(c), d.count * kLanes * sizeof(u32));
 
   const int n = instruction.opcode->size, elements = a.count * format.per_register;
-  const auto multiply_tiles = n == 32 ? multiply<32> : n == 16 ? multiply<16> : multiply_blocks;
+  const auto product = n == 32 ? multiply_tiles<32> : n == 16 ? multiply_tiles<16> : multiply_blocks;
   u32* result = wave.row(d);
-  if (instruction.flags != kI8) return multiply_tiles(a_elements, b_elements, elements, addend, result);
+  if (instruction.flags != kI8) return product(a_elements, b_elements, elements, addend, result);
 
   // One instruction's products of bytes sum to less than 2^24, so fp32 holds them exactly. C may be larger.
   alignas(64) u32 sums[16 * kLanes] = {};
-  multiply_tiles(a_elements, b_elements, elements, sums, sums);
+  product(a_elements, b_elements, elements, sums, sums);
   for (int i = 0; i < d.count * kLanes; ++i) result[i] = addend[i] + i32(bit_cast<f32>(sums[i]));
 }
 
@@ -163,7 +94,7 @@ void prepare_chosen_format(Instruction& instruction, Modifiers& modifiers) {
   instruction.flags = a == 0 ? kE4m3 : kE2m1;
   // Assembly may name more registers than the format fills.
   instruction.operands[1].count = instruction.operands[2].count =
-      kMostElements / kFormats[instruction.flags].per_register;
+      kMostElements / kFormats<kLanes>[instruction.flags].per_register;
   if (instruction.operand_count < 6) return;
   if (instruction.operands[4].kind != Operand::kVector || instruction.operands[5].kind != Operand::kVector)
     fail("unknown form of MFMA exponent");
@@ -173,7 +104,7 @@ void prepare_chosen_format(Instruction& instruction, Modifiers& modifiers) {
 
 }  // namespace
 
-void add_matrix_opcodes(OpcodeTable& table) {
+void add_mfma_opcodes(OpcodeTable& table) {
   const auto add = [&](const char* name, int n, Format type) {
     table.add(format("v_mfma_%s_%dx%dx%s", type == kI8 ? "i32" : "f32", n, n, name),
               {"mfma", execute_matrix, prepare_matrix, type, u32(n)});
