@@ -92,6 +92,12 @@ class Attention:
             queries = (index, rows) if ragged_q is None else rows
             yield Sequence(index, queries, self._live_keys(index, None if ragged_k is None else ragged_k[index]))
 
+    def unused_queries(self) -> Iterator[Any]:
+        """Picks the rows past seqused_q, which may hold anything."""
+        slots = None if self.cu_seqlens_q is None else ragged_rows(self.cu_seqlens_q, len(self.q))
+        for index, used in enumerate([] if self.seqused_q is None else self.seqused_q.clamp(min=0).tolist()):
+            yield (index, slice(used, None)) if slots is None else slice(slots[index].start + used, slots[index].stop)
+
     def _live_keys(self, index: int, rows: slice | None) -> Any:
         entry_rows = self.k.shape[1]
         end = entry_rows if rows is None else rows.stop - rows.start
@@ -174,7 +180,10 @@ class Attention:
         self, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, dq: Tensor, dk: Tensor, dv: Tensor
     ) -> Tensor:
         """Overwrites dq, dk and dv, and returns delta. It trusts out and lse, which may cover more keys than k."""
-        delta = (dout.double() * out.double()).sum(-1).mT - (0 if dlse is None else dlse)
+        products = (dout.double() * out.double()).sum(-1)
+        for rows in self.unused_queries():
+            products[rows] = 0
+        delta = products.mT - (0 if dlse is None else dlse)
         lse = lse.masked_fill(lse.isinf(), torch.inf)  # Either infinity marks a row whose probabilities are 0.
         for gradient in (dq, dk, dv):
             gradient.zero_()
