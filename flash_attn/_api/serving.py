@@ -31,13 +31,17 @@ def equal_lengths(length: int, batch: int, k_cache: Tensor, k: Tensor | None, bl
     return torch.full((batch,), length, dtype=torch.int32, device=k_cache.device)
 
 
-def _append_and_attend(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-    return launch(_fwd_kvcache, q, k_cache, v_cache, k, *rest, writes=() if k is None else (k_cache, v_cache))
+def _append_and_attend(*arguments: Any) -> tuple[Tensor, ...]:
+    """Without a new k, the caches are only read."""
+    return launch(_fwd_kvcache, *arguments, writes=() if arguments[3] is None else arguments[1:3])
 
 
 def attend_to_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: tuple[Any, ...], options: Options) -> Any:
     """(out, lse). `new` is (k, v, cu_seqlens_k_new, rotary_cos, rotary_sin, rotary_seqlens, rotary_interleaved)."""
-    return without_gradient(_NO_CACHE_GRADIENT, _append_and_attend, q, k_cache, v_cache, *new, *trimmed(options))
+    arguments = q, k_cache, v_cache, *new, *trimmed(options)
+    if torch.is_grad_enabled():
+        return without_gradient(_NO_CACHE_GRADIENT, _append_and_attend, *arguments)
+    return _append_and_attend(*arguments)
 
 
 def flash_attn_with_kvcache(
