@@ -93,7 +93,7 @@ def flash_attn_varlen_func(
     """
     ragged: Any = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     tail = 0.0, softmax_scale, causal, window_size, softcap, None, deterministic, return_attn_probs
-    others = dict(
+    others: dict[str, Any] = dict(
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, seqused_q=seqused_q, seqused_k=seqused_k,
         attention_chunk=attention_chunk, num_splits=checked_splits(qv, num_splits), sm_margin=sm_margin,
     )  # fmt: skip

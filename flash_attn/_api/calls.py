@@ -58,13 +58,14 @@ def run(inputs: Sequence[Tensor], options: Options, return_attn_probs: bool) -> 
 # The options of recent calls that took the shortcut, by those calls' arguments: a model repeats a few.
 _recent: dict[tuple, PlainOptions] = {}
 _MOST_RECENT = 256
+_RAGGED = Tensor, Tensor, int, int
 _REFERENCE = reference_backend.requested()
 
 
 def _only_numbers(value: Any) -> bool:
-    return (
-        all(map(_only_numbers, value)) if type(value) is tuple else type(value) in (type(None), bool, int, float, str)
-    )
+    if type(value) is tuple:
+        return all(map(_only_numbers, value))
+    return value is None or type(value) in (bool, int, float, str)
 
 
 def _remember(key: tuple, inputs: Sequence[Tensor], tail: tuple, others: dict[str, Any]) -> PlainOptions | None:
@@ -81,22 +82,16 @@ def _remember(key: tuple, inputs: Sequence[Tensor], tail: tuple, others: dict[st
 
 def call(inputs: Sequence[Tensor], ragged: Ragged | None, tail: tuple, **others: Any) -> Any:
     """A training function's results. `tail` is upstream's arguments from dropout_p to return_attn_probs."""
-    if (
-        is_open()
-        and len(inputs) == 3
-        and type(inputs[0]) is Tensor
-        and not tail[-1]
-        and (
-            ragged is None
-            or (type(ragged[0]) is type(ragged[1]) is Tensor and type(ragged[2]) is type(ragged[3]) is int)
-        )
-    ):
+    if is_open() and len(inputs) == 3 and not tail[-1] and (ragged is None or tuple(map(type, ragged)) == _RAGGED):
         key = tail, *others.items()
         try:
-            plain: PlainOptions | None = _recent[key]
-        except (KeyError, TypeError):  # The second is for a list as window_size.
-            plain = _remember(key, inputs, tail, others)
-        if plain is not None:
-            q, k, v = autocast(*inputs) if torch._C._is_any_autocast_enabled() else inputs
+            plain = _recent.get(key)
+        except TypeError:  # A list as window_size.
+            plain = None
+        plain = plain or _remember(key, inputs, tail, others)
+        q, k, v = inputs
+        if plain is not None and type(q) is type(k) is type(v) is Tensor:
+            if torch._C._is_any_autocast_enabled():
+                q, k, v = autocast(q, k, v)
             return attend_plainly(q, k, v, plain, ragged or ())
     return run(inputs, make_options(inputs, ragged, *tail, **others), tail[-1])

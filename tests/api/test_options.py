@@ -1,10 +1,12 @@
 """No path drops an option. A new row of the option table fails here until it has a sample, and each path heeds it."""
 
+import functools
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from flash_attn import explain, flash_attn_func
+from flash_attn import explain, flash_attn_func, flash_attn_varlen_func
 from flash_attn._api.serving import attend_to_cache
 from flash_attn._dispatch.autograd import attend
 from flash_attn._dispatch.backward import OPTION_GRADIENTS
@@ -12,7 +14,7 @@ from flash_attn._dispatch.options import TABLE, Options
 from flash_attn._dispatch.shortcut import attend_plainly, plain_options
 from flash_attn._kernels.manifest import all_instances
 from flash_attn._reference.attention import Attention
-from tests.api.common import DTYPE, HEAD_DIM, assert_same, cotangent, dense
+from tests.api.common import DTYPE, HEAD_DIM, assert_same, cotangent, dense, ragged, with_gradients
 
 ops = torch.ops.flash_attn
 each_option = pytest.mark.parametrize("option", TABLE, ids=lambda option: option.name)
@@ -165,6 +167,23 @@ def test_every_route_hands_it_to_the_ops(backend, option):
         seen, value = [call.get(option.name) for call in recorder.calls], getattr(options, option.name)
         assert len(seen) == calls, name
         assert all((torch.as_tensor(x == value)).all() for x in seen), name
+
+
+@pytest.mark.native
+def test_plain_calls_take_the_shortcut_and_get_the_same_bits(backend):
+    backend.require(dtype=DTYPE, head_dim=HEAD_DIM, varlen=True, softcap=2.0, deterministic=True, backward=True)
+    *tokens, cu = ragged(backend)
+    options = {"softcap": 2.0, "window_size": (9, 3), "attention_chunk": 16, "deterministic": True}
+    for function, inputs, batch in (
+        (flash_attn_func, dense(backend), ()),
+        (flash_attn_varlen_func, tokens, (cu, cu, 40, 40)),
+    ):
+        forward = functools.partial(function, **options)
+        assert forward(*inputs, *batch).grad_fn.name() == "PlainAttentionBackward"
+        general = with_gradients(functools.partial(forward, return_attn_probs=True), *inputs, *batch)
+        assert_same(with_gradients(forward, *inputs, *batch), general)
+    meta = torch.empty(2, 9, 4, 8, device="meta", requires_grad=True)
+    assert torch.autograd.grad(flash_attn_func(meta, meta, meta).sum(), meta)[0].shape == meta.shape
 
 
 def test_remembered_options_never_hide_a_tensors_new_value(backend):
