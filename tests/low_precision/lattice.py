@@ -22,8 +22,8 @@ BLOCK = 64
 ACTIVE_CHANNELS = 6
 UNSEEN = 48.0  # Fills the keys that no query sees, which would spoil a mean or a scale.
 
-# The entries of q and of k. A rotation of width 128 divides by sqrt 2, after which both are rounded, but their product
-# survives: in E4M3, 1.75 x 1.25 becomes 2 x 1.25 x 0.875, and in E2M1, 1 x 1.5 becomes 2 x 0.75 x 1.
+# The entries of q and of k. A rotation of width 128 divides by sqrt 2. MXFP4's scales are powers of two, so both are
+# then rounded, but their product survives: in E2M1, 1 x 1.5 becomes 2 x 0.75 x 1.
 E4M3_UNITS = (1.75, 1.25)
 E2M1_UNITS = (1.0, 1.5)
 

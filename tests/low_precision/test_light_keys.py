@@ -75,6 +75,17 @@ def test_keys_far_below_the_range_of_e4m3(backend, case, place):
     assert light_error(backend, inputs) <= limit_of(case)
 
 
+@pytest.mark.parametrize("scheme", ["fp8", "sage"])
+@pytest.mark.parametrize("width", [64, 128])
+def test_a_dominant_score_that_comes_from_one_channel(backend, scheme, width):
+    """Rotated, such a row has one magnitude in all channels, so their rounding errors would add up."""
+    inputs = Inputs(FEW_QUERIES.but(head_dim=width, len_k=50, heads=8, quantization=scheme))
+    inputs.q.zero_(), inputs.k.zero_()
+    inputs.q[..., 0], inputs.k[:, 0, :, 0] = 4.3, torch.linspace(20, 40, 8)
+    lse = run_passes(backend, inputs, backward=False)["lse"]
+    torch.testing.assert_close(lse.cpu().double(), inputs.evaluate(None, backward=False).lse, rtol=0, atol=0.01)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("step", [-9, -3, 3, 9])
 def test_scores_that_drift_past_the_range_of_fp32(backend, scheme, step):

@@ -64,7 +64,7 @@ struct PerRow {
 
 struct QuantizedOperand {
   uint8_t* data;
-  float* scales;  // [head][row / kScaleRows]; powers of two under Scheme::kFp8
+  float* scales;  // [head][row / kScaleRows]; powers of two, except for rotated Q and K
   int rows, row_bytes;
 
   // In a transposed operand, `row` must be a multiple of kOperandRows.

@@ -7,6 +7,7 @@
 
 #include "core/mask/mask.h"
 #include "core/quant/fp8.h"
+#include "core/quant/operands.h"
 #include "core/util/scalar_math.h"
 #include "core/variant/variant.h"
 
@@ -72,12 +73,13 @@ FA_INLINE float power_of_two_scale(float amax, float top, float least) {
   return bit_cast<float>((max_of(ratio, bit_cast<int32_t>(least)) + 0x7fffff) & 0x7f800000);
 }
 
-FA_INLINE float fp8_scale(DType fp8, float amax, float least) {
-  return power_of_two_scale(amax, fp8_largest(fp8), least);
-}
+FA_INLINE float fp8_scale(DType fp8, float amax) { return power_of_two_scale(amax, fp8_largest(fp8), kLeastScale); }
 
-FA_INLINE float int8_scale(float amax) {
-  return amax < kInfinity ? max_of(amax * (1.f / 127), kLeastRotatedScale) : kNanScale;
+// For rotated Q and K, whose amax becomes the format's largest value. The rotation gives all channels of a row with
+// one large entry the same magnitude. Under a power of two they would all round the same way, and the score with them.
+FA_INLINE float rotated_scale(Scheme scheme, DType fp8, float amax) {
+  const float largest = scheme == Scheme::kSage ? 127.f : fp8_largest(fp8);
+  return amax < kInfinity ? max_of(amax * (1.f / largest), kLeastRotatedScale) : kNanScale;
 }
 
 // Saturating values between 6 and 7 costs less than halving the precision of the others.

@@ -56,8 +56,7 @@ class Measure {
   static void include(float& amax, const float* row, int count) { amax = larger_magnitude(amax, amax_of(row, count)); }
 
   static void turn_into_scales(BlockScales& block, Scheme scheme) {
-    block = {scheme == Scheme::kSage ? int8_scale(block.rotated) : fp8_scale(kFp8, block.rotated, kLeastRotatedScale),
-             fp8_scale(kFp8, block.columns, kLeastScale), fp8_scale(kFp8, block.values, kLeastScale)};
+    block = {rotated_scale(scheme, kFp8, block.rotated), fp8_scale(kFp8, block.columns), fp8_scale(kFp8, block.values)};
   }
 
   void average_queries(const Problem& problem, const Tile& tile, const Statistics& statistics) {
@@ -96,7 +95,7 @@ class Measure {
         store(scales + i, larger_magnitudes(load(scales + i), load(v + i)));
       }
     });
-    for (int i = 0; i < statistics.width; ++i) scales[i] = fp8_scale(kFp8, scales[i], kLeastScale);
+    for (int i = 0; i < statistics.width; ++i) scales[i] = fp8_scale(kFp8, scales[i]);
   }
 
   void scale_keys(const Problem& problem, const Gradients* gradients, const Tile& tile, const Statistics& statistics) {

@@ -25,8 +25,8 @@ class ScoreQuantizer {
       shifts[row] = panel.variant.scale_log2 * dot(q, statistics_.key_mean(), dim);
       if (statistics_.centers_queries()) subtract(q, statistics_.query_mean(panel.head[row]), dim, to);
       rotate(statistics_.centers_queries() ? to : q, dim, width(), to);
-      round_rotated(
-          to, statistics_.scheme == Scheme::kSage ? int8_scale(amax_of(to, width())) : scales_of(panel, row).rotated);
+      round_rotated(to, statistics_.scheme == Scheme::kSage ? rotated_scale(Scheme::kSage, kFp8, amax_of(to, width()))
+                                                            : scales_of(panel, row).rotated);
     }
     clear(rotated_ + panel.rows * pitch, (panel.columns - panel.rows) * pitch);
     transpose(rotated_, pitch, transposed, kPanelRows, panel.columns, width());

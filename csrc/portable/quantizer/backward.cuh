@@ -44,7 +44,7 @@ FA_QUANTIZER void quantize_dout_or_values(const Problem& problem, const Source& 
   const bool dout = work.operand == kDout;
   Patch patch;
   patch.load<false>(tile.rows_in(problem, work, source));
-  const float scale = fp8_scale(kCardFp8, tile.amax(patch), kLeastScale);
+  const float scale = fp8_scale(kCardFp8, tile.amax(patch));
   const RowCodes codes = fp8_rows(patch, inverse_of_power(scale));
   if (work.wanted) {
     const QuantizedOperand target = either(dout, operands.dout, operands.v);
@@ -79,7 +79,7 @@ FA_QUANTIZER void store_unrotated(const BackwardOperands& operands, const Work& 
                                   const Patch& patch) {
   if (store_bf16_keys(operands, work, tile, patch)) return;
   const QuantizedOperand columns = either(work.operand == kKeys, operands.k_transposed, operands.q_transposed);
-  const float scale = fp8_scale(kCardFp8, tile.amax(patch), kLeastScale), factor = inverse_of_power(scale);
+  const float scale = fp8_scale(kCardFp8, tile.amax(patch)), factor = inverse_of_power(scale);
   tile.store(columns, fp8_columns(patch, [&](int) { return factor; }));
   tile.store_scale(columns, scale);
 }

@@ -47,7 +47,7 @@ FA_QUANTIZER RowFloats store_rotated_int8(const QuantizedOperand& target, const 
                           : tile.place.over_rows(patch.amax(), [](float a, float b) { return larger_magnitude(a, b); });
 #pragma unroll
   for (int row = 0; row < kPatchRows; ++row) {
-    const RotatedScale rotated = RotatedScale::for_int8(scales.value[row], norm);
+    const RotatedScale rotated = RotatedScale::of(Scheme::kSage, scales.value[row], norm);
     scales.value[row] = rotated.scale;
     FourWords codes;
 #pragma unroll
@@ -144,7 +144,7 @@ FA_QUANTIZER void quantize_tiles(const Quantizer& quantizer, const Source& sourc
   prefetch_rows(quantizer.problem, work, source, tile.first_row, kTilesPerBlock * kScaleRows);
   const Parts parts =
       values ? key_parts(quantizer, quantizer.v_amax, work) : key_parts(quantizer, quantizer.k_sum, work);
-  const float statistic = values ? fp8_scale(kCardFp8, parts.amax(), kLeastScale) : parts.mean();
+  const float statistic = values ? fp8_scale(kCardFp8, parts.amax()) : parts.mean();
 #pragma unroll 1
   for (int within = 0; within < kTilesPerBlock; ++within) {
     const PatchRows rows = tile.rows_in(quantizer.problem, work, source);

@@ -134,8 +134,7 @@ FA_QUANTIZER void quantize_strip(const QuantizedOperand& target, const Tile& til
   constexpr float kNorm = rotation_norm(kStripWidth);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const RotatedScale rotated =
-        kScheme == Scheme::kFp8 ? RotatedScale::for_fp8(amax[half], kNorm) : RotatedScale::for_int8(amax[half], kNorm);
+    const RotatedScale rotated = RotatedScale::of(kScheme, amax[half], kNorm);
     auto* pieces = reinterpret_cast<Several<uint32_t, 2>*>(target.at(tile.head, tile.operand_row + strip_row(half))) +
                    piece_in_run();
 #pragma unroll

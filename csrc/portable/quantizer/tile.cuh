@@ -71,12 +71,8 @@ FA_QUANTIZER float inverse_of_power(float scale) {
 struct RotatedScale {
   float scale, factor;
 
-  FA_QUANTIZER static RotatedScale for_fp8(float amax, float norm) {
-    const float scale = fp8_scale(kCardFp8, amax * norm, kLeastRotatedScale);
-    return {scale, norm * inverse_of_power(scale)};
-  }
-  FA_QUANTIZER static RotatedScale for_int8(float amax, float norm) {
-    const float scale = int8_scale(amax * norm);
+  FA_QUANTIZER static RotatedScale of(Scheme scheme, float amax, float norm) {
+    const float scale = rotated_scale(scheme, kCardFp8, amax * norm);
     return {scale, norm / scale};
   }
 };
@@ -220,7 +216,7 @@ struct Tile {
 
   // Stores a rotated patch under Scheme::kFp8, and returns its scale.
   FA_QUANTIZER float store_rotated_fp8(const QuantizedOperand& target, const Patch& patch) const {
-    const auto [scale, factor] = RotatedScale::for_fp8(amax(patch), rotation_norm(width));
+    const auto [scale, factor] = RotatedScale::of(Scheme::kFp8, amax(patch), rotation_norm(width));
     store(target, fp8_rows(patch, factor));
     store_scale(target, scale);
     return scale;

@@ -35,8 +35,8 @@ struct RowAmax {
   uint32_t pair;
 
   FA_DEVICE static RowAmax of(const TopExponents& tops) {
-    const auto weight = [&](int half) { return __float_as_uint(fast_exp2(__uint_as_float(tops.bits[half]))); };
-    return over_quad(__byte_perm(weight(0), weight(1), 0x7632));
+    const auto p = [&](int half) { return __float_as_uint(fast_exp2(__uint_as_float(tops.bits[half]))); };
+    return over_quad(__byte_perm(p(0), p(1), 0x7632));
   }
 
   FA_DEVICE static RowAmax of(const Bf16Fragments& values) {
