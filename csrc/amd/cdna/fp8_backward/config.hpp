@@ -31,6 +31,7 @@ struct QuantizedBackwardTraits : Config {
   static constexpr int kWidth = Config::kHeadDim, kOwnRows = kOperandRows;
   static constexpr int kWaves = kOwnRows / kMfmaRows, kThreads = kWaves * kWaveSize;
   static constexpr int kWavesPerSimd = kKeys ? Config::kKeyWavesPerSimd : Config::kQueryWavesPerSimd;
+  using Walk = TileWalk<kKeys ? Streams::kQueries : Streams::kKeys, kScaleRows>;
   // Each sweep over the streamed rows sums an equal share of the gradients' channels.
   static constexpr int kSweeps = kKeys ? Config::kKeySweeps : 1, kSumWidth = kWidth / kSweeps;
   static constexpr int kDepths = kWidth / kMfma8Depth, kSumTiles = kSumWidth / kMfmaRows;

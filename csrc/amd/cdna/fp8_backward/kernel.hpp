@@ -7,8 +7,6 @@
 
 namespace fa::cdna {
 
-FA_DEVICE Interval in_scale_blocks(Interval rows) { return {rows.begin & -kScaleRows, rows.end}; }
-
 template <class Traits>
 FA_DEVICE void add_query_head(const Sequence& sequence, int head, int first_row, Interval queries,
                               OwnQuantizedRows<Traits>& own, LdsBytes lds) {
@@ -38,7 +36,7 @@ FA_DEVICE void sum_key_gradients(const WorkItem& item, int sweep, LdsBytes lds) 
     const int group = problem.group_size();
     int head = item.head * group;
     do {
-      add_query_head(sequence, head, start.first_row_q, in_scale_blocks(queries), own, lds);
+      add_query_head(sequence, head, start.first_row_q, queries, own, lds);
     } while (++head < (item.head + 1) * group);
   }
 
@@ -68,9 +66,8 @@ FA_DEVICE void sum_query_gradient(const QuantizedBackwardCall& call, const WorkI
     own.k_or_q.load(operands.q, item.head, start.first_row_q + own.first);
     own.v_or_do.load(operands.dout, item.head, start.first_row_q + own.first);
     const int head_k = item.head / problem.group_size(), first_row = start.first_row_k;
-    const Interval steps = in_scale_blocks(keys);
     const StreamedOperands streamed{operands.k, operands.v, operands.k_transposed, operands.k_transposed, head_k,
-                                    first_row,  steps};
+                                    first_row,  keys};
     QuantizedHeadSteps<Traits>(call, sequence, item.head, start.first_row_q, streamed, own, lds).run();
   }
 

@@ -11,7 +11,7 @@ namespace fa::cdna {
 struct StreamedOperands {
   const QuantizedOperand &q_or_k, &do_or_v, &q_or_k_transposed, &do_or_v_transposed;  // dQ leaves the last unused
   int head, first_row;
-  Interval rows;  // not empty, and begins at a multiple of kScaleRows
+  Interval rows;  // not empty
 };
 
 // dO has the same scales in both layouts.
@@ -24,9 +24,9 @@ class ScaleLoader {
   using Global = const __attribute__((address_space(1))) float*;
 
  public:
-  FA_DEVICE explicit ScaleLoader(const StreamedOperands& operands) {
+  FA_DEVICE ScaleLoader(const StreamedOperands& operands, int first) {
     const auto first_scale = [&](const QuantizedOperand& operand) FA_LAMBDA {
-      return (Global)operand.scale_at(operands.head, operands.first_row + operands.rows.begin);
+      return (Global)operand.scale_at(operands.head, operands.first_row + first);
     };
     const Global q_or_k = first_scale(operands.q_or_k), do_or_v = first_scale(operands.do_or_v);
     const Global q_or_k_transposed = first_scale(operands.q_or_k_transposed);
@@ -34,11 +34,11 @@ class ScaleLoader {
     loaded_ = *source_;
   }
 
-  // This step's scales. The last step must not look past the operand's end.
-  FA_DEVICE StepScales take(bool last) {
+  // This step's scales. Those of the next lie `rows_on` rows further.
+  FA_DEVICE StepScales take(int rows_on) {
     const StepScales scales{in_lane(0), in_lane(1), in_lane(2)};
     pin_order();
-    source_ += !last;
+    source_ += rows_on / kScaleRows;
     loaded_ = *source_;
     return scales;
   }
@@ -103,14 +103,15 @@ class OperandLoader {
   static constexpr int kTransposedFillers = TransposedLoader::kFillers, kRowMajorFillers = RowMajorLoader::kFillers;
 
   // The transposed tiles of the step before the first are zeros.
-  FA_DEVICE OperandLoader(LdsBytes lds, const StreamedOperands& operands, int first_channel)
+  FA_DEVICE OperandLoader(LdsBytes lds, const StreamedOperands& operands, const typename Traits::Walk& walk,
+                          int first_channel)
       : lds_(lds),
         rows_(row_major(operands, operands.q_or_k), row_major(operands, operands.do_or_v)),
         first_rows_(rows_),
         transposed_(transposed(operands, operands.q_or_k_transposed, first_channel),
                     transposed(operands, operands.do_or_v_transposed, first_channel)) {
-    first_rows_.request_all(operands.rows.begin, reading());
-    rows_.request_all(operands.rows.begin + kScaleRows, resting());
+    first_rows_.request_all(walk.first_row(0), reading());
+    rows_.request_all(walk.first_row(1), resting());
     transposed_.request_all(round_up(operands.rows.end, kScaleRows), resting() + kTransposedAt);
   }
 
@@ -121,14 +122,14 @@ class OperandLoader {
     first_rows_.commit_all(reading());
   }
 
-  // `first` is this step's first row.
+  // `first` is the first row of this step, and `later` that of the step after the next.
   FA_DEVICE void load_transposed(int filler, int first) {
     transposed_.commit(filler, reading() + kTransposedAt);
     transposed_.request(filler, first, reading() + kTransposedAt);
   }
-  FA_DEVICE void load_row_major(int filler, int first) {
+  FA_DEVICE void load_row_major(int filler, int later) {
     rows_.commit(filler, resting());
-    rows_.request(filler, first + 2 * kScaleRows, resting());
+    rows_.request(filler, later, resting());
   }
 
   // Either barrier waits for the loads of a step ago. A step makes kOtherLoads beside this loader's.

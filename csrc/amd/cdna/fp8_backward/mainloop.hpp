@@ -62,10 +62,10 @@ class QuantizedHeadSteps {
   FA_DEVICE QuantizedHeadSteps(const QuantizedBackwardCall& call, const Sequence& sequence, int head, int first_row_q,
                                const StreamedOperands& streamed, OwnQuantizedRows<Traits>& own, LdsBytes lds)
       : own_(own),
-        first_(streamed.rows.begin),
-        end_(streamed.rows.end),
-        loader_(lds + Statistics::kBytes, streamed, own.first_channel),
-        scale_loader_(streamed),
+        walk_(streamed.rows),
+        first_(walk_.first_row(0)),
+        loader_(lds + Statistics::kBytes, streamed, walk_, own.first_channel),
+        scale_loader_(streamed, first_),
         modifier_(call.problem, sequence, head, own.first),
         statistics_(lds,
                     {call.operands.offset.at(head, first_row_q), call.operands.delta.at(head, first_row_q),
@@ -83,19 +83,21 @@ class QuantizedHeadSteps {
       choose_scale();
       statistics_.advance();
       unrolled<Traits::kSlots>([&](auto slot) FA_LAMBDA { issue(slot); });
-      first_ += kScaleRows;
-    } while (first_ < end_);
+      first_ = next_first();
+    } while (++step_ < walk_.steps());
     add_last_step();
   }
 
  private:
+  FA_DEVICE int next_first() const { return walk_.row_after(step_, first_); }
+
   template <int kSlot>
   FA_DEVICE void issue(Constant<kSlot> slot) {
     // Later tiles move towards LDS.
     fill<OperandLoader<Traits>::kTransposedFillers, Traits::kLoadTransposed>(
         slot, [&](int filler) FA_LAMBDA { loader_.load_transposed(filler, first_); });
     fill<OperandLoader<Traits>::kRowMajorFillers, Traits::kLoadRowMajor>(
-        slot, [&](int filler) FA_LAMBDA { loader_.load_row_major(filler, first_); });
+        slot, [&](int filler) FA_LAMBDA { loader_.load_row_major(filler, walk_.row_after(step_ + 1, next_first())); });
     if constexpr (kSlot == Traits::kLoadRowMajor.begin) statistics_.refill();
     // Round P and dS of the step before to E4M3.
     fill<kRoundingFillers, Traits::kRounding>(slot, [&](int filler) FA_LAMBDA { round(filler); });
@@ -169,7 +171,8 @@ class QuantizedHeadSteps {
   }
 
   FA_DEVICE void take_scales() {
-    const StepScales scales = scale_loader_.take(first_ + kScaleRows >= end_);
+    // The last step must not look past the operand's end.
+    const StepScales scales = scale_loader_.take(step_ + 1 < walk_.steps() ? next_first() - first_ : 0);
     score_unit_ = own_.k_or_q.scale * scales.q_or_k * modifier_.exponent_scale();
     dp_unit_ = own_.v_or_do.scale * scales.do_or_v;
     if constexpr (kScalesDp) streamed_exponent_ = shared_exponent(scales.do_or_v);
@@ -247,7 +250,8 @@ class QuantizedHeadSteps {
   }
 
   OwnQuantizedRows<Traits>& own_;
-  int first_, end_;  // of this step's streamed rows, and of all
+  typename Traits::Walk walk_;
+  int step_ = 0, first_;  // and its first streamed row
   OperandLoader<Traits> loader_;
   ScaleLoader scale_loader_;
   BackwardModifier<Traits> modifier_;

@@ -11,7 +11,7 @@
 #include "amd/cdna/lds_tile8.hpp"
 #include "amd/cdna/mfma8.hpp"
 #include "amd/cdna/schedule.hpp"
-#include "core/mask/mask.h"
+#include "core/mask/tile_walk.h"
 
 namespace fa::cdna {
 
@@ -29,6 +29,12 @@ struct QuantizedForwardTraits {
   static_assert(kSteps * kTilesInRound == 2);
   // The fragments in a row of Q or K, and the accumulators in a row of the output.
   static constexpr int kDepth = kRowBytes / 32, kOutTiles = kWidth / kMfmaRows;
+
+  using Walk = TileWalk<Streams::kKeys, Config::kBlockK>;
+  FA_INLINE static Interval whole_rounds(Interval keys) {
+    const Interval rounds = keys.tiles(kKeysInRound);
+    return {rounds.begin * kKeysInRound, rounds.end * kKeysInRound};
+  }
 
   using Keys = RowMajorTile8<Config::kBlockK, kRowBytes>;
   using Values = TransposedTile8<Config::kBlockK, kWidth>;

@@ -7,6 +7,7 @@
 
 #include "amd/cdna/fp8_forward/config.hpp"
 #include "amd/cdna/pipeline.hpp"
+#include "amd/common/row_cursor.hpp"
 
 namespace fa::cdna {
 
@@ -25,9 +26,9 @@ class QuantizedLoader {
   static constexpr int kFillers = KeyCopy::kParts + ValueCopy::kParts + Traits::kMxfp4;
   using Stages = Pipeline<kStageBytes, KeyCopy::kDirect, kFillers>;
 
-  // Requests the tile whose values begin at `origin`, a multiple of the tile's size.
-  FA_DEVICE QuantizedLoader(LdsBytes lds, const QuantizedHead<Config>& head, int origin)
-      : stages_(lds), keys_(head.keys()), values_(head.values()), next_(origin) {
+  // Requests the walk's first tile.
+  FA_DEVICE QuantizedLoader(LdsBytes lds, const QuantizedHead<Config>& head, const typename Traits::Walk& walk)
+      : stages_(lds), keys_(head.keys()), values_(head.values()), next_(walk) {
     if constexpr (Traits::kMxfp4) {
       const bool loads_biases = key_copy_.wave < kBiasWaves;
       extras_ = loads_biases ? head.key_biases() : head.key_exponents();
@@ -74,22 +75,22 @@ class QuantizedLoader {
  private:
   template <int kFiller>
   FA_DEVICE void request(LdsBytes stage) {
-    const int first_key = next_ + Traits::kKeysInStep;
+    const int first_key = next_.row() + Traits::kKeysInStep;
     if constexpr (kFiller < KeyCopy::kParts) {
       key_copy_.request(kFiller, keys_.tile(first_key, kBlockK), stage);
     } else if constexpr (kFiller < KeyCopy::kParts + ValueCopy::kParts) {
-      value_copy_.request(kFiller - KeyCopy::kParts, values_.tile(next_, kBlockK), stage + kValuesAt);
+      value_copy_.request(kFiller - KeyCopy::kParts, values_.tile(next_.row(), kBlockK), stage + kValuesAt);
     } else {
       const Buffer extras = extras_.tile(first_key, kBlockK).buffer;
       extras.load_to_lds<4>(extra_offset_, stage + (kBiasesAt + key_copy_.wave * kWaveBytes));
     }
-    if constexpr (kFiller == kFillers - 1) next_ += kBlockK;
+    if constexpr (kFiller == kFillers - 1) next_.advance();
   }
 
   Stages stages_;
   ByteRows keys_, extras_;
   TransposedBytes<Traits::kWidth> values_;
-  int next_;  // the first value of the tile to be requested
+  RowCursor<typename Traits::Walk> next_;  // the tile to be requested
   uint32_t key_lane_ = Traits::Keys::lane_offset(), value_lane_ = kValuesAt + Traits::Values::lane_offset();
   uint32_t extra_offset_;
   KeyCopy key_copy_;

@@ -29,26 +29,28 @@ class QuantizedForwardWave {
 
   // `keys` is what the whole block sees, and is not empty.
   FA_DEVICE void mainloop(Interval keys, LdsBytes lds) {
-    constexpr int kRound = Traits::kKeysInRound, kTiles = Traits::kTilesInRound;
-    const int origin = keys.begin / kRound * kRound;
-    const Interval seen = mask_.keys_of_any(first_query_, kMfmaRows);
-    const Interval own_rounds = uniform(Interval{seen.begin - origin, seen.end - origin}.tiles(kRound));
-    key_ = origin + own_rounds.begin * kRound;
-
-    Loader loader(lds, head_, origin);
+    // The wave helps to load all of the block's tiles, and computes on those that its own queries see.
+    const typename Traits::Walk walk(Traits::whole_rounds(keys));
+    const Interval seen = Traits::whole_rounds(mask_.keys_of_any(first_query_, kMfmaRows)).tiles(Config::kBlockK);
+    const Interval own{walk.steps_before(seen.begin), walk.steps_before(seen.end)};
+    key_ = walk.first_row(own.begin);
+    Loader loader(lds, head_, walk);
     BlockScales key_scales(head_.operands.k, head_.head_k, head_.start.first_row_k, keys.end);
     prologue(key_scales);
 
-    // The wave helps to load all of the block's tiles, and computes on those that its own queries see.
     int tile = -1;
-    for (; tile < own_rounds.begin * kTiles; ++tile) loader.skip_tile();
-    if (!own_rounds.empty()) {
+    for (; tile < own.begin; ++tile) loader.skip_tile();
+    if (tile < own.end) {
       unrolled<kAhead>([&](auto index) FA_LAMBDA { read<index()>(loader, 0); });
       do {
-        unrolled<2>([&](auto index) FA_LAMBDA { step<index() % Traits::kSteps>(loader, key_scales); });
-      } while ((tile += kTiles) < own_rounds.end * kTiles);
+        unrolled<2>([&](auto index) FA_LAMBDA {
+          constexpr int kStep = index() % Traits::kSteps;
+          const int next_tile = walk.row_after(tile + index() / Traits::kSteps, key_ - kStep * Traits::kKeysInStep);
+          step<kStep>(loader, key_scales, kStep + 1 < Traits::kSteps ? key_ + Traits::kKeysInStep : next_tile);
+        });
+      } while ((tile += Traits::kTilesInRound) < own.end);
     }
-    for (; tile < ceil_div(keys.end - origin, kRound) * kTiles; ++tile) loader.skip_tile();
+    for (; tile < walk.steps(); ++tile) loader.skip_tile();
     loader.drain();
   }
 
@@ -81,7 +83,7 @@ class QuantizedForwardWave {
   }
 
   template <int kStep>
-  FA_DEVICE void step(Loader& loader, BlockScales& key_scales) {
+  FA_DEVICE void step(Loader& loader, BlockScales& key_scales, int next_key) {
     P p;
     typename Qk::Sum next_s[kGroups];
     typename Softmax::Step upcoming;
@@ -116,7 +118,7 @@ class QuantizedForwardWave {
       // The rest of the sum of P. The next step's scale, and the largest of its S.
       fill<Config::kLateSums, Traits::kSum>(slot, [&](int filler) FA_LAMBDA { p.add_to_sum(filler, softmax_); });
       if constexpr (slot() == Traits::kSum.begin) {
-        upcoming = prepare(key_ + Traits::kKeysInStep, key_scales);
+        upcoming = prepare(next_key, key_scales);
         pin_value(upcoming.scale);
         pin_value(upcoming.middle);
       }
@@ -133,7 +135,7 @@ class QuantizedForwardWave {
     });
 
     // The rare work between steps: masking, and rescaling O.
-    key_ += Traits::kKeysInStep;
+    key_ = next_key;
     softmax_.update_maximum(upcoming, next_s, top, modifier_, out_);
   }
 
