@@ -100,6 +100,16 @@ def test_a_mask_that_a_model_changes_in_place_counts_as_changed(mode):
         assert_same_logits(models, input_ids=torch.randint(128, (2, 9)))
 
 
+def test_a_mask_made_for_inference_also_serves_a_gradient():
+    live, (q, k) = torch.arange(6) >= torch.tensor([[0], [2]]), torch.randn(2, 2, 1, 6, 8, requires_grad=True)
+    config = llama()[0].config
+    with torch.no_grad():
+        mask = transformers.masking_utils.create_bidirectional_mask(config, q[:, 0], live)
+    out = attention(None, q, k, k, mask)[0].transpose(1, 2)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, k, live[:, None, None])
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), (q, k)) for x in (out, expected)))
+
+
 @pytest.mark.parametrize("padded", [False, True])
 def test_a_compiled_model_is_right(padded):
     torch.compiler.reset()

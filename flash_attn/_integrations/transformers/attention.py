@@ -91,15 +91,17 @@ def attention(
 ) -> tuple[Tensor, None]:
     _refuse_extras(extras, masked=attention_mask is not None)
     batch = max(query.shape[0], key.shape[0])  # Learned queries have a batch of one.
-    q, k, v = (x.transpose(1, 2).expand(batch, -1, -1, -1) for x in (query, key, value))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.shape[0] != k.shape[0]:
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         calls: tuple[Call, ...] = (_declared_call(causal, sliding_window),)
     else:
-        calls = calls_of(attention_mask, batch, q.shape[1], k.shape[1])
+        calls = calls_of(attention_mask, batch, q.shape[1], k.shape[1], not (torch.is_grad_enabled() or dropout))
     scores: dict[str, Any] = {"softmax_scale": scaling, "softcap": softcap or 0.0, "learnable_sink": s_aux}
     training: dict[str, Any] = {"dropout_p": dropout, "deterministic": torch.are_deterministic_algorithms_enabled()}
-    if calls and calls[0].key_span is not None and not (torch.is_grad_enabled() or dropout):
+    if calls and calls[0].key_span is not None:
         out = _attend_in_place(q, k, v, calls[0], **scores)
     elif calls and calls[0].segments is None:
         out = _attend_whole_rows(q, k, v, calls[0], extras, **scores, **training)

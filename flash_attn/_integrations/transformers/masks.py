@@ -5,7 +5,7 @@ would get: (batch, 1, queries, keys), with 0 for a visible key and the lowest nu
 pass it on. It is therefore not computed until something reads it, and it carries the kernel calls that stand for it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, cast
 
@@ -82,21 +82,21 @@ def _eager_mask(request: dict[str, Any]) -> Tensor:
 
 @torch.compiler.disable
 @torch.inference_mode(False)  # So that the mask has a version counter.
-def _examined_mask(request: dict[str, Any]) -> Tensor:
+def _examined_mask(request: dict[str, Any], forward_only: bool) -> Tensor:
     if "cache_position" not in request:  # Early releases of transformers 5 give it in place of the length and offset.
         request["cache_position"] = torch.arange(request["q_length"], device=request["device"]) + request["q_offset"]
     positions = request["cache_position"]
     plain = _is_plain_causal(request)
-    calls = (Call((-1, 0)),) if plain else calls_for(_visible_blocks(request), positions.device)
-    request["q_offset"] = positions[0]  # A static cache changes its own offset in place.
-    shape = request["batch_size"], 1, len(positions), request["kv_length"]
     mask: Any
     if len(positions) == 1:  # It is small, and generate() passes it to a compiled step.
         mask = _eager_mask(request)
+        blocks: Iterable[Tensor] = [mask[:, 0] == 0]
     else:
+        request["q_offset"] = positions[0]  # A static cache changes its own offset in place.
+        shape = request["batch_size"], 1, len(positions), request["kv_length"]
         compute = cache(torch.inference_mode(False)(lambda: _eager_mask(request)))
-        mask = _LazyMask(shape, request["dtype"], positions.device, compute)
-    mask.flash_attn_calls = calls
+        mask, blocks = _LazyMask(shape, request["dtype"], positions.device, compute), _visible_blocks(request)
+    mask.flash_attn_calls = (Call((-1, 0)),) if plain else calls_for(blocks, positions.device, forward_only)
     return mask
 
 
@@ -110,7 +110,7 @@ def make_mask(**request: Any) -> Tensor | None:
         mask: Any = _eager_mask(request)  # The compiler drops it if nothing reads it.
         mask.flash_attn_calls = (Call((-1, 0)),)
         return mask
-    return _examined_mask(request)
+    return _examined_mask(request, not torch.is_grad_enabled())
 
 
 def _visible(block: Tensor) -> Tensor:
@@ -125,23 +125,25 @@ def _visible(block: Tensor) -> Tensor:
 
 
 @torch.compiler.disable
-def _calls_from_values(mask: Tensor, batch: int, queries: int, keys: int) -> tuple[Call, ...] | None:
+def _calls_from_values(
+    mask: Tensor, batch: int, queries: int, keys: int, forward_only: bool
+) -> tuple[Call, ...] | None:
     if mask.dim() != 4 or mask.shape[0] not in (1, batch) or mask.shape[2] not in (1, queries) or mask.shape[3] < keys:
         raise NotImplementedError(
             f"attention_mask has shape {tuple(mask.shape)}; flash_attn needs ({batch}, 1, {queries}, {keys})"
         )
     mask = mask[..., :keys].expand(batch, -1, queries, -1)
     ranges = _row_ranges(batch * mask.shape[1], queries, keys)
-    return calls_for((_visible(mask[:, :, rows]) for rows in ranges), mask.device)
+    return calls_for((_visible(mask[:, :, rows]) for rows in ranges), mask.device, forward_only)
 
 
-def calls_of(mask: Any, batch: int, queries: int, keys: int) -> tuple[Call, ...]:
+def calls_of(mask: Any, batch: int, queries: int, keys: int, forward_only: bool) -> tuple[Call, ...]:
     """The calls that apply a mask, whether it is make_mask's or one that a model or a user has made."""
     ours = hasattr(mask, "flash_attn_calls") and mask.shape == (batch, 1, queries, keys)
-    if ours and (torch.compiler.is_compiling() or mask._version == 0):
-        calls = mask.flash_attn_calls
-    else:
-        calls = _calls_from_values(mask, batch, queries, keys)
+    ours = ours and (torch.compiler.is_compiling() or mask._version == 0)
+    calls = mask.flash_attn_calls if ours else None
+    if not ours or (calls and calls[0].key_span is not None and not forward_only):
+        calls = _calls_from_values(mask, batch, queries, keys, forward_only)
     if calls is None:
         raise NotImplementedError(
             "attention_mask has a pattern that flash_attn cannot apply: it is not made of padding, packed sequences, "

@@ -7,6 +7,7 @@ image's do, takes a second call. Every call is checked against the mask, so a ma
 """
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -27,10 +28,11 @@ class Segments(NamedTuple):
 
 
 class Call(NamedTuple):
+    """With neither segments nor a span, each batch entry is one segment, with all of its queries and keys."""
+
     window: tuple[int, int]
-    segments: Segments | None = None  # None if each batch entry is one segment, with all of its queries and keys
-    # (2, batch): the first key and the end, if each entry is one segment with all of its queries and adjacent keys.
-    key_span: Tensor | None = None
+    segments: Segments | None = None
+    key_span: Tensor | None = None  # (2, batch): the first key and the end of those that all of an entry's queries use
 
 
 class _Rows(NamedTuple):
@@ -48,8 +50,8 @@ def _summarise(blocks: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
         ones = block.view(torch.uint8)
         last = block.shape[2] - 1 - ones.flip(2).argmax(2)
         summaries.append(torch.stack((ones.argmax(2), last, block.sum(2, dtype=torch.int32))))
-        seen.append(block.any(1))
-    return torch.cat(summaries, 2).cpu(), torch.stack(seen).any(0).cpu()
+        seen.append(ones.amax(1).view(torch.bool))
+    return torch.cat(summaries, 2).cpu(), reduce(torch.logical_or, seen).cpu()
 
 
 def _boundaries(lengths: Tensor) -> Tensor:
@@ -100,9 +102,14 @@ def _key_span(segments: Segments, batch: int, queries: int, keys: int) -> Tensor
     return torch.stack((first, end)).int() if (end - first == cu_seqlens.diff()).all() else None
 
 
-def calls_for(blocks: Iterable[Tensor], device: torch.device) -> tuple[Call, ...] | None:
-    """None if the kernels cannot apply the mask. `blocks` are its consecutive rows, each (batch, rows, keys)."""
+def calls_for(blocks: Iterable[Tensor], device: torch.device, forward_only: bool) -> tuple[Call, ...] | None:
+    """None if the kernels cannot apply the mask. `blocks` are its consecutive rows, each (batch, rows, keys).
+
+    A call with a span of keys reads them in place, but has neither a gradient nor dropout, so it needs `forward_only`.
+    """
     (first, last, count), seen = _summarise(blocks)
+    if forward_only and count.shape[1] == 1 and count.equal(last - first + 1):  # A step of decoding.
+        return (Call((-1, -1), None, torch.stack((first, last + 1))[:, :, 0].to(device, torch.int32)),)
     live = count > 0
     if not live.any():
         return ()
@@ -117,9 +124,11 @@ def calls_for(blocks: Iterable[Tensor], device: torch.device) -> tuple[Call, ...
         if fit is None:
             return None
         window, segments = fit
-        span = _key_span(segments, *live.shape, seen.shape[1])
+        span = _key_span(segments, live.shape[0], live.shape[1], seen.shape[1])
         if span is not None and seen.all():
             return (Call(window),)
+        if span is not None and forward_only:
+            return (Call(window, None, span.to(device)),)
         on_device = Segments(*(x.to(device) if isinstance(x, Tensor) else x for x in segments))  # type: ignore[arg-type]
-        calls.append(Call(window, on_device, None if span is None else span.to(device)))
+        calls.append(Call(window, on_device))
     return tuple(calls)
