@@ -2,7 +2,7 @@
 //
 // One Philox4x32-7 call serves a patch of 4 queries x 4 keys. Along either axis a patch holds the positions
 // {2n, 2n + 1, 2n + 8, 2n + 9} of an aligned run of 16, which is how matrix instructions deal scores to a lane in both
-// the plain and the transposed product. The query's slot picks a word; the key's slot rotates one of its bytes to the
+// the plain and the transposed GEMM. The query's slot picks a word; the key's slot rotates one of its bytes to the
 // top. The lower bytes only break ties, so the drop rate is exact to 32 bits at a byte per score.
 #pragma once
 

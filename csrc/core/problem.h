@@ -124,10 +124,6 @@ struct Problem {
     return (softcap > 0.f ? kSoftCap : 0) | (alibi_slopes.data ? kAlibi : 0) | (dropout.rng_state ? kDropout : 0) |
            (scale > 0.f ? 0 : kAnyScale) | (geometry.block_table ? kPages : 0);
   }
-  // A plain kernel takes the maximum before it scales, which needs a positive scale.
-  FA_INLINE bool needs_general_kernel() const {
-    return softcap > 0.f || alibi_slopes.data || dropout.rng_state || !(scale > 0.f);
-  }
 };
 
 // The fp32 sum of dS K over key tiles, not yet multiplied by the scale: (batch, head, row, width), contiguous, with a

@@ -6,19 +6,19 @@
 
 namespace fa {
 
-// A row may keep a stale maximum until a score outgrows it by this much, which saves most rescaling of the output.
-// Weights then reach 2^8, well inside fp16.
+// Lazy rescaling: a row may keep a stale maximum until a score exceeds it by this much, which saves most rescaling of
+// the output. P then reaches 2^8, well inside fp16.
 constexpr float kStaleMaximumLimit = 8.f;
 
-// exp2(fma(product, scale, -offset)) keeps the rounding error of offset = maximum * scale in its argument. Past this
-// offset the error could overflow a weight, and a kernel must subtract the maximum before it scales.
+// exp2(fma(s, scale, -offset)) keeps the rounding error of offset = maximum * scale in its argument. Past this
+// offset the error could overflow P, and a kernel must subtract the maximum before it scales.
 constexpr float kFusedOffsetLimit = 0x1p20f;
 
 // What to subtract from a row's scores: a row that has seen no key yet must not compute -inf - -inf.
 FA_INLINE float offset_for(float maximum) { return maximum == -kInfinity ? 0.f : maximum; }
 
 struct RowResult {
-  float out_scale;  // for the accumulated sum of weights times values
+  float out_scale;  // for the accumulated P V
   float lse;
 };
 
@@ -38,13 +38,13 @@ struct RowFinisher {
     if (sum == 0.f) return {0.f, sink};
     if (sink == -kInfinity) return {value_scale * fast_reciprocal(sum), (offset + fast_log2(sum)) * kLn2};
     const float top = max_of(offset, sink * kLog2e);
-    const float shrink = fast_exp2(offset - top);
-    const float total = sum * shrink + fast_exp2(sink * kLog2e - top);
-    return {value_scale * shrink * fast_reciprocal(total), (top + fast_log2(total)) * kLn2};
+    const float rescale = fast_exp2(offset - top);
+    const float total = sum * rescale + fast_exp2(sink * kLog2e - top);
+    return {value_scale * rescale * fast_reciprocal(total), (top + fast_log2(total)) * kLn2};
   }
 };
 
-// What the backward subtracts from a row's scores. Either infinity marks a row without keys, whose weights are 0.
+// What the backward subtracts from a row's scores. Either infinity marks a row without keys, whose P is 0.
 FA_INLINE float backward_offset(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2e; }
 
 // A probability from score - backward_offset(lse). For huge scores, the LSE's rounding could push it far past 1.

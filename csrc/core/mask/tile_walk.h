@@ -49,13 +49,6 @@ class TileWalk {
     walk.steps_ = max_of(steps_, 1);
     return walk;
   }
-  // The steps [begin, end), as a walk of their own.
-  FA_INLINE TileWalk part(int begin, int end) const {
-    TileWalk walk;
-    walk.first_tile_ = first_tile_ + (kOrder == Order::kAscending ? begin : steps_ - end);
-    walk.steps_ = end - begin;
-    return walk;
-  }
 
  private:
   int first_tile_, steps_;
