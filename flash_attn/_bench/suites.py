@@ -125,7 +125,7 @@ def _memory(gpu: bool) -> list[Row]:
 def _fused(gpu: bool) -> list[FusedRow]:
     widths = {
         "cross-entropy": (128, 4099, 32000, 50257, 128256, 262144),
-        "RMS norm": (64, 128, 768, 4096, 4099, 8192, 16384, 32768),
+        "RMS norm": (64, 100, 128, 768, 4096, 4099, 8192, 16384, 32768),
         "layer norm": (64, 768, 4096, 4099, 16384),
         "RMS norm, fp32 residual": (768, 4096),
         "SwiGLU": (128, 2730, 14336),

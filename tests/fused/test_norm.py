@@ -119,7 +119,7 @@ def test_a_row_of_nan_leaves_its_neighbours_alone(backend):
 
 
 def test_rowscale_has_a_gradient_and_results_may_go_unused(backend):
-    x, (weight, weight1) = normal(backend, 4, 32, dtype=torch.float32), normal(backend, 2, 32, dtype=torch.float32)
+    x, (weight, weight1) = normal(backend, 4, 32), normal(backend, 2, 32)
     assert_both_passes_match(
         lambda x, scale, w1: rms_norm_fn(x, weight, None, weight1=w1, eps=EPS, rowscale=scale, prenorm=True)[1],
         lambda x, scale, w1: truth(x * scale[:, None], w1, None, rms=True),
@@ -188,6 +188,7 @@ def test_bad_input_is_named_and_nothing_is_written(backend):
         ({"x1": x.T}, r"x1 has shape \(6, 4\)"),
         ({"bias1": weight}, "bias1 needs weight1"),
         ({"rowscale": weight}, r"rowscale has shape \(6,\)"),
+        ({"rowscale": weight.clone().requires_grad_()}, r"rowscale has shape \(6,\)"),
         ({"dropout_p": 1.5}, "dropout_p is 1.5"),
         ({"dropout_p": -0.5}, "dropout_p is -0.5"),
         ({"eps": -1.0}, "eps is -1"),

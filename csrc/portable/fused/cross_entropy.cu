@@ -23,14 +23,19 @@ __global__ __launch_bounds__(kMostLanes) void cross_entropy_kernel(CrossEntropyF
     Load loads[kForwardPacks];
     FA_EACH (p, kForwardPacks) loads[p] = Load(logits, slots[p]);
     Pack scores[kForwardPacks];
-    float maximum = -kInfinity;
-    FA_EACH (p, kForwardPacks) {
-      scores[p] = loads[p].widen(kDType);
-      FA_EACH (j, kPack) scores[p][j] *= call.logit_scale;
-      if (call.smoothing != 0.f) {
+    FA_EACH (p, kForwardPacks) scores[p] = loads[p].widen(kDType);
+    if (call.logit_scale != 1.f) {
+      rarely();
+      FA_EACH (p, kForwardPacks) scores[p] *= call.logit_scale;
+    }
+    if (call.smoothing != 0.f) {
+      FA_EACH (p, kForwardPacks) {
         scores[p].fill_outside(slots[p], 0.f);
         FA_EACH (j, kPack) score_sum += scores[p][j];
       }
+    }
+    float maximum = -kInfinity;
+    FA_EACH (p, kForwardPacks) {
       scores[p].fill_outside(slots[p], -kInfinity);
       FA_EACH (j, kPack) maximum = fmaxf(maximum, scores[p][j]);
     }

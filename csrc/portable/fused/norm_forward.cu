@@ -78,8 +78,7 @@ FA_FUSED void write_output(const NormForward& call, int row, const Slot& slot, c
   store(call.out[kOutput][row], slot, out);
 }
 
-// `ahead` is about the number of rows that the device holds at once. The row that far on is prefetched, so that memory
-// stays busy while this one waits for its sums. It is 0 where other inputs already keep enough loads in flight.
+// The row that is `ahead` rows further on is prefetched, so that memory stays busy while this one waits for its sums.
 template <class Instance>
 __global__ __launch_bounds__(kMostThreads) void norm_kernel(NormForward call, const int chunks, const int ahead) {
   constexpr int kPacks = kPacksOf<Instance>;
@@ -127,10 +126,12 @@ __global__ __launch_bounds__(kMostThreads) void norm_kernel(NormForward call, co
 
 template <class Instance>
 void run_instance(const NormForward& call, const Launch& launch) {
-  // Four lanes cover a whole 64-byte line with each access.
+  // With fewer than four lanes, an access would cover too little of each row to use memory well.
   const Teams<kPacksOf<Instance>> teams(call.width, call.width % kPack == 0,
                                         Instance::kLean ? kMostThreads : kMostThreads / 2, kThreads, 4);
-  const int ahead = call.residual || call.x[1] ? 0 : launch.multiprocessors * (kMostThreads / teams.lanes) / 2;
+  // Half of the rows that the device holds. Teams without a barrier, or with two inputs, keep enough loads in flight.
+  const bool prefetches = teams.lanes > kWarp && !call.residual && !call.x[1];
+  const int ahead = !prefetches ? 0 : launch.multiprocessors * (kMostThreads / teams.lanes) / 2;
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   norm_kernel<Instance><<<teams.blocks_for(call.rows), teams.block(), 0, stream>>>(call, teams.chunks, ahead);
   check_launch("the norm");

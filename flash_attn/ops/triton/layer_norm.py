@@ -34,6 +34,13 @@ def _require_destination(name: str, destination: Tensor, x: Tensor) -> None:
         raise RuntimeError(f"{name} has dtype {destination.dtype}; it must be float16, bfloat16 or float32")
 
 
+def _scaled(x: Tensor, rowscale: Tensor) -> Tensor:
+    """In PyTorch, because rowscale's gradient needs x, which the kernel does not keep."""
+    if rowscale.numel() * x.shape[-1] != x.numel():
+        raise RuntimeError(f"rowscale has shape {tuple(rowscale.shape)}; it must have one element for each row of x")
+    return x * rowscale.reshape(*x.shape[:-1], 1).float()
+
+
 def _deliver(result: Tensor, destination: Tensor | None) -> Tensor:
     return result if destination is None else destination.copy_(result.view(destination.shape)).reshape(result.shape)
 
@@ -74,8 +81,7 @@ def layer_norm_fn(
         total_dtype = residual_out.dtype
     differentiating = torch.is_grad_enabled()
     if rowscale is not None and rowscale.requires_grad and differentiating:
-        # The kernel does not keep x, which rowscale's gradient needs.
-        x, rowscale = x * rowscale.reshape(*x.shape[:-1], 1), None
+        x, rowscale = _scaled(x, rowscale), None
 
     seed = torch.randint(1 << 62, (), device=x.device) if dropout_p > 0 else None
     total_is_x = x1 is None and residual is None and rowscale is None and seed is None
