@@ -31,6 +31,13 @@ struct ValueBits {
   static constexpr int kWords = ceil_div(2 * kBlocks, 32);
   uint32_t word[2][kWords];
 
+  FA_DEVICE static ValueBits all() {
+    ValueBits bits;
+#pragma unroll
+    for (int index = 0; index < kWords; ++index) bits.word[0][index] = bits.word[1][index] = ~0u;
+    return bits;
+  }
+
   FA_DEVICE bool test(int block, int index) const {
     const int bit = 2 * block + index % 2;
     return word[index / 2][bit / 32] & (1u << bit % 32);

@@ -77,6 +77,9 @@ FA_DEVICE Origin key_origin(const Sequence& sequence, int row, int head) {
   return {sequence.begin_k + row, head, sequence.batch_k};
 }
 
+// Spares the first copy through a map the wait for it.
+FA_DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
+
 // One thread calls these, having told `full` to expect the bytes.
 FA_DEVICE void load_box(uint32_t address, const CUtensorMap& map, int channel, const Origin& origin, Barrier& full) {
   asm volatile(

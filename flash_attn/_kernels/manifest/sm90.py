@@ -71,5 +71,5 @@ def instances() -> Iterator[Instance]:
             yield from (instance_of(tile, dtype, pages | GENERAL) for tile in GENERAL_FORWARD)
         yield from (instance_of(tile, dtype) for tile in PLAIN_BACKWARD)
         # The forward is no quicker with a soft cap alone: tanh and exp2 keep its special function units full.
-        for features in (Feature.SOFT_CAP, GENERAL):
+        for features in (Feature.SOFT_CAP, Feature.DROPOUT, GENERAL):
             yield from (instance_of(tile, dtype, features) for tile in GENERAL_BACKWARD)

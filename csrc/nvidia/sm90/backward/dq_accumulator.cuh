@@ -80,9 +80,8 @@ class DqWriter {
     if (!loads) handover_.offered.arrive_as_warp();
     const uint32_t slot = work.first_slot + static_cast<uint32_t>(first_query) / kQueries;
     const int counter = 2 * (slot * problem_.heads + head) + group;
-    meet_other_blocks(counter, !live || first                     ? 0
-                               : last || gradients_.deterministic ? earlier_tiles(work, first_query)
-                                                                  : 1);
+    const bool waits_for_all = last || gradients_.deterministic;
+    meet_other_blocks(counter, live && !first, [&] { return waits_for_all ? earlier_tiles(work, first_query) : 1; });
     if (live && !last) unannounced_ = counter;
 #pragma unroll 1
     for (int skipped = 0; skipped < kParts * kGroupRows; skipped += kGroupRows) {
@@ -97,13 +96,17 @@ class DqWriter {
     }
   }
 
-  FA_DEVICE void end_item() { meet_other_blocks(0, 0); }
+  FA_DEVICE void end_item() {
+    meet_other_blocks(0, false, [] { return 1u; });
+  }
 
  private:
   // How many key tiles add to a query tile before this one.
   FA_DEVICE uint32_t earlier_tiles(const WorkTile& work, int first_query) const {
+    const uint32_t tile = static_cast<uint32_t>(work.first_row) / kKeys;
+    if (!problem_.window.bounded_left()) return tile;
     const TileWalk<Streams::kKeys, kKeys> walk(Mask(problem_.window, work.sequence), first_query, kQueries);
-    return walk.steps_before(static_cast<uint32_t>(work.first_row) / kKeys);
+    return walk.steps_before(tile);
   }
 
   FA_DEVICE void move_tile(const Sequence& sequence, int head, int first_row, int rows, int channel, int panels,
@@ -154,23 +157,27 @@ class DqWriter {
     __syncwarp();
   }
 
-  // Counts the latest part once it has landed, then waits until `counter` has reached `wanted`. Each trip to L2 takes a
-  // fifth of a step, so the first poll overlaps the landing, and one fence both releases and acquires.
-  FA_DEVICE void meet_other_blocks(int counter, uint32_t wanted) {
+  // Counts the latest part once it has landed. Then, if it `waits`, waits until `counter` has reached wanted(). Each
+  // trip
+  // to L2 takes a fifth of a step, so the first poll overlaps the landing, and one fence both releases and acquires.
+  template <class Wanted>
+  FA_DEVICE void meet_other_blocks(int counter, bool waits, Wanted wanted) {
     if (elected()) {
       const uint32_t* address = sums_.counters + counter;
       uint32_t count = 0;
       if (unannounced_ >= 0) {
-        if (wanted > 0) asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
+        if (waits) asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
         wait_until_boxes_are_written();
         asm volatile("fence.proxy.async.global; fence.acq_rel.gpu;" ::: "memory");
         asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(sums_.counters + unannounced_) : "memory");
       }
+      if (waits) {
 #pragma unroll 1
-      while (count < wanted) {
-        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
+        for (const uint32_t parts = wanted(); count < parts;) {
+          asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
+        }
+        asm volatile("fence.proxy.async.global;" ::: "memory");
       }
-      if (wanted > 0) asm volatile("fence.proxy.async.global;" ::: "memory");
     }
     __syncwarp();
     unannounced_ = -1;

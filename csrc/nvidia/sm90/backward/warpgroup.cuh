@@ -98,13 +98,14 @@ struct BackwardGroup {
   }
 
   FA_DEVICE ValueBits<kBlocks> draw_survivors(const BackwardStep& step) const {
-    if (!drops()) return {};
+    if (!drops()) return ValueBits<kBlocks>::all();
     const DropoutStream stream(problem.dropout, step.work.sequence.index, step.head);
     return surviving_bits<kBlocks, kKeysResident>(stream, step.work.first_row + warp_row(), step.first_column);
   }
 
   FA_DEVICE void drop(ScoreTile& tile, const ValueBits<kBlocks>& survivors) const {
-    if (drops()) survivors.keep_or_fill(tile, 0.f);
+    // Around a branch the assembler copies the tile, and beside 128 columns there are no registers for that.
+    if (kColumns == 128 ? Pass::kMayDrop : drops()) survivors.keep_or_fill(tile, 0.f);
   }
 
   // From S to P. `gradient` takes the variant's derivative.

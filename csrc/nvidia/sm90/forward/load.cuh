@@ -12,6 +12,7 @@ FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorag
   using QTile = typename ForwardStorage<Config>::QTile;
   const Problem& problem = arguments.problem;
   const HeadPacking& packing = arguments.packing;
+  prefetch_map(arguments.q);
   PipelineState<Config::kQStages> state;
   const auto describe = [&](ForwardWork<Config::kBlockK>& work) {
     const Sequence& sequence = work.sequence;
@@ -61,6 +62,7 @@ FA_DEVICE void load_kv(const ForwardArguments& arguments, WorkQueue<ForwardWork<
   constexpr bool kPaged = has_any(Config::kFeatures, kPages);
   const Problem& problem = arguments.problem;
   const CUtensorMap& map = kValues ? arguments.v : arguments.k;
+  if (!kPaged || (arguments.page_box_rows > 0 && elected())) prefetch_map(map);
   PipelineState<Config::kStages> state;
   for (uint32_t number = 0;; ++number) {
     const ForwardWork<Config::kBlockK>& work = queue.wait_for(number);
