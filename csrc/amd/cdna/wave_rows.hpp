@@ -25,8 +25,10 @@ FA_DEVICE auto wave_window(const Rows& rows, int first) {
   const auto axes = make_tuple(sequence<0>{}, sequence<1>{});
   const auto padding = make_tuple(make_right_pad_transform(live, kMfmaRows - live),
                                   make_right_pad_transform(rows.width, kWidth - rows.width));
+  int origin = 0;
+  refresh(origin);  // or the compiler would keep one window's coordinates for the next, through a main loop
   return make_tile_window(transform_tensor_view(view, padding, axes, axes),
-                          make_tuple(number<kMfmaRows>{}, number<kWidth>{}), {0, 0},
+                          make_tuple(number<kMfmaRows>{}, number<kWidth>{}), {0, origin},
                           make_static_tile_distribution(Distribution{}));
 }
 

@@ -9,15 +9,6 @@
 namespace fa::cdna {
 
 template <class Traits>
-FA_DEVICE void add_query_head(const Sequence& sequence, int head, Interval queries, OwnRows<Traits>& own,
-                              LdsBytes lds) {
-  const auto& call = reread_first_parameter<BackwardCall>();
-  const Rows q = query_rows(call.problem.q, sequence, head, call.problem.head_dim);
-  const Rows dout = query_rows(call.gradients.dout, sequence, head, call.problem.head_dim_v);
-  BackwardMainloop<Traits>(call, sequence, head, q, dout, queries, own, lds).run();
-}
-
-template <class Traits>
 FA_DEVICE void sweep_queries(const WorkItem& item, LdsBytes lds) {
   const auto& call = reread_first_parameter<BackwardCall>();
   const Problem& problem = call.problem;
@@ -29,16 +20,18 @@ FA_DEVICE void sweep_queries(const WorkItem& item, LdsBytes lds) {
     own.load(key_rows(problem.k, sequence, item.head, problem.head_dim, sequence.len_k),
              key_rows(problem.v, sequence, item.head, problem.head_dim_v, sequence.len_k), lds);
     const int group = problem.group_size(), first_head = item.head * group;
-    const auto q = [&](int member)
-                       FA_LAMBDA { return query_rows(problem.q, sequence, first_head + member, problem.head_dim); };
-    const auto dout = [&](int member) FA_LAMBDA {
-      return query_rows(call.gradients.dout, sequence, first_head + member, problem.head_dim_v);
+    // These copy what they read, so that the lanes' offsets are computed once and not for each head.
+    const auto heads_of = [&](Strided tensor, int width) FA_LAMBDA {
+      return [=, &sequence](int member) FA_LAMBDA { return query_rows(tensor, sequence, first_head + member, width); };
     };
+    const auto q = heads_of(problem.q, problem.head_dim), dout = heads_of(call.gradients.dout, problem.head_dim_v);
     own.measure_streamed(typename Traits::Walk(queries), group, q, dout, lds);
-    int head = first_head;
+    int member = 0;
     do {
-      add_query_head(sequence, head, queries, own, lds);
-    } while (++head < first_head + group);
+      BackwardMainloop<Traits>(reread_first_parameter<BackwardCall>(), sequence, first_head + member, q(member),
+                               dout(member), queries, own, lds)
+          .run();
+    } while (++member < group);
   }
   store_gradients(reread_first_parameter<BackwardCall>(), sequence, item.head, own);
 }
