@@ -39,6 +39,13 @@ def test_load_into_half_a_register_keeps_the_other_half(run):
     assert any("d16_hi" in line.text for line in profiles[0].listing)
 
 
+@on_gfx12
+def test_each_half_of_a_register_has_its_own_wait(run):
+    assert run("store_half")[:32] == list(range(32))
+    with pytest.raises(RuntimeError, match="missing wait: v10 .* 'global_load_d16_hi_b16"):
+        run("store_half", 1)
+
+
 @pytest.mark.parametrize(("signs", "product"), [(0, 255 * 255), (1, -255), (2, 1)])
 def test_wmma_takes_bytes_as_signed_or_not_and_saturates(run, signs, product):
     addends = torch.tensor([5, 2**31 - 2, 1 - 2**31, -7], dtype=torch.int32).repeat(8)
@@ -101,3 +108,9 @@ def test_generic_code_runs_on_its_own_generation_only():
     generic.arch = "gfx1153"
     generic.call("dual_swap", INPUT, output, 0)
     assert output[:64].tolist() == [lane ^ 32 for lane in range(64)]
+
+
+def test_waves_of_64_lanes_are_refused():
+    wide = Library("gfx1100", [SOURCE.with_name("rules.hip")], ["-mwavefrontsize64"])
+    with pytest.raises(RuntimeError, match="invalid launch: waves of 64 lanes"):
+        wide.call("copy", INPUT, torch.zeros_like(INPUT), 0)

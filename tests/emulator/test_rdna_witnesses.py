@@ -3,6 +3,7 @@
 Composable Kernel's warp GEMMs and stock kernels are in test_witnesses.py, beside CDNA's.
 """
 
+import functools
 import re
 from pathlib import Path
 
@@ -53,12 +54,18 @@ def test_triton_attention(arch):
 
 
 @needs_triton
-@pytest.mark.parametrize("arch", RDNA)
-def test_triton_reductions(arch):
+@pytest.mark.parametrize(
+    ("arch", "expected"),
+    [(arch, {"ds_bpermute", "row_shr", "row_xmask", "v_permlanex16_b32"}) for arch in RDNA]
+    + [("gfx942", {"ds_bpermute", "quad_perm", "row_bcast", "row_half_mirror", "row_ror", "row_shr"})],
+)
+def test_triton_reductions(arch, expected):
+    """Triton uses some DPP patterns only on CDNA. Those that RDNA has too mean the same there."""
     values, out = torch.randint(-(2**20), 2**20, (2, 64, 64), dtype=torch.int32)
+    groups = sum(values.view(64, -1, size).sum(2).repeat_interleave(size, 1) for size in (4, 16, 32))
     profile = run_triton("triton_rdna", f"{arch}-sums", (values, out), out)
-    assert torch.equal(out.long(), values.sum(1, keepdim=True) + values.amax(0) + values.cumsum(1))
-    assert exchanges(profile) == {"ds_bpermute", "row_shr", "row_xmask", "v_permlanex16_b32"}
+    assert torch.equal(out.long(), values.sum(1, keepdim=True) + values.amax(0) + values.cumsum(1) + groups)
+    assert exchanges(profile) == expected
 
 
 @pytest.mark.parametrize("arch", RDNA)
@@ -70,30 +77,39 @@ def test_device_library_reductions(library, arch):
     assert exchanges(profiles[0]) == {"row_share", "row_shl", "row_shr", "v_permlanex16_b32"}
 
 
-@pytest.fixture(scope="module")
-def classic_ck():
+@functools.cache
+def classic_ck(arch):
     headers = cache_dir() / f"classic-ck-{WHEEL.sha256[:12]}" / "ck"
     with locked(headers.parent):
         if not (headers / "config.h").exists():
             WHEEL.unpack({f"{IN_WHEEL}/include/ck/": headers})
             (headers / "config.h").touch()  # Its own build writes this, to choose among its library's instances.
     source = Path(__file__).parent / "kernels" / "classic_ck.hip"
-    return Library("gfx1201", [source], [f"-I{headers.parent}", "-DNDEBUG", "-w"])
+    return Library(arch, [source], [f"-I{headers.parent}", "-DNDEBUG", "-w"])
 
 
 @pytest.mark.parametrize(("width", "dtype"), [("b128", torch.int16), ("b64", torch.uint8)])
-def test_transposing_load(classic_ck, width, dtype):
+def test_transposing_load(width, dtype):
     matrix, transposed = torch.arange(256).view(16, 16).to(dtype), torch.zeros(16, 16, dtype=dtype)
     with api.recording() as profiles:
-        classic_ck.call(f"transpose_{width}", matrix, transposed)
+        classic_ck("gfx1201").call(f"transpose_{width}", matrix, transposed)
     assert torch.equal(transposed, matrix.T)
     assert executed_layouts(profiles[0]) == {f"global_load_tr_{width}"} <= BY_CLASSIC_CK
 
 
-def test_dpp8_products(classic_ck):
+def test_dpp8_products():
     a, b = torch.randint(-100, 100, (2, 4, 8, 2)).half()
     c = torch.zeros(4, 8, 8)
     with api.recording() as profiles:
-        classic_ck.call("products", a, b, c)
+        classic_ck("gfx1201").call("products", a, b, c)
     assert torch.equal(c, b.float() @ a.float().mT)
     assert exchanges(profiles[0]) == {"dpp8"}
+
+
+def test_rows_reordered_for_wmma():
+    a, b = torch.randint(-100, 100, (2, 16, 16)).half()
+    c = torch.zeros(16, 16)
+    with api.recording() as profiles:
+        classic_ck("gfx1100").call("reordered", a, b, c)
+    assert torch.equal(c, a.float() @ b.float().T)
+    assert exchanges(profiles[0]) == {"v_permlane16_b32", "v_permlanex16_b32"}

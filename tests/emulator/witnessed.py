@@ -53,8 +53,8 @@ BY_TRITON = {
 # What Triton's attention and sums execute on RDNA, apart from WMMA.
 BY_TRITON_ON_RDNA = {"v_permlanex16_b32"}
 
-# What Composable Kernel's older half executes on gfx12.
-BY_CLASSIC_CK = {"global_load_tr_b128", "global_load_tr_b64"}
+# What Composable Kernel's older half executes on RDNA.
+BY_CLASSIC_CK = {"global_load_tr_b128", "global_load_tr_b64", "v_permlane16_b32"}
 
 
 def witnessed(arch):

@@ -1,4 +1,5 @@
-// Composable Kernel's older half, outside ck_tile, is the one that uses gfx12's transposing loads and DPP8.
+// Composable Kernel's older half, outside ck_tile, is the one that uses gfx12's transposing loads, DPP8 and
+// v_permlane16_b32.
 #include <hip/hip_runtime.h>
 
 #if defined(__HIP_DEVICE_COMPILE__)
@@ -12,14 +13,16 @@ __device__ __half __hneg(__half), hsin(__half), hceil(__half), hfloor(__half), h
 #include <ck/utility/amd_gemm_dpp.hpp>
 #include <ck/tensor_description/tensor_adaptor.hpp>
 #include <ck/tensor_description/tensor_descriptor_helper.hpp>
+#include <ck/tensor_operation/gpu/element/unary_element_wise_operation.hpp>
 #include <ck/tensor_operation/gpu/grid/gridwise_ab_transfer_wave_tiles.hpp>
+#include <ck/tensor_operation/gpu/thread/threadwise_tensor_slice_transfer.hpp>
 // clang-format on
 #endif
 
 // Transposes 16 x 16 elements. Composable Kernel alone says which run of eight each lane reads, and which it receives.
 template <class T>
 __global__ void transpose(const T* input, T* output) {
-#if defined(__HIP_DEVICE_COMPILE__)
+#if defined(__GFX12__)
   struct RowMajor;
   struct ColumnMajor;
   using Transfer = ck::ABTransferWaveTiles<ColumnMajor, RowMajor, T, 32, 16, 16, 16, 16, 8, 32>;
@@ -37,6 +40,36 @@ __global__ void lane_products(const int* a, const int* b, float* c) {
                                             ck::bit_cast<ck::half2_t>(b[threadIdx.x]), c[threadIdx.x * 8 + source]);
   });
 #endif
+}
+
+// c = a transpose(b). Each lane starts with half a row of a. Composable Kernel's transfer completes the rows, and
+// reorders them so that gfx11's WMMA leaves each lane eight consecutive rows of c.
+__global__ void reordered_product(const _Float16* a, const _Float16* b, float* c) {
+#if defined(__GFX11__)
+  using namespace ck;
+  constexpr auto half_row = make_naive_tensor_descriptor_packed(make_tuple(Number<8>{}));
+  constexpr auto row = make_naive_tensor_descriptor_packed(make_tuple(Number<16>{}));
+  constexpr auto origin = make_tuple(Number<0>{});
+  using Transfer =
+      ThreadwiseTensorSliceTransfer_StaticToStatic_InterRow<half_t, half_t, decltype(half_row), decltype(row),
+                                                            tensor_operation::element_wise::PassThrough, Sequence<8>,
+                                                            Sequence<0>, 0, 8, 0x76543210, 0xfedcba98, true>;
+  const int n = threadIdx.x % 16, first = threadIdx.x / 16 * 8;
+  StaticBuffer<AddressSpaceEnum::Vgpr, half_t, 8, true> own;
+  StaticBuffer<AddressSpaceEnum::Vgpr, half_t, 16, true> whole;
+  static_for<0, 8, 1>{}([&](auto k) { own(k) = a[n * 16 + first + k]; });
+  Transfer(make_multi_index(0)).Run(half_row, origin, own, row, origin, whole);
+  half16_t factor;
+  static_for<0, 16, 1>{}([&](auto k) { factor[k.value] = whole[k]; });
+  const auto sums =
+      __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(factor, reinterpret_cast<const half16_t*>(b)[n], float8_t{});
+  for (int i = 0; i < 8; ++i) c[(first + i) * 16 + n] = sums[i];
+#endif
+}
+
+extern "C" int reordered(const _Float16* a, const _Float16* b, float* c) {
+  reordered_product<<<1, 32>>>(a, b, c);
+  return hipGetLastError();
 }
 
 extern "C" int transpose_b128(const _Float16* input, _Float16* output) {

@@ -33,6 +33,21 @@ KERNEL(load_halves, 32) {
   output[threadIdx.x] = __builtin_bit_cast(int, pair);
 }
 
+// Stores the low half of a register while its high half is loading. Variant 1 stores the high half instead.
+KERNEL(store_half, 32) {
+#if defined(__GFX12__)
+#define STORE_HALF(store)                                                                                          \
+  asm volatile("global_load_d16_b16 v10, %0, off\n global_load_d16_hi_b16 v10, %0, off\n s_wait_loadcnt 1\n" store \
+               " %1, v10, off\n s_wait_loadcnt 0" ::"v"(input + threadIdx.x),                                      \
+               "v"(output + threadIdx.x)                                                                           \
+               : "v10", "memory")
+  if (variant)
+    STORE_HALF("global_store_d16_hi_b16");
+  else
+    STORE_HALF("global_store_b16");
+#endif
+}
+
 // Multiplies matrices of 255, signed or not by the variant's bits, and adds the input with saturation.
 template <bool kSignedA, bool kSignedB>
 __device__ int byte_product(int addend) {
