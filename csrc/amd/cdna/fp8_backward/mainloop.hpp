@@ -64,6 +64,7 @@ class QuantizedHeadSteps {
       : own_(own),
         walk_(streamed.rows),
         first_(walk_.first_row(0)),
+        end_(streamed.rows.end),
         loader_(lds + Statistics::kBytes, streamed, walk_, own.first_channel),
         scale_loader_(streamed, first_),
         modifier_(call.problem, sequence, head, own.first),
@@ -84,7 +85,8 @@ class QuantizedHeadSteps {
       statistics_.advance();
       unrolled<Traits::kSlots>([&](auto slot) FA_LAMBDA { issue(slot); });
       first_ = next_first();
-    } while (++step_ < walk_.steps());
+      ++step_;
+    } while (first_ < end_);
     add_last_step();
   }
 
@@ -172,7 +174,7 @@ class QuantizedHeadSteps {
 
   FA_DEVICE void take_scales() {
     // The last step must not look past the operand's end.
-    const StepScales scales = scale_loader_.take(step_ + 1 < walk_.steps() ? next_first() - first_ : 0);
+    const StepScales scales = scale_loader_.take(next_first() < end_ ? next_first() - first_ : 0);
     score_unit_ = own_.k_or_q.scale * scales.q_or_k * modifier_.exponent_scale();
     dp_unit_ = own_.v_or_do.scale * scales.do_or_v;
     if constexpr (kScalesDp) streamed_exponent_ = shared_exponent(scales.do_or_v);
@@ -251,7 +253,7 @@ class QuantizedHeadSteps {
 
   OwnQuantizedRows<Traits>& own_;
   typename Traits::Walk walk_;
-  int step_ = 0, first_;  // and its first streamed row
+  int step_ = 0, first_, end_;  // of this step's streamed rows, and of all
   OperandLoader<Traits> loader_;
   ScaleLoader scale_loader_;
   BackwardModifier<Traits> modifier_;
