@@ -1,4 +1,4 @@
-"""Every 16-bit training kernel of the manifest, on lengths chosen from its own tile. The ids hold the kernel's name."""
+"""Every 16-bit forward and backward kernel of the manifest, on lengths chosen from its own tile. The ids name it."""
 
 import itertools
 
@@ -55,17 +55,12 @@ def kernels_of(backend):
             yield name, direction, base, 64, 48, GENERAL if general else PLAIN
         return
     for kernel in all_instances():
-        if (
-            kernel.arch != backend.arch
-            or kernel.role == "decode"
-            or kernel.quantized
-            or kernel.on_request
-            or kernel.kv_dtype != kernel.dtype
-        ):
+        if kernel.arch != backend.arch or kernel.role == "decode" or kernel.quantized or kernel.on_request:
             continue
         deterministic = kernel.deterministic or kernel.role == "backward_dq"
         base = Case(kernel.dtype, kernel.head_dim, kernel.head_dim_v, deterministic=deterministic)
-        base = base.but(page_size=24 if kernel.paged else 0)
+        kv_dtype = "" if kernel.kv_dtype == kernel.dtype else kernel.kv_dtype
+        base = base.but(page_size=24 if kernel.paged else 0, kv_dtype=kv_dtype)
         direction = "forward" if kernel.role == "forward" else "backward"
         yield kernel.name, direction, base, kernel.block_q, kernel.block_k, kernel.features
 
@@ -83,6 +78,12 @@ def aimed(arch, kernel, direction, case):
     return next((each for each in longer if reaches(arch, kernel, direction, each)), case)
 
 
+def round_keys(inputs):
+    """The oracle must see the values that an FP8 cache holds."""
+    for tensor in (inputs.k, inputs.v):
+        tensor.copy_(tensor.to(inputs.case.stored_dtypes[1]))
+
+
 def parameters():
     for backend in backends.present():
         for kernel, direction, *tile in kernels_of(backend):
@@ -96,4 +97,4 @@ def parameters():
 
 @pytest.mark.parametrize(("backend", "direction", "case"), list(parameters()))
 def test_kernel(backend, direction, case):
-    check(backend, direction, case)
+    check(backend, direction, case, round_keys if case.kv_dtype else None)
