@@ -16,8 +16,38 @@ ARCH = os.environ.get("FLASH_ATTN_EMULATED_ARCH")
 pytestmark = pytest.mark.skipif(not ARCH, reason="needs tools/emulate")
 
 BUILT = choose_instances(all_instances(), Targets((ARCH,))) if ARCH else []
-FORWARD_INSTRUCTIONS = {"gfx942": 260, "gfx950": 150}  # per 32 x 32 scores, bf16, head size 128
-QUANTIZED_INSTRUCTIONS = {"gfx942": 140, "gfx950": 115}  # the same in a plain forward below 16 bits
+# The most instructions that a main loop may take for 32 x 32 scores, with the rescaling that normal inputs cause.
+BUDGETS = {
+    "gfx90a_forward_fp16_d64": 159,
+    "gfx90a_forward_fp16_d64_general": 365,
+    "gfx90a_forward_fp16_d64_paged": 180,
+    "gfx90a_decode_fp16_d64_general_paged": 287,
+    "gfx90a_backward_fp16_d64": 431,
+    "gfx90a_backward_fp16_d64_general": 735,
+    "gfx90a_backward_dq_fp16_d64": 212,
+    "gfx942_forward_bf16_d128": 186,
+    "gfx942_forward_bf16_d128_general": 396,
+    "gfx942_forward_bf16_d128_paged": 202,
+    "gfx942_decode_bf16_d128_general_paged": 321,
+    "gfx942_backward_bf16_d128": 436,
+    "gfx942_backward_bf16_d128_general": 755,
+    "gfx942_backward_dq_bf16_d128": 255,
+    "gfx942_quantised_forward_fp8_d128": 135,
+    "gfx942_quantised_forward_sage_d128": 133,
+    "gfx942_quantised_backward_fp8_d128 dkv": 271,
+    "gfx942_quantised_backward_fp8_d128 dq": 189,
+    "gfx950_forward_bf16_d128": 148,
+    "gfx950_forward_bf16_d128_general": 357,
+    "gfx950_forward_bf16_d128_paged": 163,
+    "gfx950_decode_bf16_d128_general_paged": 249,
+    "gfx950_backward_bf16_d128": 311,
+    "gfx950_backward_dq_bf16_d128": 216,
+    "gfx950_quantised_forward_fp8_d128": 105,
+    "gfx950_quantised_forward_sage_d128": 110,
+    "gfx950_quantised_forward_sage_mxfp4_d128": 112,
+    "gfx950_quantised_backward_fp8_d128 dkv": 180,
+    "gfx950_quantised_backward_fp8_d128 dq": 132,
+}
 
 
 def built(keep):
@@ -67,14 +97,15 @@ def test_forward_keeps_two_waves_per_simd(kernel):
     assert loop_of(kernel).waves_per_simd >= 2
 
 
-@built(lambda instance: is_headline(instance, "forward") and ARCH in FORWARD_INSTRUCTIONS)
-def test_forward_instruction_count(kernel):
-    assert loop_of(kernel).instructions <= FORWARD_INSTRUCTIONS[ARCH]
+@built(lambda instance: workloads.passes(instance)[0].name in BUDGETS)
+def test_instruction_count(kernel):
+    count = loop_of(kernel).instructions
+    assert count <= BUDGETS[kernel.name]
+    assert BUDGETS[kernel.name] <= 1.05 * count, "the loop has become shorter: lower its budget"
 
 
-@built(lambda instance: instance.role == "quantized_forward" and instance.head_dim == 128 and not instance.general)
-def test_quantized_forward_seldom_rescales(kernel):
-    assert loop_of(kernel).instructions <= QUANTIZED_INSTRUCTIONS[ARCH]
+def test_every_budget_names_a_kernel():
+    assert set(BUDGETS) <= {kernel.name for instance in all_instances() for kernel in workloads.passes(instance)}
 
 
 @built(lambda instance: instance.role == "quantized_forward" and ARCH == "gfx950")
