@@ -143,7 +143,10 @@ def test_a_second_derivative_raises(backend):
 
 @pytest.mark.gpu
 def test_a_lack_of_memory_raises_pytorchs_error_in_either_pass(backend):
-    x = torch.zeros(4096, 16, 32, 64, dtype=DTYPE, device=backend.device, requires_grad=True)
+    # Larger than the gaps that earlier tests left in the allocator's segments.
+    torch.cuda.empty_cache()
+    batch = 4096 + (torch.cuda.memory_reserved() - torch.cuda.memory_allocated()) // (16 * 32 * 64 * 2)
+    x = torch.zeros(batch, 16, 32, 64, dtype=DTYPE, device=backend.device, requires_grad=True)
     out = F.scaled_dot_product_attention(x, x, x)
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
