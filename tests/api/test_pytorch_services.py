@@ -16,6 +16,7 @@ import flash_attn
 import flash_attn_2_cuda
 from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, v3
 from tests.api.common import DTYPE, HEAD_DIM, assert_same, dense, indices, noise, ragged, require, with_gradients
+from tests.support.memory import full_gpu
 
 ops = torch.ops.flash_attn
 SCORES = 0.0, 0.1, False, -1, -1, 0.0  # Upstream's run of arguments from dropout_p to softcap.
@@ -89,14 +90,9 @@ def test_a_backward_pass_whose_workspace_does_not_fit_raises_it_too(backend):
     require(backend)
     q, k, v = (noise(backend, 1, length, 16) for length in (1 << 17, 128, 128))
     out = flash_attn_func(q, k, v)
-    torch.cuda.empty_cache()
-    room = torch.cuda.memory_reserved() + 1.5 * q.nbytes  # For dq, but not for its fp32 accumulator.
-    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.get_device_properties(0).total_memory)
-    try:
-        with pytest.raises(torch.OutOfMemoryError, match="flash_attn: CUDA out of memory"):
-            out.backward(out.detach())
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    # There is room for dq, but not for its fp32 accumulator.
+    with full_gpu(q, spare=1), pytest.raises(torch.OutOfMemoryError, match="flash_attn: CUDA out of memory"):
+        out.backward(out.detach())
 
 
 class ForwardCounter(TorchDispatchMode):

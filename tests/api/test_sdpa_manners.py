@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.api.common import DTYPE, assert_same, dense, require, with_gradients
 from tests.api.test_sdpa import active, restore, sdpa  # noqa: F401
+from tests.support.memory import full_gpu
 
 pytestmark = pytest.mark.native
 
@@ -148,12 +149,8 @@ def test_a_lack_of_memory_raises_pytorchs_error_in_either_pass(backend):
     batch = 4096 + (torch.cuda.memory_reserved() - torch.cuda.memory_allocated()) // (16 * 32 * 64 * 2)
     x = torch.zeros(batch, 16, 32, 64, dtype=DTYPE, device=backend.device, requires_grad=True)
     out = F.scaled_dot_product_attention(x, x, x)
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(torch.cuda.memory_reserved() / torch.cuda.mem_get_info()[1])
-    try:
+    with full_gpu(x):
         with pytest.raises(torch.OutOfMemoryError):
             F.scaled_dot_product_attention(x, x, x)
         with pytest.raises(torch.OutOfMemoryError):
             torch.autograd.grad(out, x, out)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)

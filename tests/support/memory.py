@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import re
 from pathlib import Path
@@ -86,3 +87,21 @@ def peak_bytes(backend, work):
     before = resident_peak()
     work()
     return resident_peak() - before
+
+
+@contextlib.contextmanager
+def full_gpu(like, spare=0):
+    """Inside, the GPU has room for only `spare` tensors like this one, whatever gaps earlier tests have left."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + (spare + 0.5) * like.nbytes
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    held = []
+    try:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                held.append(torch.empty_like(like))
+        del held[:spare]
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
