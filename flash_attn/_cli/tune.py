@@ -75,7 +75,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _contests(options: argparse.Namespace, arch: str, dtype: str) -> list[tuple[Task, list[str]]]:
-    # Quantised kernels serve every dtype, so one is enough.
+    # Quantized kernels serve every dtype, so one is enough.
     precisions = ("", *SCHEMES) if dtype == options.dtype[0] else ("",)
     contests = []
     for precision, backward, head_dim, causal, length in product(

@@ -1,4 +1,4 @@
-"""Quantised calls under opcheck, torch.compile, checkpointing and CUDA graphs, and the memory that they take."""
+"""Quantized calls under opcheck, torch.compile, checkpointing and CUDA graphs, and the memory that they take."""
 
 import pytest
 import torch

@@ -241,7 +241,7 @@ def test_huge_logits_stay_finite(backend, scheme, alibi, gain):
 @slow_if_emulated
 @pytest.mark.parametrize(("len_q", "len_k"), [(32, 20000), (20000, 32)])
 def test_gradients_of_long_rows_and_columns(backend, len_q, len_k):
-    """Weights near 1 / 20,000 lie far below E4M3's range."""
+    """Probabilities near 1 / 20,000 lie far below E4M3's range."""
     check_noisy(backend, "backward", FP8.but(len_q=len_q, len_k=len_k, gain=0.5))
 
 
