@@ -32,10 +32,11 @@ class _Settings(NamedTuple):
     interleaved: bool
     offset: int
     max_seqlen: int | None
+    conjugate: bool = False
 
 
-def _rotate_(x: Tensor, settings: _Settings, conjugate: bool, offsets: Any, cu_seqlens: Any, *tables: Tensor) -> Tensor:
-    first = settings.offset if offsets is None else offsets
+def _rotate_(x: Tensor, settings: _Settings, offsets: Any, cu_seqlens: Any, *tables: Tensor) -> Tensor:
+    first, conjugate = settings.offset if offsets is None else offsets, settings.conjugate
     for span, cos, sin in zip(settings.spans, tables[::2], tables[1::2], strict=True):
         part = x if span is None else x[:, :, span[0] : span[1]]
         views = [part]
@@ -47,24 +48,54 @@ def _rotate_(x: Tensor, settings: _Settings, conjugate: bool, offsets: Any, cu_s
     return x
 
 
+def _table_gradients(
+    x: Tensor, gradient: Tensor, settings: _Settings, offsets: Any, cu_seqlens: Any, *tables: Tensor
+) -> list[Tensor]:
+    """For learned angles, in plain PyTorch. x is the input as it was before the rotation."""
+    tokens = x.shape[: 2 if cu_seqlens is None else 1]
+    results = []
+    for span, cos in zip(settings.spans, tables[::2], strict=True):
+        # The kernel finds each token's position: these tables turn 1 into position + 2, where they turn it at all.
+        marks = torch.arange(2, len(cos) + 2, dtype=torch.float32, device=x.device)[:, None]
+        probe = marks.new_ones(*tokens, 1, 2)
+        rows = _rotate_(probe, settings._replace(spans=(None,)), offsets, cu_seqlens, marks, marks * 0)[..., 0].long()
+        parts = [tensor if span is None else tensor[:, :, span[0] : span[1]] for tensor in (x, gradient)]
+        turned, dturned = (part[..., : 2 * cos.shape[1]].float().flatten(len(tokens), -2) for part in parts)
+        by_sine = rotate_half(-turned if settings.conjugate else turned, settings.interleaved)
+        for factor in (turned, by_sine):
+            products = (factor * dturned).sum(-2).flatten(0, -2)
+            pairs = products[:, ::2] + products[:, 1::2] if settings.interleaved else torch.add(*products.chunk(2, 1))
+            results.append(pairs.new_zeros(len(cos) + 2, cos.shape[1]).index_add(0, rows.flatten(), pairs)[2:])
+    return results
+
+
 class _Rotation(torch.autograd.Function):
+    """`before` is a copy of x if the tables need a gradient. `tensors` are offsets, cu_seqlens and the tables."""
+
     # In place, x is not marked dirty: clients rotate leaves and the results of unbind(), which autograd would refuse.
     @staticmethod
-    def forward(ctx: Any, x: Tensor, inplace: bool, settings: _Settings, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, inplace: bool, settings: _Settings, before: Any, *tensors: Any) -> Tensor:
         ctx.settings = settings
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(before, *tensors)
         if not inplace:
-            return _rotate_(x.clone(), settings, False, *tensors)
-        _rotate_(x, settings, False, *tensors)
+            return _rotate_(x.clone(), settings, *tensors)
+        _rotate_(x, settings, *tensors)
         if not x._is_view() or _get_creation_meta(x) == CreationMeta.DEFAULT:  # See apply_rotary.
             torch.autograd.graph.increment_version(x)
         return x.detach()  # x itself would become a view that no sibling's rotation may follow.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        tensors = ctx.saved_tensors
-        gradient = gradient.clone(memory_format=torch.contiguous_format)
-        return _rotate_(gradient, ctx.settings, True, *tensors), None, None, *[None] * len(tensors)
+        before, *tensors = ctx.saved_tensors
+        back = ctx.settings._replace(conjugate=not ctx.settings.conjugate)
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # For a second derivative.
+            dx = _Rotation.apply(gradient, False, back, None if before is None else gradient.clone(), *tensors)
+        else:
+            dx = _rotate_(gradient.clone(memory_format=torch.contiguous_format), back, *tensors)
+        dtables: list[Any] = [None] * len(tensors[2:])
+        if before is not None:
+            dtables = _table_gradients(before, gradient, ctx.settings, *tensors)
+        return dx, None, None, None, None, None, *dtables
 
 
 def _rotate(
@@ -79,12 +110,13 @@ def _rotate(
 ) -> Tensor:
     offset, offsets = (0, seqlen_offsets) if isinstance(seqlen_offsets, Tensor) else (seqlen_offsets, None)
     settings = _Settings(spans, interleaved, offset, max_seqlen)
+    before = x.clone() if torch.is_grad_enabled() and any(table.requires_grad for table in tables) else None
     if inplace and torch.compiler.is_compiling():  # A traced Function may not change its input.
-        result = _Rotation.apply(x, False, settings, offsets, cu_seqlens, *tables)
+        result = _Rotation.apply(x, False, settings, before, offsets, cu_seqlens, *tables)
         with torch.no_grad():
             x.copy_(result)
         return result
-    return _Rotation.apply(x, inplace, settings, offsets, cu_seqlens, *tables)
+    return _Rotation.apply(x, inplace, settings, before, offsets, cu_seqlens, *tables)
 
 
 def apply_rotary_emb(

@@ -56,6 +56,46 @@ def test_ragged_sequences_restart_and_conjugating_undoes(backend, angles):
     torch.testing.assert_close(apply_rotary(result, angles.cos(), angles.sin(), 0, cu_seqlens, 4, conjugate=True), x)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("layout", ["offsets", "ragged", "packed"])
+def test_learned_angles_and_second_derivatives(backend, angles, layout, interleaved):
+    offsets, cu_seqlens = indices(backend, [21, 0]), indices(backend, [0, 3, 7])
+    positions = offsets[:, None] + torch.arange(9, device=backend.device)
+
+    def rotate(x, angles):
+        cos, sin = angles.cos(), angles.sin()
+        if layout == "packed":
+            return rotary.apply_rotary_emb_qkv_(x.clone(), cos, sin, cos, -sin, interleaved, offsets)
+        ragged = cu_seqlens if layout == "ragged" else None
+        return rotary.apply_rotary_emb(x, cos, sin, interleaved, False, offsets, ragged)
+
+    def truth(x, angles):
+        if layout == "packed":
+            turns = [turned(x[:, :, n], sign * angles[positions], interleaved) for n, sign in enumerate((1, -1, 0))]
+            return torch.stack(turns, 2)
+        if layout == "ragged":  # The last token is in no sequence.
+            return torch.cat((turned(x[:7], angles[[21, 22, 23, 0, 1, 2, 3]], interleaved), x[7:]))
+        return turned(x, angles[positions], interleaved)
+
+    def derivatives(function):
+        first = torch.autograd.grad(function(*inputs).sin().sum(), inputs, create_graph=True)
+        return first, torch.autograd.grad(sum(gradient.square().sum() for gradient in first), inputs)
+
+    shape = {"offsets": (2, 9, 3), "ragged": (8, 3), "packed": (2, 9, 3, 2)}[layout]
+    inputs = noise(backend, *shape), angles.requires_grad_()
+    assert_agree(rotate, truth, *inputs)
+    torch.testing.assert_close(derivatives(rotate), derivatives(truth), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.native
+def test_learned_angles_when_compiled(backend, angles):
+    def rotate(x, angles):
+        return rotary.apply_rotary_emb(x * 1, angles.cos(), angles.sin(), inplace=True)
+
+    compiled = torch.compile(rotate, fullgraph=True, backend="aot_eager")
+    assert_agree(compiled, lambda x, angles: turned(x, angles), noise(backend, 2, 30, 3), angles.requires_grad_())
+
+
 def test_tables_that_are_too_short_are_refused(backend, angles):
     with pytest.raises(RuntimeError, match="cos has 30 positions; the tokens need 22 to 30"):
         apply_rotary(noise(backend, 2, 9, 3), angles.cos(), angles.sin(), 22)
