@@ -13,6 +13,7 @@ from torch._C import _any_requires_grad, _are_functorch_transforms_active, _is_t
 from torch._C._functorch import is_legacy_batchedtensor, unwrap_if_dead
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch
 
 from flash_attn._dispatch.backward import private_bwd
 from flash_attn._dispatch.library import registry
@@ -47,6 +48,7 @@ def is_open() -> bool:
         is_dynamo_compiling()
         or _are_functorch_transforms_active()
         or _len_torch_dispatch_stack()
+        or _python_dispatch._is_in_torch_dispatch_mode  # Pre-dispatch modes are not on that stack.
         or _is_tracing()
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled

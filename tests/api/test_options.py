@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from flash_attn import explain, flash_attn_func, flash_attn_varlen_func
@@ -184,6 +185,18 @@ def test_plain_calls_take_the_shortcut_and_get_the_same_bits(backend):
         assert_same(with_gradients(forward, *inputs, *batch), general)
     meta = torch.empty(2, 9, 4, 8, device="meta", requires_grad=True)
     assert torch.autograd.grad(flash_attn_func(meta, meta, meta).sum(), meta)[0].shape == meta.shape
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_graph_traced_before_dispatch_keeps_the_gradient(backend, grad):
+    backend.require(dtype=DTYPE, head_dim=HEAD_DIM, deterministic=True, backward=True)
+
+    def layer(q, k, v):
+        return q + flash_attn_func(q, k, v, deterministic=True)
+
+    traced, inputs = make_fx(layer, pre_dispatch=True)(*dense(backend, grad=grad)), dense(backend)
+    assert_same(with_gradients(traced, *inputs), with_gradients(layer, *inputs))
 
 
 def test_remembered_options_never_hide_a_tensors_new_value(backend):
