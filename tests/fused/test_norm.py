@@ -118,6 +118,12 @@ def test_a_row_of_nan_leaves_its_neighbours_alone(backend):
     assert out.isnan().any(1).tolist() == x.grad.isnan().any(1).tolist() == [False, False, True, False, False]
 
 
+def test_rowscale_may_be_a_mask(backend):
+    x, weight = normal(backend, 3, 8, dtype=torch.float32), normal(backend, 8, dtype=torch.float32)
+    keep = torch.tensor([True, False, True], device=backend.device)
+    assert rms_norm_fn(x, weight, None, rowscale=keep, prenorm=True)[1].equal(x * keep[:, None])
+
+
 def test_rowscale_has_a_gradient_and_results_may_go_unused(backend):
     x, (weight, weight1) = normal(backend, 4, 32), normal(backend, 2, 32)
     assert_both_passes_match(

@@ -80,6 +80,8 @@ def layer_norm_fn(
         _require_destination("residual_out", residual_out, x)
         total_dtype = residual_out.dtype
     differentiating = torch.is_grad_enabled()
+    if rowscale is not None and not rowscale.is_floating_point():  # A mask of the rows to keep.
+        rowscale = rowscale.float()
     if rowscale is not None and rowscale.requires_grad and differentiating:
         x, rowscale = _scaled(x, rowscale), None
 
