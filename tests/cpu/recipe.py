@@ -39,6 +39,12 @@ def e4m3_in_blocks(x):
     return e4m3(x, amax_of_blocks(x))
 
 
+def e4m3_rotated(x):
+    """Each block's largest value becomes E4M3's largest, by a scale that is no power of two."""
+    scale = amax_of_blocks(x) / 448
+    return (x / scale).to(torch.float8_e4m3fn).double() * scale
+
+
 def rotation_signs(word):
     seed = (word + 1) * 0x9E3779B9 % 2**32
     mixed = (seed ^ seed >> 15) * 0x2C1B3C6D % 2**32
@@ -75,7 +81,7 @@ class Recipe:
         centred, shift = self.k - self.key_mean, self.q @ self.key_mean.mT
         q, k = rotate(self.q, width), rotate(centred, width)
         if self.case.quantization == "fp8":
-            return e4m3_in_blocks(q) @ e4m3_in_blocks(k).mT + shift
+            return e4m3_rotated(q) @ e4m3_rotated(k).mT + shift
         if self.case.quantization == "sage":
             return int8(q, amax_along(q, 2)) @ int8(k, amax_of_blocks(k)).mT + shift
         query_mean = self.q.mean(1, keepdim=True)
