@@ -11,12 +11,6 @@ namespace {
 constexpr int kLayoutThreads = 256;
 // At the widest, this leaves a thread 128 registers.
 constexpr int kResidentBlocks = 2;
-// AMD has twice the registers, and there the forward's quantizer just fits three times.
-#if defined(__HIP__)
-constexpr int kResidentForwardBlocks = 3;
-#else
-constexpr int kResidentForwardBlocks = kResidentBlocks;
-#endif
 
 __global__ __launch_bounds__(kStatisticsThreads,
                              kResidentBlocks) void gather_statistics_kernel(FA_PARAMETER Quantizer quantizer,
@@ -24,8 +18,10 @@ __global__ __launch_bounds__(kStatisticsThreads,
   if constexpr (kCardHasFp8) gather_part(quantizer, sweep);
 }
 
-__global__ __launch_bounds__(kMaxWidth, kResidentForwardBlocks) void quantize_forward_kernel(
-    FA_PARAMETER Quantizer quantizer, FA_PARAMETER Sweep sweep, FA_PARAMETER ForwardOperands operands) {
+__global__ __launch_bounds__(kMaxWidth,
+                             kResidentBlocks) void quantize_forward_kernel(FA_PARAMETER Quantizer quantizer,
+                                                                           FA_PARAMETER Sweep sweep,
+                                                                           FA_PARAMETER ForwardOperands operands) {
   if constexpr (kCardHasFp8) {
     with_forward_tile(quantizer, sweep, operands, BlockPlace(sweep, kBlocksPerSlot),
                       [&](const Work& work, const Tile& tile) {
