@@ -120,6 +120,31 @@ def flash_attn_varlen_qkvpacked_fp8_func(
     return call(inputs, ragged, tail, sink=learnable_sink, attention_chunk=attention_chunk, quantization="fp8")
 
 
+def _as_sdpa(
+    inputs: list[Tensor],
+    is_causal: bool,
+    sm_scale: float | None,
+    attn_mask: None = None,
+    dropout_p: float = 0.0,
+    scale: float | None = None,
+    enable_gqa: bool = True,
+) -> tuple[float, float | None]:
+    """The dropout and the scale of a call to sageattn that was written for scaled_dot_product_attention."""
+    (len_q, heads), (len_k, heads_k) = (tensor.shape[1:3] for tensor in inputs[:2])
+    if attn_mask is not None:
+        raise RuntimeError("attn_mask must be None: sageattn has only is_causal. Use scaled_dot_product_attention")
+    if scale is not None and sm_scale is not None:
+        raise RuntimeError("scale and sm_scale are the same argument; give only one")
+    if not enable_gqa and heads != heads_k:
+        raise RuntimeError(f"enable_gqa is False, but q has {heads} heads and k has {heads_k}")
+    if is_causal and len_q != len_k:
+        raise RuntimeError(
+            f"is_causal with {len_q} queries and {len_k} keys: sageattn aligns the mask at the bottom right, and "
+            "scaled_dot_product_attention at the top left. Leave out that function's keywords to mean the first"
+        )
+    return dropout_p, sm_scale if scale is None else scale
+
+
 def sageattn(
     q: Tensor,
     k: Tensor,
@@ -130,10 +155,7 @@ def sageattn(
     return_lse: bool = False,
     *,
     qk_format: str = "int8",
-    attn_mask: None = None,
-    dropout_p: float = 0.0,
-    scale: float | None = None,
-    enable_gqa: bool = True,
+    **sdpa_keywords: Any,
 ) -> Any:
     """Sage attention, for inference: Q K^T in INT8 or MXFP4, and P V in FP8. It has no gradient.
 
@@ -143,8 +165,8 @@ def sageattn(
         is_causal: aligned at the bottom right, as in flash_attn_func.
         sm_scale: head_dim ** -0.5 by default.
         qk_format: "int8", or "mxfp4" for four bits.
-        attn_mask, dropout_p, scale, enable_gqa: for callers of scaled_dot_product_attention. A mask is refused, and
-            scale is another name for sm_scale.
+        sdpa_keywords: attn_mask, dropout_p, scale and enable_gqa, for callers of scaled_dot_product_attention. A mask
+            is refused. So is is_causal with unequal lengths, which such callers mean at the top left.
 
     Returns:
         out in the same layout, or (out, lse). The LSE is fp32 (batch, heads, seqlen_q).
@@ -153,10 +175,6 @@ def sageattn(
         raise RuntimeError(f"tensor_layout is {tensor_layout!r}; it must be 'HND' or 'NHD'")
     if qk_format not in _SAGE_SCHEMES:
         raise RuntimeError(f"qk_format is {qk_format!r}; it must be 'int8' or 'mxfp4'")
-    if attn_mask is not None:
-        raise RuntimeError("attn_mask must be None: sageattn has only is_causal. Use scaled_dot_product_attention")
-    if scale is not None and sm_scale is not None:
-        raise RuntimeError("scale and sm_scale are the same argument; give only one")
     inputs = [q, k, v]
     for name, tensor in zip("qkv", inputs, strict=True):
         if tensor.dim() != 4:
@@ -165,10 +183,8 @@ def sageattn(
         raise RuntimeError(f"v has shape {tuple(v.shape)}; it must be {(*k.shape[:-1], v.shape[-1])}")
     if tensor_layout == "HND":
         inputs = [tensor.transpose(1, 2) for tensor in inputs]
-    heads, heads_k = inputs[0].shape[2], inputs[1].shape[2]
-    if not enable_gqa and heads != heads_k:
-        raise RuntimeError(f"enable_gqa is False, but q has {heads} heads and k has {heads_k}")
-    tail = dropout_p, sm_scale if scale is None else scale, is_causal, (-1, -1), 0.0, None, False, False
+    dropout_p, sm_scale = _as_sdpa(inputs, is_causal, sm_scale, **sdpa_keywords) if sdpa_keywords else (0.0, sm_scale)
+    tail = dropout_p, sm_scale, is_causal, (-1, -1), 0.0, None, False, False
     options = make_options(inputs, None, *tail, quantization=_SAGE_SCHEMES[qk_format])
     results = run(inputs, options, bool(return_lse))
     out = results[0] if return_lse else results

@@ -134,6 +134,10 @@ def test_sageattn_takes_the_keywords_of_sdpa(backend):
     keywords = {"attn_mask": None, "dropout_p": 0.0, "is_causal": True, "scale": 0.05, "enable_gqa": True}
     exact = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), **keywords)
     assert relative_error(flash_attn.sageattn(q, k, v, **keywords), exact) <= LIMITS["sage"]["normal"]
+    with pytest.raises(RuntimeError, match="top left"):
+        flash_attn.sageattn(q[:, :, :9], k, v, attn_mask=None, is_causal=True)
+    with pytest.raises(TypeError, match="window"):
+        flash_attn.sageattn(q, k, v, window=3)
 
 
 def test_sageattn_drops_what_flash_attn_func_drops(backend):
