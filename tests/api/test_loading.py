@@ -49,7 +49,7 @@ def test_a_leftover_extension_is_pointed_out(monkeypatch, tmp_path):
         library._warn_of_leftover_extension()
 
 
-@pytest.mark.parametrize("name", ["flash_attn.cute", "flash_attn.ops.rms_norm", "flash_attn_interface"])
+@pytest.mark.parametrize("name", ["flash_attn.cute", "flash_attn.ops.triton.k_activations", "flash_attn_interface"])
 def test_what_is_left_out_fails_as_clients_expect(name):
     with pytest.raises(ModuleNotFoundError):
         importlib.import_module(name)
