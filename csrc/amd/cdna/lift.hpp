@@ -33,6 +33,14 @@ struct Lift {
     if constexpr (!needs_lift(kDType)) return words;
     return scaled_halves(words, __builtin_bit_cast(_Float16, static_cast<uint16_t>((15 + exponent) << 10)));
   }
+
+  // The same for rows of kWidth channels that were loaded a step ahead. The widest wait in AGPRs, and the compiler
+  // would fetch them for the multiplication while they are still being loaded.
+  template <int kWidth, class Packed>
+  FA_DEVICE Packed of_prefetched(Packed words) const {
+    if constexpr (needs_lift(kDType) && kWidth == 256) keep_in_agprs(words);
+    return (*this)(words);
+  }
 };
 
 // The largest magnitude among the fp16 values that a lane has seen. Magnitudes are in the order of their bits.

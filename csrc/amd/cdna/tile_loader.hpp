@@ -39,8 +39,9 @@ class TileLoader {
   // Writes kCount units of the tile in flight to `tile`.
   template <int kFirst, int kCount>
   FA_DEVICE void commit(auto widener, LdsBytes tile) const {
-    const auto convert = [&](auto packet)
-                             FA_LAMBDA { return lift(widener.template widen<Copy::kPacketChannels>(packet)); };
+    const auto convert = [&](auto packet) FA_LAMBDA {
+      return lift.template of_prefetched<Tile::kChannels>(widener.template widen<Copy::kPacketChannels>(packet));
+    };
     unrolled<kCount * kCommits>([&](int part) FA_LAMBDA { copy_.commit(kFirst * kCommits + part, convert, tile); });
   }
 
