@@ -31,7 +31,7 @@ class Toolkit:
 
     def arch_flags(self, archs: Sequence[str]) -> list[str]:
         if self.vendor == "hip":
-            return [f"--offload-arch={arch}" for arch in archs]
+            return [f"--offload-arch={ARCHITECTURES[arch].target}" for arch in archs]
         on_hopper = switched_on("FLASH_ATTN_AMPERE_ON_HOPPER") and not self.ptx_only
         flags = []
         for arch in [max(archs)] if on_hopper else archs:  # A file can hold only one image for sm_90.

@@ -34,7 +34,7 @@ def machine(monkeypatch):
         ("GPU_ARCHS", "h100,rtx-4090", ("sm86", "sm90")),
         ("GPU_ARCHS", "cpu", ()),
         ("GPU_ARCHS", "native", ("sm80",)),
-        ("PYTORCH_ROCM_ARCH", "gfx908;gfx90a;gfx1100", ("gfx90a",)),
+        ("PYTORCH_ROCM_ARCH", "gfx908;gfx90a;gfx1030;gfx1100;gfx1151", ("gfx90a", "gfx11")),
         ("TORCH_CUDA_ARCH_LIST", "7.5 8.6 9.0a 12.0+PTX", ("sm86", "sm90")),
         ("TORCH_CUDA_ARCH_LIST", "Ampere+PTX", ("sm80", "sm86")),
     ],

@@ -30,7 +30,7 @@ def test_cards_map_to_kernel_tables(card, table):
     assert {instance.arch for instance in chosen(card)} == {table}
 
 
-@pytest.mark.parametrize("card", ["sm75", "sm70", "gfx908", "gfx1100", "tpu", "", "sm", "sm9x"])
+@pytest.mark.parametrize("card", ["sm75", "sm70", "gfx908", "gfx1030", "gfx1170", "gfx1250", "tpu", "", "sm", "sm9x"])
 def test_an_unsupported_card_is_named(card):
     answer = explain(card)
     assert not answer.kernels and card in answer.reason and "gfx942" in answer.reason

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
 
+from flash_attn._kernels.architectures import ARCHITECTURES
+
 from . import amd_llvm, hip_toolchain, ninja_file
 from .builder import Build
 from .common import ROOT, BuildError
@@ -58,7 +60,8 @@ def compile_as_rocm(build: Build) -> list[CodeObject]:
     for name, arch, source, flags in files:
         to_ir = [*flags, *toolkit.arch_flags([arch]), *UNOPTIMISED_IR]
         ir = build.graph.add_hip_device_only(FOLDER / f"{name}.ll", [source], to_ir)
+        target = ARCHITECTURES[arch].target
         tool_paths = {"program": program, "linker": [str(tools / "ld.lld")]}
-        outputs[build.graph.add("amd_llvm", FOLDER / f"{name}.hsaco", [ir], [arch, *flags], **tool_paths)] = arch
+        outputs[build.graph.add("amd_llvm", FOLDER / f"{name}.hsaco", [ir], [target, *flags], **tool_paths)] = arch
     paths = build.make_files(list(outputs), with_portable=len(files) > len(build.instances))
     return list(map(CodeObject, outputs.values(), paths))

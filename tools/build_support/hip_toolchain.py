@@ -9,7 +9,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from flash_attn._kernels.architectures import AMD_ARCHS
+from flash_attn._kernels.architectures import ARCHITECTURES
 
 from .common import BuildError, cache_dir, locked, note
 from .wheels import PinnedWheel
@@ -19,9 +19,10 @@ DEBIAN_PACKAGES = [f"{name}-{LLVM_VERSION}" for name in ("clang", "lld", "clang-
 PROGRAMS = ("clang++", "ld.lld", "clang-offload-bundler", "llvm-objdump", "llvm-objcopy", "llvm-readelf", "llvm-mca")
 TRITON = PinnedWheel("triton", "3.8.0", "68988ac85d5e7086baeda0ddc175af9667db7529b3c5e11a5c0601b8bef2200a")
 HIP_VERSION = {"MAJOR": 7, "MINOR": 1, "PATCH": 25424}
-# What the emulator runs, whether or not it has kernels here. A generic target's code serves a whole generation.
-RDNA_TARGETS = [f"gfx{number}" for number in (1100, 1101, 1102, 1103, 1150, 1151, 1152, 1153, 1200, 1201)]
-TARGETS = {*AMD_ARCHS, *RDNA_TARGETS, "gfx11-generic", "gfx12-generic"}
+# The emulator's own tests also compile for single cards, where the library has one target for a whole generation.
+TARGETS = {
+    name for each in ARCHITECTURES.values() if each.vendor == "amd" and each.cards for name in (each.name, each.target)
+}
 
 
 def prefix() -> Path:

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+from flash_attn._kernels.architectures import ARCHITECTURES
+
 from .common import ROOT, BuildError, job_count
 from .ninja_graph import NinjaGraph, Words
 
@@ -40,7 +42,8 @@ class Graph:
 def library_environment(arch: str, runtime_setting: Mapping[str, str]) -> dict[str, str]:
     """Builds the op library for `arch`, and returns the environment in which `flash_attn` uses it."""
     environment = dict(os.environ)
-    folder = Path(environment.get("FLASH_ATTN_BUILD_DIR") or ROOT / "build" / f"emulated-{arch}").absolute()
+    own = ARCHITECTURES[arch].lineage()[0]  # The cards of one Radeon generation share a library.
+    folder = Path(environment.get("FLASH_ATTN_BUILD_DIR") or ROOT / "build" / f"emulated-{own}").absolute()
     settings = {"GPU_ARCHS": arch, "FLASH_ATTN_BUILD_DIR": str(folder), **runtime_setting}
     command = [sys.executable, "-m", "tools.build_support"]
     if subprocess.run(command, cwd=ROOT, env=environment | settings, stdout=2).returncode:

@@ -39,7 +39,7 @@ def code_images(library: bytes) -> Iterator[tuple[str, bytes]]:
         for _ in range(count):
             offset, size, name_size = struct.unpack_from("<QQQ", library, position)
             position += 24 + name_size
-            if arch := re.search(rb"gfx\w+", library[position - name_size : position]):
+            if arch := re.search(rb"gfx[\w-]+", library[position - name_size : position]):
                 yield arch[0].decode(), library[bundle.start() + offset : bundle.start() + offset + size]
     for fatbin in re.finditer(re.escape(CUDA_FATBIN), library):
         position = fatbin.end() + 8
@@ -58,7 +58,8 @@ def missing_instances(library: bytes, instances: Iterable[Instance]) -> list[str
         instance.name
         for instance in instances
         if not any(
-            arch == instance.arch and f"{len(instance.name)}{instance.name}".encode() in code for arch, code in images
+            arch == instance.architecture.target and f"{len(instance.name)}{instance.name}".encode() in code
+            for arch, code in images
         )
     ]
 

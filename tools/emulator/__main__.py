@@ -7,7 +7,7 @@ import argparse
 import os
 import sys
 
-from flash_attn._kernels.manifest import AMD_ARCHS, ARCHS
+from flash_attn._kernels.architectures import AMD_ARCHS, NVIDIA_ARCHS, cards_of
 from tools.build_support.common import BuildError
 from tools.emulator.amd import build as amd
 from tools.emulator.ptx import build as nvidia
@@ -15,13 +15,13 @@ from tools.emulator.ptx import build as nvidia
 
 def main() -> None:
     parser = argparse.ArgumentParser("tools/emulate", description=__doc__)
-    parser.add_argument("arch", choices=ARCHS)
+    parser.add_argument("arch", choices=[*NVIDIA_ARCHS, *(card for arch in AMD_ARCHS for card in cards_of(arch))])
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as: python script.py")
     arguments = parser.parse_args()
     if not arguments.command:
         parser.error("the following arguments are required: command")
     try:
-        environment = (amd if arguments.arch in AMD_ARCHS else nvidia).emulated_environment(arguments.arch)
+        environment = (nvidia if arguments.arch in NVIDIA_ARCHS else amd).emulated_environment(arguments.arch)
     except BuildError as error:
         sys.exit(f"flash-attn: {error}")
     try:
