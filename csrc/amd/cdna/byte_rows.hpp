@@ -1,6 +1,7 @@
 // Rows of bytes in global memory: a quantized operand in either layout, or an FP8 tensor that is read in place.
 #pragma once
 
+#include "amd/cdna/arch.hpp"
 #include "amd/common/buffer.hpp"
 #include "core/quant/operands.h"
 

@@ -1,4 +1,4 @@
-// MFMAs on 16-bit operands, their lane layouts, and the rounding that feeds one GEMM into the next.
+// MFMAs on 16-bit operands, and their lane layouts.
 //
 // mfma() adds A (32 x 16) times B (16 x 32) to a 32 x 32 accumulator. With m = lane % 32 and half = lane / 32:
 //   A            a lane holds row m,    8 of the 16 terms of the sum;
@@ -9,6 +9,7 @@
 #pragma once
 
 #include "amd/cdna/arch.hpp"
+#include "amd/common/pack.hpp"
 
 namespace fa::cdna {
 
@@ -68,34 +69,6 @@ FA_DEVICE void mfma_16x16(Vector<float, 4>& sum, Fragment a, Fragment b) {
                              WarpGemmAttributeMfmaImplBf16Bf16F32M16N16K16>(sum, part ? a.hi : a.lo,
                                                                             part ? b.hi : b.lo);
     });
-  }
-}
-
-FA_DEVICE uint32_t low_halves(uint32_t low, uint32_t high) { return __builtin_amdgcn_perm(high, low, 0x05040100u); }
-FA_DEVICE uint32_t high_halves(uint32_t low, uint32_t high) { return __builtin_amdgcn_perm(high, low, 0x07060302u); }
-
-// Two results in a word, rounded to nearest with ties to even. NaN stays NaN.
-template <DType kDType>
-FA_DEVICE uint32_t pack(float low, float high) {
-  if constexpr (kDType == DType::kFp16) {
-    return __builtin_bit_cast(uint32_t, __builtin_convertvector((Vector<float, 2>{low, high}), Vector<_Float16, 2>));
-  }
-#if defined(__gfx950__)
-  using Pair = __bf16 __attribute__((ext_vector_type(2)));
-  return __builtin_bit_cast(uint32_t, __builtin_convertvector((Vector<float, 2>{low, high}), Pair));
-#else
-  return low_halves(narrow<kDType>(low), narrow<kDType>(high));
-#endif
-}
-
-// The same for a main loop. Without a bf16 conversion instruction it takes three instructions, by rounding ties away
-// from zero. The NaNs that arithmetic makes, or that 16-bit inputs carry, have low bits of zero and so survive.
-template <DType kDType>
-FA_DEVICE uint32_t pack_operand(float low, float high) {
-  if constexpr (kDType == DType::kBf16 && !kCdna4) {
-    return high_halves(bit_cast<uint32_t>(low) + 0x8000u, bit_cast<uint32_t>(high) + 0x8000u);
-  } else {
-    return pack<kDType>(low, high);
   }
 }
 

@@ -10,7 +10,8 @@
 // E4M3 is kNativeFp8: FNUZ, up to 240, on gfx942; OCP, up to 448, on gfx950.
 #pragma once
 
-#include "amd/cdna/fp8.hpp"
+#include "amd/cdna/mfma.hpp"
+#include "amd/common/fp8.hpp"
 
 namespace fa::cdna {
 

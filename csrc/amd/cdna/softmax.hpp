@@ -1,111 +1,17 @@
-// The online softmax on transposed scores: a lane holds one query, and 16 of a step's 32 keys.
+// P and dropout in the forward pass, where a lane holds one query, and 16 of a step's 32 keys.
 #pragma once
 
 #include "amd/cdna/lift.hpp"
 #include "amd/cdna/scores.hpp"
+#include "amd/common/softmax.hpp"
 #include "core/dropout.h"
-#include "core/softmax.h"
 
 namespace fa::cdna {
 
 constexpr int kStepKeys = kMfmaRows;
 
-FA_DEVICE float largest(const Accumulator& scores) {
-  float top = scores[0];
-  unrolled<kAccumulatorSize - 1>([&](int element) FA_LAMBDA { top = __builtin_fmaxf(top, scores[element + 1]); });
-  return top;
-}
-
-// What happens to the scores of a step of kKeys keys before the softmax. Most steps of most calls need none of it.
 template <Features kFeatures, int kKeys = kStepKeys>
-struct ScoreModifier {
-  Variant<kFeatures> variant;
-  ScoreLayout<Streams::kKeys, kKeys> layout;
-
-  // This lane holds `query`, and its wave the queries [first, first + count).
-  FA_DEVICE ScoreModifier(const Problem& problem, const Mask& mask, int sequence, int head, int query, int first,
-                          int count)
-      : variant(problem, sequence, head), layout(mask, sequence, head, query, first, count), any_work_(layout.masking) {
-    variant.used = uniform(static_cast<int>(variant.used));  // In decode the head differs between lanes.
-    any_work_.unmasked_starts = uniform(variant.plain() ? static_cast<int>(any_work_.unmasked_starts) : 0);
-  }
-
-  // The positive factor that takes the scores that apply() leaves to log2 units.
-  FA_DEVICE float exponent_scale() const { return uniform(variant.exponent_scale()); }
-
-  FA_DEVICE bool needed(int first_key) const { return any_work_.needed(first_key); }
-
-  // With kToLog2, scores that the variant changes are multiplied by exponent_scale() as well.
-  template <bool kToLog2 = false>
-  FA_DEVICE void apply(Accumulator& scores, int first_key) const {
-    if (!variant.plain()) {
-      variant.apply([&](auto visit) FA_LAMBDA {
-        layout.for_each_score(first_key, [&](int element, const At<>& at) FA_LAMBDA {
-          float s = scores[element];
-          visit(s, at);
-          scores[element] = s;
-        });
-      });
-      if (kToLog2 && exponent_scale() != 1.f) scores *= exponent_scale();
-      if (!layout.masking.needed(first_key)) return;
-    }
-    layout.apply_mask(scores, first_key);
-  }
-
- private:
-  // Under a variant every step counts as masked here, so that one comparison finds both kinds of work.
-  TileMasking<Streams::kKeys, kKeys> any_work_;
-};
-
-// Rescaling is lazy: a row keeps its maximum until a score passes it by 2^kHeadroom, so that a usual step costs
-// one comparison and no exchange between lanes. Each row decides for itself: its bits do not depend on its neighbours.
-template <DType kDType>
-class OnlineSoftmax {
-  // A long row can hold much of its sum in small probabilities, so fp16's are raised by 2^kLift, as far as their range
-  // allows. gfx90a's MFMA reads subnormals as zero, and gives up most of the headroom for them.
-  static constexpr float kHeadroom = needs_lift(kDType) ? 3.f : kStaleMaximumLimit;
-  static constexpr float kLift = kDType == DType::kFp16 ? 15.f - kHeadroom : 0.f;
-
- public:
-  float sum = 0.f;  // of this lane's P
-
-  FA_DEVICE explicit OnlineSoftmax(float scale) : scale_(scale) {}
-
-  // Makes room for a step's scores, of which `top` is the largest in this lane. `out` must be up to date.
-  template <int kTiles>
-  FA_DEVICE void update_maximum(Accumulator& scores, float top, Accumulator (&out)[kTiles]) {
-    if (__builtin_expect(!any_lane(top > trigger_), true)) return;
-    top = __builtin_fmaxf(top, from_other_half(top));
-    const bool first = maximum_ == -kInfinity;
-    const float old_base = base(), old_addend = addend_;
-    const bool grown = top > (trigger_ == -kInfinity ? maximum_ : trigger_);
-    maximum_ = grown ? top : maximum_;
-    // A huge maximum is subtracted here, before the scale, so each later step has to come this way too.
-    // A row that has seen no key yet counts as huge.
-    const bool huge = magnitude(maximum_ * scale_) > kFusedOffsetLimit;
-    const float limit = maximum_ + kHeadroom * fast_reciprocal(scale_);
-    addend_ = huge ? kLift : __builtin_fmaf(maximum_, -scale_, kLift);
-    trigger_ = huge ? -kInfinity : limit;
-    const float rescale = fast_exp2(first ? 0.f : (old_base - base()) * scale_ + (addend_ - old_addend));
-    sum *= rescale;
-    unrolled<kTiles>([&](int tile) FA_LAMBDA { out[tile] *= rescale; });
-    scores -= base();
-  }
-
-  // P is exp2 of this.
-  FA_DEVICE float exponent(float score) const { return __builtin_fmaf(score, scale_, addend_); }
-
-  // The row's state as core/softmax.h takes it.
-  FA_DEVICE float row_offset() const { return __builtin_fmaf(maximum_, scale_, -kLift); }
-  FA_DEVICE float row_sum() const { return sum + from_other_half(sum); }
-
- private:
-  FA_DEVICE float base() const { return trigger_ == -kInfinity ? offset_for(maximum_) : 0.f; }
-
-  float scale_;
-  float maximum_ = -kInfinity, trigger_ = -kInfinity;  // in the units of the scores
-  float addend_ = 0.f;
-};
+using ScoreModifier = KeyScoreModifier<MfmaScores, kFeatures, kKeys>;
 
 // Turns a step's scores into P, as the two operands of the GEMM with V. The work comes in fillers, and a score passes
 // through three of them, so that no instruction waits for the one before.

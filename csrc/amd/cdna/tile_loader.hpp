@@ -1,9 +1,9 @@
 // Carries the tiles of a stream of keys or values to LDS, with one tile always in flight.
 #pragma once
 
-#include "amd/cdna/key_stream.hpp"
 #include "amd/cdna/lift.hpp"
 #include "amd/cdna/tile_copy.hpp"
+#include "amd/common/key_stream.hpp"
 
 namespace fa::cdna {
 
@@ -61,5 +61,8 @@ class TileLoader {
   typename Stream::Source source_, rows_[Copy::kRequests / Copy::kPartsInRow];
   Copy copy_;
 };
+
+// A source from which each lane can load row lane_column() of a stream's first tile.
+FA_DEVICE auto first_rows(auto stream) { return stream.next().for_row(lane_column()); }
 
 }  // namespace fa::cdna

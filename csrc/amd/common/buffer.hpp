@@ -3,10 +3,10 @@
 // A descriptor's offsets have 32 bits, so each tile gets its own, based at its first row with a 64-bit address.
 #pragma once
 
-#include "amd/cdna/arch.hpp"
+#include "amd/common/wave.hpp"
 #include "core/sequence.h"
 
-namespace fa::cdna {
+namespace fa::amd {
 
 // Past every descriptor's range: a tile has at most 256 rows, and the host keeps row strides under 2^23 bytes.
 constexpr uint32_t kOutOfRange = 0x80000000u;
@@ -112,4 +112,4 @@ FA_DEVICE Rows key_rows(const Strided& tensor, const Sequence& sequence, int hea
   return {tensor, sequence.batch_k, sequence.begin_k, head_k, count, width};
 }
 
-}  // namespace fa::cdna
+}  // namespace fa::amd

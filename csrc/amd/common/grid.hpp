@@ -1,13 +1,13 @@
 // Launches one block for each work item, and deals the items to the chiplets (XCDs), each of which has its own L2.
 #pragma once
 
-#include "amd/cdna/arch.hpp"
+#include "amd/common/wave.hpp"
 #include "core/schedule/work_order.h"
 #include "host/launch.h"
 
-namespace fa::cdna {
+namespace fa::amd {
 
-#if defined(__gfx90a__)
+#if defined(__gfx90a__) || defined(__GFX11__) || defined(__GFX12__)
 constexpr uint32_t kChiplets = 1;
 #else
 constexpr uint32_t kChiplets = 8;
@@ -43,4 +43,4 @@ void launch_blocks(void (*kernel)(Parameters...), const char* what, int64_t bloc
   check_launch(what);
 }
 
-}  // namespace fa::cdna
+}  // namespace fa::amd

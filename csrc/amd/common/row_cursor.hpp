@@ -4,7 +4,7 @@
 #include "amd/common/buffer.hpp"
 #include "core/mask/tile_walk.h"
 
-namespace fa::cdna {
+namespace fa::amd {
 
 // The compiler may compute a mask's intervals on the vector unit, and would then test them there in every step.
 FA_DEVICE Interval uniform(Interval rows) { return {uniform(rows.begin), uniform(rows.end)}; }
@@ -55,4 +55,4 @@ class DenseStream {
   RowCursor<Walk> cursor_;
 };
 
-}  // namespace fa::cdna
+}  // namespace fa::amd

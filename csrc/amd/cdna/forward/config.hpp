@@ -11,10 +11,10 @@
 // behind branches that are rarely taken.
 #pragma once
 
-#include "amd/cdna/key_stream.hpp"
 #include "amd/cdna/lds_tile.hpp"
 #include "amd/cdna/schedule.hpp"
 #include "amd/cdna/softmax.hpp"
+#include "amd/common/key_stream.hpp"
 
 namespace fa::cdna {
 

@@ -3,11 +3,11 @@
 // No stream reads a row past the keys that it serves, so whatever lies there cannot reach a result.
 #pragma once
 
-#include "amd/cdna/fp8.hpp"
 #include "amd/common/buffer.hpp"
+#include "amd/common/fp8.hpp"
 #include "amd/common/row_cursor.hpp"
 
-namespace fa::cdna {
+namespace fa::amd {
 
 // The page size, prepared on the host for quick division. Without a table, one page holds everything.
 inline ck_tile::mdiv page_divisor(const Geometry& geometry) {
@@ -117,7 +117,4 @@ class GatherStream {
   uint32_t row_bytes_, width_;
 };
 
-// A source from which each lane can load row lane_column() of a stream's first tile.
-FA_DEVICE auto first_rows(auto stream) { return stream.next().for_row(lane_column()); }
-
-}  // namespace fa::cdna
+}  // namespace fa::amd

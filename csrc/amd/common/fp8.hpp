@@ -1,11 +1,11 @@
 // Widens E4M3 values to 16 bits, exactly. The encoding is a run-time value, so that one kernel serves both.
 #pragma once
 
-#include "amd/cdna/mfma.hpp"
+#include "amd/common/pack.hpp"
 
-namespace fa::cdna {
+namespace fa::amd {
 
-#if defined(__gfx950__)
+#if defined(__gfx950__) || defined(__GFX12__)
 constexpr DType kNativeFp8 = DType::kE4m3;
 #elif defined(__gfx942__)
 constexpr DType kNativeFp8 = DType::kE4m3Fnuz;
@@ -40,7 +40,7 @@ struct Fp8Widener {
         return __builtin_bit_cast(uint32_t, __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(bytes, 1.f, kUpper));
       }
       return __builtin_bit_cast(uint32_t, __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(bytes, 1.f, kUpper));
-#elif defined(__gfx942__)
+#elif defined(__gfx942__) || defined(__GFX12__)
       const auto values = __builtin_amdgcn_cvt_pk_f32_fp8(bytes, kUpper);
       if constexpr (kDType == DType::kFp16) {
         return __builtin_bit_cast(uint32_t, __builtin_amdgcn_cvt_pkrtz(values[0], values[1]));
@@ -87,4 +87,4 @@ FA_DEVICE void with_widener(DType stored, Body&& body) {
   }
 }
 
-}  // namespace fa::cdna
+}  // namespace fa::amd
