@@ -36,7 +36,9 @@ def faults(codes):
     for name, code in codes.items():
         kernels = code.resources()
         assert kernels, name
-        found[name] = [f"{kernel['scratch']} bytes of scratch" for kernel in kernels if kernel["scratch"]]
+        found[name] = [
+            f"{symbol}: {each['scratch']} bytes of scratch" for symbol, each in kernels.items() if each["scratch"]
+        ]
         found[name] += faulty_instructions(code.path.read_bytes(), code.arch)
     return {name: each for name, each in found.items() if each}
 

@@ -45,19 +45,21 @@ def _make(goal: str) -> None:
         return
     if goal == "rocm":
         for code in compile_as_rocm(build):
-            _report(code.path, code.resources())
+            _report(build, code.path, code.resources())
         return
-    outputs = [
-        ninja_file.code_path(instance, build.targets.vendor) if goal == "code" else ninja_file.object_path(instance)
-        for instance in build.instances
-    ]
+    if goal == "code":
+        outputs = [ninja_file.code_path(instance, build.targets.vendor) for instance in build.instances]
+    else:
+        outputs = [ninja_file.object_path(unit) for unit in build.units]
     for output in build.make_files(outputs):
-        _report(output, parse_resources(Path(f"{output}.log").read_text()))
+        _report(build, output, parse_resources(Path(f"{output}.log").read_text()))
 
 
-def _report(file: Path, kernels: list[dict[str, int]]) -> None:
-    for kernel in kernels:
-        print(file.stem, *(f"{name}={value}" for name, value in kernel.items()))
+def _report(build: Build, file: Path, kernels: dict[str, dict[str, int]]) -> None:
+    for symbol, kernel in kernels.items():
+        # A symbol spells a name after its length.
+        instance = next((each.name for each in build.instances if f"{len(each.name)}{each.name}" in symbol), file.stem)
+        print(instance, *(f"{name}={value}" for name, value in kernel.items()))
 
 
 if __name__ == "__main__":

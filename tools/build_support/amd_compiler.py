@@ -29,12 +29,13 @@ class CodeObject:
     arch: str
     path: Path
 
-    def resources(self) -> list[dict[str, int]]:
-        """One record for each kernel function."""
+    def resources(self) -> dict[str, dict[str, int]]:
+        """A record for each kernel function, by its symbol."""
         command = [str(hip_toolchain.prefix() / "bin" / "llvm-readelf"), "--notes", str(self.path)]
         notes = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         columns = [map(int, re.findall(rf"\.{field}: +(\d+)", notes)) for field in FIELDS.values()]
-        return [dict(zip(FIELDS, row, strict=True)) for row in zip(*columns, strict=True)]
+        records = [dict(zip(FIELDS, row, strict=True)) for row in zip(*columns, strict=True)]
+        return dict(zip(re.findall(r"\.symbol: +(\S+)", notes), records, strict=True))
 
 
 def compile_as_rocm(build: Build) -> list[CodeObject]:
@@ -43,8 +44,8 @@ def compile_as_rocm(build: Build) -> list[CodeObject]:
     if toolkit is None or toolkit.compiler != tools / "hipcc":
         raise BuildError(f"this needs AMD targets in GPU_ARCHS, and ROCM_HOME={tools.parent} from `tools/toolchain`")
     files = [
-        (each.name, each.arch, ninja_file.source_path(each), ninja_file.instance_flags(toolkit, each))
-        for each in build.instances
+        (unit.name, unit.first.arch, ninja_file.source_path(unit), ninja_file.instance_flags(toolkit, unit.first))
+        for unit in build.units
     ]
     for arch, source in product(build.targets.archs, ninja_file.portable_sources(toolkit)):
         name = "_".join([arch, *source.with_suffix("").parts[1:]])
@@ -63,5 +64,5 @@ def compile_as_rocm(build: Build) -> list[CodeObject]:
         target = ARCHITECTURES[arch].target
         tool_paths = {"program": program, "linker": [str(tools / "ld.lld")]}
         outputs[build.graph.add("amd_llvm", FOLDER / f"{name}.hsaco", [ir], [target, *flags], **tool_paths)] = arch
-    paths = build.make_files(list(outputs), with_portable=len(files) > len(build.instances))
+    paths = build.make_files(list(outputs), with_portable=len(files) > len(build.units))
     return list(map(CodeObject, outputs.values(), paths))

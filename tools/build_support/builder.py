@@ -16,6 +16,7 @@ from .hipify import hipify_portable
 from .ninja_file import LIBRARY
 from .targets import choose_instances, choose_targets
 from .torch_setup import query_torch, require_stable_headers
+from .units import units_of
 
 BUILD_INFO = "_build_info.json"
 REVISION_FILE = "REVISION"  # An sdist has no git history, so it carries this file.
@@ -29,6 +30,7 @@ class Build:
         self.targets = choose_targets(self.torch.vendor)
         self.manifest = all_instances()
         self.instances = choose_instances(self.manifest, self.targets)
+        self.units = units_of(self.instances)
         self.jobs = job_count()
         self.toolkit = self._find_toolkit()
         require_stable_headers(self.torch)
@@ -67,6 +69,8 @@ class Build:
         write_if_changed(self.folder / ninja_file.GENERATED / "architectures.inc", architecture_table())
         for instance in self.instances:
             write_if_changed(self.folder / ninja_file.source_path(instance), instance_source(instance))
+        for unit in self.units:
+            write_if_changed(self.folder / ninja_file.source_path(unit), unit.source())
         if not self.graph.run(self.folder, f"-j{self.jobs}", *outputs):
             raise BuildError("the build failed; the compiler's message is above")
 

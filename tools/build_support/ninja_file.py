@@ -20,6 +20,7 @@ from . import composable_kernel
 from .common import CSRC
 from .ninja_graph import NinjaGraph, Words
 from .targets import Targets
+from .units import Unit, units_of
 
 LIBRARY = "_ops.so"
 # Sources and headers are reached through links in the build folder. ccache then sees the same command from every folder
@@ -58,12 +59,12 @@ DEVICE_COMMAND = (
 )
 
 
-def object_path(instance: Instance) -> Path:
-    return Path("objects") / f"{instance.name}.o"
+def object_path(unit: Unit) -> Path:
+    return Path("objects") / f"{unit.name}.o"
 
 
-def source_path(instance: Instance) -> Path:
-    return GENERATED / f"{instance.name}.cu"
+def source_path(code: Instance | Unit) -> Path:
+    return GENERATED / f"{code.name}.cu"
 
 
 def code_path(instance: Instance, vendor: str) -> Path:
@@ -154,10 +155,12 @@ def _device_flags(toolkit: Toolkit) -> list[str]:
 
 def _add_device_files(graph: Graph, toolkit: Toolkit, targets: Targets, instances: Sequence[Instance]) -> list[Path]:
     objects = []
+    for unit in units_of(instances):
+        flags = [*instance_flags(toolkit, unit.first), *toolkit.arch_flags([unit.first.arch]), "-c"]
+        objects.append(graph.add_device(object_path(unit), [source_path(unit)], flags))
     for instance in instances:
         flags, arch = instance_flags(toolkit, instance), toolkit.arch_flags([instance.arch])
         sources, code = [source_path(instance)], code_path(instance, toolkit.vendor)
-        objects.append(graph.add_device(object_path(instance), sources, [*flags, *arch, "-c"]))
         if toolkit.vendor == "hip":
             graph.add_hip_device_only(code, sources, [*flags, *arch, *HIP_DEVICE_ONLY])
         else:

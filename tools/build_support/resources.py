@@ -19,10 +19,11 @@ PATTERNS = {
 }
 
 
-def parse_resources(log: str) -> list[dict[str, int]]:
-    """One record for each kernel function in the log."""
+def parse_resources(log: str) -> dict[str, dict[str, int]]:
+    """A record for each kernel function in the log, by its symbol."""
     sections = re.split(r"Compiling entry function|Function Name:", log)[1:]
-    return [
-        {name: int(match[1]) for name, pattern in PATTERNS.items() if (match := re.search(pattern, section))}
-        for section in sections
-    ]
+    return {section.split()[0]: _record(section) for section in sections}
+
+
+def _record(section: str) -> dict[str, int]:
+    return {name: int(match[1]) for name, pattern in PATTERNS.items() if (match := re.search(pattern, section))}
