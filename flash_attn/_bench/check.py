@@ -13,12 +13,15 @@ DROPOUT_TOLERANCE = 3e-2
 SCORES_AT_ONCE = 1 << 26
 
 
+def tolerance_of(inputs: Inputs) -> float:
+    exact = DROPOUT_TOLERANCE if inputs.case.dropout else TOLERANCES[inputs.dtype]
+    return PRECISION_TOLERANCES.get(inputs.case.precision, exact)
+
+
 class Checker:
     def __init__(self, inputs: Inputs) -> None:
         case = inputs.case
         self.inputs = inputs
-        exact_tolerance = DROPOUT_TOLERANCE if case.dropout else TOLERANCES[inputs.dtype]
-        self.tolerance = PRECISION_TOLERANCES.get(case.precision, exact_tolerance)
         self.samples = sorted({(0, 0), (case.batch - 1, case.heads_k - 1)})
         self.expected = [torch.cat(parts) for parts in zip(*map(self._exact, self.samples), strict=True)]
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from flash_attn._api.merge import merge_attention
+from flash_attn._bench.contest import Contender, Contenders
 from flash_attn.ops.activations import swiglu
 from flash_attn.ops.triton.cross_entropy import cross_entropy_loss
 from flash_attn.ops.triton.layer_norm import layer_norm_fn, rms_norm_fn
@@ -95,6 +96,15 @@ class FusedCase:
 
     def label(self) -> str:
         return f"{self.op} {self.rows}x{self.width}"
+
+    def contenders(self, dtype: torch.dtype, device: torch.device, backward: bool) -> Contenders:
+        """Both rates count the bytes that ours must move."""
+        inputs = FusedInputs(self, dtype, device, backward)
+        amount = inputs.moved_bytes(inputs.work(inputs.op.ours)())
+        return {
+            "ours": lambda: Contender(inputs.work(inputs.op.ours), amount, inputs.error),
+            "pytorch": lambda: Contender(inputs.work(inputs.op.plain), amount, inputs.error),
+        }
 
 
 class FusedInputs:

@@ -56,7 +56,7 @@ class Meter:
 class GpuMeter(Meter):
     def __init__(self, device: torch.device) -> None:
         torch.cuda.set_device(device.index or 0)
-        self.flush = torch.empty(L2_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
+        self.flush = torch.zeros(L2_FLUSH_BYTES // 4, device=device)
 
     def wait(self) -> None:
         torch.cuda.synchronize()
@@ -66,7 +66,7 @@ class GpuMeter(Meter):
 
     def time(self, work: Work) -> Reading:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        self.flush.zero_()
+        self.flush.sum()  # Writing would leave dirty lines, which the timed work would pay to evict.
         start.record()
         work()
         end.record()

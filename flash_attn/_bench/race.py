@@ -1,22 +1,23 @@
 """Races the contenders on one row: each is checked, then they take turns in rounds, and the median counts."""
 
+import functools
 import statistics
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
 import torch
 
 from flash_attn._bench.case import Inputs
-from flash_attn._bench.check import TOLERANCES, Checker
-from flash_attn._bench.fused import FusedCase, FusedInputs
+from flash_attn._bench.check import TOLERANCES, Checker, tolerance_of
+from flash_attn._bench.contest import Contender, Contenders, ContestRow
 from flash_attn._bench.meters import Meter, Reading, Work
-from flash_attn._bench.peers import OURS, PEERS, Call, Prepare
-from flash_attn._bench.suites import FusedRow, Metric, Row
+from flash_attn._bench.peers import OURS, PEERS, Prepare
+from flash_attn._bench.suites import Metric, Row
 
-AnyRow = TypeVar("AnyRow", bound=Row | FusedRow)
+AnyRow = TypeVar("AnyRow", bound=Row | ContestRow)
+GPU_REST_MS = 15  # A GPU under load slows down to keep within its power, which would favour whoever runs first.
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,14 @@ class Settings:
     device: torch.device
     dtype: torch.dtype
     peers: tuple[str, ...]
-    rounds: int = 5
-    calls: int = 4
+    rounds: int = 15
+    calls: int = 1
     check: bool = True
-    rest_ms: int = 0
+    rest_ms: int | None = None
+
+    @property
+    def rest(self) -> int:
+        return self.rest_ms if self.rest_ms is not None else GPU_REST_MS if self.device.type == "cuda" else 0
 
 
 @dataclass(frozen=True)
@@ -62,60 +67,66 @@ class Result:
 @dataclass
 class _Runner:
     result: Result
-    context: Callable[[], AbstractContextManager[object]]
-    work: Work
-    amount: float
+    contender: Contender
     readings: list[Reading] = field(default_factory=list)
 
 
 def race(task: Task, settings: Settings, meter: Meter) -> dict[str, Result]:
-    if isinstance(task.row, FusedRow):
-        return _race_fused(task.row.case, task.backward, settings, meter)
-    return race_among({peer: PEERS[peer].prepare for peer in (OURS, *settings.peers)}, task, settings, meter)
+    chosen = (OURS, *settings.peers)
+    if isinstance(task.row, Row):
+        return race_among({peer: PEERS[peer].prepare for peer in chosen}, task, settings, meter)
+    offered = task.row.case.contenders(settings.dtype, settings.device, task.backward)
+    contenders = {name: make for name, make in offered.items() if name in chosen or name not in PEERS}
+    return _race(contenders, task.metric, settings, meter)
 
 
-def race_among(contenders: dict[str, Prepare], task: Task, settings: Settings, meter: Meter) -> dict[str, Result]:
+def race_among(peers: dict[str, Prepare], task: Task, settings: Settings, meter: Meter) -> dict[str, Result]:
     """Results by contender; those on the row's baseline are named `<peer>/plain`."""
-    results: dict[str, Result] = {}
-    runners = []
+    contenders = {}
     for suffix, case in (("", task.row.case), ("/plain", task.row.baseline)):
         if case is None:
             continue
         inputs = Inputs(case, settings.dtype, settings.device, task.backward)
-        checker = Checker(inputs) if settings.check else None
+        checker = functools.cache(functools.partial(Checker, inputs))
         amount = case.cache_bytes(settings.dtype) if task.metric == "bytes" else case.flops(task.backward)
-        for peer, prepare in contenders.items():
-            result = results[peer + suffix] = Result()
-            try:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # SDPA explains a refusal in a dozen warnings.
-                    call = prepare(inputs)
-                    work = _enter(call, inputs, checker, meter, result)
-            except Exception as error:
-                meter.wait()  # Raises again if the device itself is lost, which ends this process.
-                result.status = "failed" if peer == OURS and not isinstance(error, NotImplementedError) else "refused"
-                result.reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-            if result.status == "ok":
-                runners.append(_Runner(result, call.context, work, amount))
-    if task.metric != "memory":
-        _time_in_turns(runners, settings, meter, on_host=task.metric == "host")
-    return results
+        for peer, prepare in peers.items():
+            contenders[peer + suffix] = functools.partial(_attention, prepare, inputs, checker, amount)
+    return _race(contenders, task.metric, settings, meter)
 
 
-def _race_fused(case: FusedCase, backward: bool, settings: Settings, meter: Meter) -> dict[str, Result]:
-    """Both contenders' rates count the bytes that ours must move. With no peers, PyTorch does not run."""
-    inputs = FusedInputs(case, settings.dtype, settings.device, backward)
-    contenders = {OURS: inputs.op.ours} | ({"pytorch": inputs.op.plain} if settings.peers else {})
+def _attention(prepare: Prepare, inputs: Inputs, checker: Callable[[], Checker], amount: float) -> Contender:
+    call = prepare(inputs)
+
+    def tokens_first(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.transpose(1, 2) if call.heads_first else tensor
+
+    def error(result: torch.Tensor | tuple[torch.Tensor, ...]) -> float:
+        return checker().error(result if isinstance(result, tuple) else [tokens_first(result)])
+
+    work: Work = call.run
+    if inputs.backward:
+        with call.context():
+            out, leaves = call.run(), (inputs.q, inputs.k, inputs.v)
+        work = functools.partial(torch.autograd.grad, out, leaves, tokens_first(inputs.dout), retain_graph=True)
+    return Contender(work, amount, error, tolerance_of(inputs), inputs.case.decode, call.context)
+
+
+def _race(contenders: Contenders, metric: Metric, settings: Settings, meter: Meter) -> dict[str, Result]:
     results, runners = {name: Result() for name in contenders}, []
-    amount = inputs.moved_bytes(inputs.work(inputs.op.ours)())
     for name, result in results.items():
-        work = inputs.work(contenders[name])
-        if settings.check:
-            result.judge(inputs.error(work()), TOLERANCES[settings.dtype])
-        result.peak_bytes = meter.peak_bytes(work)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # SDPA explains a refusal in a dozen warnings.
+                runner = _Runner(result, _warmed_up(contenders[name](), result, settings, meter))
+        except Exception as error:
+            meter.wait()  # Raises again if the device itself is lost, which ends this process.
+            ours = name.split("/")[0] == OURS
+            result.status = "failed" if ours and not isinstance(error, NotImplementedError) else "refused"
+            result.reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         if result.status == "ok":
-            runners.append(_Runner(result, nullcontext, work, amount))
-    _time_in_turns(runners, settings, meter, on_host=False)
+            runners.append(runner)
+    if metric != "memory":
+        _time_in_turns(runners, settings, meter, on_host=metric == "host")
     return results
 
 
@@ -143,35 +154,29 @@ def _median_time(work: Work, meter: Meter) -> float:
     return statistics.median(reading() for reading in readings)
 
 
-def _enter(call: Call, inputs: Inputs, checker: Checker | None, meter: Meter, result: Result) -> Work:
-    """Checks and warms up one contender."""
-    with call.context():
-        out = call.run()
-        dout = inputs.dout.transpose(1, 2) if call.heads_first else inputs.dout
-
-        def backward() -> tuple[torch.Tensor, ...]:
-            return torch.autograd.grad(out, (inputs.q, inputs.k, inputs.v), dout, retain_graph=True)
-
-        values = backward() if inputs.backward else (out.transpose(1, 2) if call.heads_first else out,)
-        if checker:
-            result.judge(checker.error(values), checker.tolerance)
-        work: Work = backward if inputs.backward else call.run
-        result.peak_bytes = meter.peak_bytes(work)
-        if inputs.case.decode:
-            work = meter.graphed(work)
+def _warmed_up(contender: Contender, result: Result, settings: Settings, meter: Meter) -> Contender:
+    """Also checks its result, and measures its memory."""
+    with contender.context():
+        values = contender.work()
+        if settings.check:
+            result.judge(contender.error(values), contender.tolerance or TOLERANCES[settings.dtype])
+        del values
+        result.peak_bytes = meter.peak_bytes(contender.work)
+        work = meter.graphed(contender.work) if contender.graphed else contender.work
         meter.wait()
-    return work
+    return replace(contender, work=work)
 
 
 def _time_in_turns(runners: list[_Runner], settings: Settings, meter: Meter, on_host: bool) -> None:
     measure = meter.host_time if on_host else meter.time
     for _ in range(settings.rounds):
         for runner in runners:
-            if settings.rest_ms:
-                meter.rest(settings.rest_ms)
-            with runner.context():
-                runner.readings += [measure(runner.work) for _ in range(settings.calls)]
+            if settings.rest:
+                meter.rest(settings.rest)
+            with runner.contender.context():
+                runner.readings += [measure(runner.contender.work) for _ in range(settings.calls)]
+        runners = runners[1:] + runners[:1]
     meter.wait()
     for runner in runners:
         runner.result.seconds = statistics.median(reading() for reading in runner.readings)
-        runner.result.rate = runner.amount / runner.result.seconds
+        runner.result.rate = runner.contender.amount / runner.result.seconds

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flash_attn._bench.contest import ContestRow
 from flash_attn._bench.peers import OURS
 from flash_attn._bench.race import Result, Task
 from flash_attn._bench.suites import Metric
@@ -94,19 +95,23 @@ class Report:
     def _table(self, entries: list[Entry]) -> list[str]:
         metric, peers = entries[0][0].metric, _peer_columns(entries)
         ceiling = self.ceilings.get(metric)
-        rows = [["case", OURS, *peers, "ms", "ceiling", "error", "MiB"]]
+        rivals = [peer for peer in peers if "/" not in peer]
+        best = ["best peer"] if len(rivals) > 1 else []
+        rows = [["case", OURS, *peers, *best, "ms", "ceiling", "error", "MiB"]]
         for task, results in entries:
             ours = results[OURS]
             cells = [task.row.label(), self._figure(metric, ours)]
             for peer in peers:
                 cells.append(self._figure(metric, results.get(peer)) + _times(advantage(task, results, peer)))
+            cells += [_over_best([(task, results)], rivals) for _ in best]
             cells.append(_short(ours.seconds * 1e3) if ours.seconds else "-")
             cells.append(f"{ours.rate / ceiling:.0%}" if ours.rate and ceiling else "-")
             cells.append("-" if ours.error is None else f"{ours.error:.0e}")
             cells.append("-" if ours.peak_bytes is None else _short(ours.peak_bytes / 2**20))
             rows.append(cells)
         for label, alike in _averaged(entries).items():
-            rows.append([label, *(self._mean(alike, name) for name in (OURS, *peers)), "", "", "", ""])
+            means = [self._mean(alike, name) for name in (OURS, *peers)]
+            rows.append([label, *means, *(_over_best(alike, rivals) for _ in best), "", "", "", ""])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
 
@@ -133,6 +138,12 @@ def advantage(task: Task, results: dict[str, Result], peer: str) -> float | None
     return _ratio(ours.rate, theirs.rate) if task.row.by_rate else _ratio(theirs.seconds, ours.seconds)
 
 
+def _over_best(entries: list[Entry], peers: list[str]) -> str:
+    """Our advantage over each row's best peer, as a geometric mean."""
+    rows = [[ratio for peer in peers if (ratio := advantage(task, results, peer))] for task, results in entries]
+    return _times(statistics.geometric_mean(map(min, filter(None, rows)))).strip() if any(rows) else "-"
+
+
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:
     return numerator / denominator if numerator and denominator else None
 
@@ -141,6 +152,10 @@ def _value(metric: Metric, result: Result | None) -> float | None:
     if result is None or result.status != "ok":
         return None
     return {"host": result.seconds, "memory": result.peak_bytes}.get(metric, result.rate)
+
+
+def _is_contest(task: Task) -> bool:
+    return isinstance(task.row, ContestRow)
 
 
 def _is_ours(name: str) -> bool:
@@ -152,7 +167,7 @@ def _averaged(entries: list[Entry]) -> dict[str, list[Entry]]:
     groups: dict[str, list[Entry]] = {}
     for task, results in entries:
         if task.metric != "memory":
-            kind = f", {task.row.note}" if task.row.baseline else ""
+            kind = f", {task.row.note}" if task.row.note and (task.row.baseline or _is_contest(task)) else ""
             groups.setdefault(f"geometric mean{kind}", []).append((task, results))
     return {label: group for label, group in groups.items() if len(group) > 1}
 

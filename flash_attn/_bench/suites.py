@@ -4,9 +4,10 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import ClassVar, Literal
+from typing import Literal
 
 from flash_attn._bench.case import PRECISIONS, Case
+from flash_attn._bench.contest import ContestRow
 from flash_attn._bench.fused import FusedCase
 
 Metric = Literal["flops", "bytes", "host", "memory"]
@@ -26,24 +27,10 @@ class Row:
 
 
 @dataclass(frozen=True)
-class FusedRow:
-    """A fused op to race against plain PyTorch."""
-
-    case: FusedCase
-
-    note: ClassVar[str] = ""
-    baseline: ClassVar[None] = None
-    by_rate: ClassVar[bool] = False
-
-    def label(self) -> str:
-        return self.case.label()
-
-
-@dataclass(frozen=True)
 class Suite:
     summary: str
     metric: Metric
-    rows: Callable[[bool], Sequence[Row | FusedRow]]  # Of whether the device is a GPU.
+    rows: Callable[[bool], Sequence[Row | ContestRow]]  # Of whether the device is a GPU.
 
 
 def _square(batch: int, length: int, heads: int, heads_k: int, head_dim: int, causal: bool) -> Case:
@@ -122,7 +109,7 @@ def _memory(gpu: bool) -> list[Row]:
     return [*map(Row, cases), *(Row(replace(case, deterministic=True), "deterministic") for case in cases)]
 
 
-def _fused(gpu: bool) -> list[FusedRow]:
+def _fused(gpu: bool) -> list[ContestRow]:
     widths = {
         "cross-entropy": (128, 4099, 32000, 50257, 128256, 262144),
         "RMS norm": (64, 100, 128, 768, 4096, 4099, 8192, 16384, 32768),
@@ -132,7 +119,7 @@ def _fused(gpu: bool) -> list[FusedRow]:
         "merge": (64, 128, 256),
     }
     elements = 1 << (28 if gpu else 22)
-    return [FusedRow(FusedCase(op, elements // width, width)) for op in widths for width in widths[op]]
+    return [ContestRow(FusedCase(op, elements // width, width)) for op in widths for width in widths[op]]
 
 
 SUITES = {

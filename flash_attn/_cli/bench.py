@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 
 from flash_attn._bench.case import PRECISIONS
+from flash_attn._bench.contest import ContestRow
 from flash_attn._bench.peers import OURS, PEERS, platform_of
-from flash_attn._bench.race import Result, Settings, Task, measure_ceiling, race
+from flash_attn._bench.race import GPU_REST_MS, Result, Settings, Task, measure_ceiling, race
 from flash_attn._bench.report import Report
-from flash_attn._bench.suites import SUITES, FusedRow, Metric, Row
+from flash_attn._bench.suites import SUITES, Metric, Row
 from flash_attn._bench.worker import Worker, WorkerLost, describe_device
 from flash_attn._cli import arguments, machine
 from flash_attn._dispatch import library
@@ -40,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=arguments.DTYPES, default="bf16")
     arguments.add_device(parser)
     arguments.add_turns(parser)
-    add("--rest", type=positive, metavar="MS", help="idle about this long before each turn, so that all start cool")
+    add("--rest", type=_milliseconds, metavar="MS", help=f"idle before each turn (default on a GPU: {GPU_REST_MS})")
     add("--timeout", type=positive, metavar="SECONDS", help="give up on a row after this long")
     add("--no-check", action="store_true", help="time results without checking them")
     add("--json", type=_writable, metavar="PATH", help="also write every figure here, after each row")
@@ -51,9 +52,7 @@ def run(options: argparse.Namespace) -> int:
     gpu = options.device.type == "cuda"
     tasks = _tasks(options, gpu)
     dtype, peers = arguments.DTYPES[options.dtype], _peers(options)
-    settings = Settings(
-        options.device, dtype, peers, options.rounds, options.calls, not options.no_check, options.rest or 0
-    )
+    settings = Settings(options.device, dtype, peers, options.rounds, options.calls, not options.no_check, options.rest)
     _check_plot(options.plot)
     worker = Worker(settings, options.timeout or (60 if gpu and "flex" not in peers else 900))
     report = Report(gpu, _environment(options, settings))
@@ -93,7 +92,7 @@ def _tasks(options: argparse.Namespace, gpu: bool) -> list[Task]:
     if options.decode and options.precision:
         raise argparse.ArgumentTypeError("--precision does not apply to --decode; the cache suite has FP8 caches")
     names = options.suite or ([] if options.shape else ["grid"])
-    tables: list[tuple[str, Metric, Sequence[Row | FusedRow]]] = [
+    tables: list[tuple[str, Metric, Sequence[Row | ContestRow]]] = [
         (name, suite.metric, suite.rows(gpu)) for name, suite in SUITES.items() if name in names or "all" in names
     ]
     own = [Row(replace(case, causal=options.causal or options.decode, decode=options.decode)) for case in options.shape]
@@ -131,7 +130,7 @@ def _environment(options: argparse.Namespace, settings: Settings) -> dict[str, o
         "torch": str(torch.__version__),
         "rounds": settings.rounds,
         "calls": settings.calls,
-        "rest ms": settings.rest_ms,
+        "rest ms": settings.rest,
         "checked": settings.check,
         "tuned choices": len(tuning.active()),
         "variables": machine.variables(),
@@ -144,6 +143,10 @@ def _check_plot(path: Path | None) -> None:
         raise argparse.ArgumentTypeError(f"--plot {path} must end in .png, .svg or .pdf")
     if path and importlib.util.find_spec("matplotlib") is None:
         raise argparse.ArgumentTypeError("--plot needs matplotlib; run `pip install matplotlib`")
+
+
+def _milliseconds(text: str) -> int:
+    return 0 if text == "0" else arguments.positive(text)
 
 
 def _regex(text: str) -> re.Pattern[str]:

@@ -8,10 +8,11 @@ import torch
 
 from flash_attn._bench import fused, peers
 from flash_attn._bench.case import Case
+from flash_attn._bench.contest import ContestRow
 from flash_attn._bench.meters import Meter
 from flash_attn._bench.race import Result, Settings, Task, race
 from flash_attn._bench.report import Report
-from flash_attn._bench.suites import SUITES, FusedRow, Row
+from flash_attn._bench.suites import SUITES, Row
 from flash_attn._bench.worker import Worker, WorkerLost, describe_device
 from flash_attn._cli import main
 
@@ -214,7 +215,7 @@ def test_bad_arguments_are_refused_before_anything_runs(capsys, arguments, messa
 @pytest.mark.parametrize("op", fused.OPS)
 def test_fused_ops_pass_their_check_and_a_wrong_one_fails_it(op, backward, monkeypatch):
     monkeypatch.setattr(fused, "CHECKED_AT_ONCE", 1000)
-    task = Task("fused", "bytes", FusedRow(fused.FusedCase(op, 96, 40)), backward)
+    task = Task("fused", "bytes", ContestRow(fused.FusedCase(op, 96, 40)), backward)
     assert [result.status for result in race(task, SETTINGS, Meter()).values()] == ["ok", "ok"]
     right = fused.OPS[op]
     monkeypatch.setitem(fused.OPS, op, replace(right, ours=lambda *inputs: [1.1 * x for x in right.ours(*inputs)]))
