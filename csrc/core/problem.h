@@ -1,6 +1,7 @@
 // The plain records that describe one validated call. Kernels take them by value.
 #pragma once
 
+#include "core/mask/records.h"
 #include "core/util/divisor.h"
 #include "core/util/dtype.h"
 #include "core/variant/features.h"
@@ -98,6 +99,12 @@ struct Dropout {
   float keep_scale;          // 1 / (1 - p); 1 without dropout
 };
 
+// A user's function of the score, and the kernels that were compiled for it.
+struct ScoreFunction {
+  const void* by_head;
+  const struct CompiledKernels* kernels;  // null: none
+};
+
 // On a GPU, both head sizes are multiples of 8 (16 for FP8), and every row starts on a 16-byte boundary.
 struct Problem {
   DType dtype;     // of q, out and the gradients
@@ -118,11 +125,19 @@ struct Problem {
   int decode_over_k;  // unless 0, it also leaves those with more keys than this
   Strided q, k, v, out;
   RowValues lse;
+  MaskTensor mask;  // attn_mask or qq_bias
+  BlockMask block_mask;
+  MaskPlan mask_plan;  // a launcher fills it in, for its own tiles
+  GradientSums bias_gradient, slope_gradient;
+  ScoreFunction score_function;
 
+  FA_INLINE bool has_boolean_mask() const { return mask.boolean() || block_mask.table; }
   FA_INLINE int group_size() const { return heads / heads_k; }
   FA_INLINE Features features() const {
     return (softcap > 0.f ? kSoftCap : 0) | (alibi_slopes.data ? kAlibi : 0) | (dropout.rng_state ? kDropout : 0) |
-           (scale > 0.f ? 0 : kAnyScale) | (geometry.block_table ? kPages : 0);
+           (scale > 0.f ? 0 : kAnyScale) | (geometry.block_table ? kPages : 0) | (mask.additive() ? kBias : 0) |
+           (has_boolean_mask() ? kTileMask : 0) | (bias_gradient.data || slope_gradient.data ? kBiasGradient : 0) |
+           (score_function.kernels ? kScoreFunction : 0);
   }
 };
 

@@ -45,7 +45,10 @@ struct RowFinisher {
 };
 
 // What the backward subtracts from a row's scores. Either infinity marks a row without keys, whose P is 0.
-FA_INLINE float backward_offset(float lse) { return lse == -kInfinity ? kInfinity : lse * kLog2e; }
+FA_INLINE float backward_offset(float lse) {
+  // The scores saturate too, under a bias of the most negative finite number.
+  return lse == -kInfinity ? kInfinity : max_of(lse * kLog2e, -kLargestFloat);
+}
 
 // A probability from score - backward_offset(lse). For huge scores, the LSE's rounding could push it far past 1.
 FA_INLINE float probability(float exponent) {

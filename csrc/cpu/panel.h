@@ -18,7 +18,7 @@ struct VectorMath {
   FA_INLINE static Floats abs(Floats x) { return magnitudes(x); }
 };
 
-using VectorVariant = Variant<kVariantFeatures, VectorMath>;
+using VectorVariant = Variant<kVariantFeatures & ~kBias, VectorMath>;
 
 // offset_for() in each lane.
 FA_INLINE Floats offsets_for(Floats maxima) { return maxima == -kInfinity ? Floats{} : maxima; }

@@ -30,4 +30,32 @@ void check_launch(const char* what);
 // Throws std::runtime_error if a grid needs more blocks than the runtime can launch; returns the count otherwise.
 unsigned checked_grid(int64_t blocks, int threads);
 
+// A kernel's tiles, whose sides are multiples of 16, and how many query heads walk them together.
+struct MaskTiling {
+  Streams streams;
+  int own_rows, streamed_rows;
+  int heads_together;
+
+  // A block that owns keys serves all the query heads of its KV head.
+  static MaskTiling of(const Problem& problem, Streams streams, int block_q, int block_k) {
+    if (streams == Streams::kKeys) return {streams, block_q, block_k, 1};
+    return {streams, block_k, block_q, problem.group_size()};
+  }
+};
+
+// Starts the kernels that plan the problem's boolean mask. Without one, the plan is empty and nothing runs.
+MaskPlan plan_mask(const Problem& problem, const MaskTiling& tiling, const Launch& launch);
+// The same tiles listed the other way round, from the same cells: a tile is in both lists or in neither.
+TileLists opposite_lists(const Problem& problem, const MaskTiling& tiling, const MaskCells& cells,
+                         const Launch& launch);
+
+// The problem to launch an instance with.
+template <class Config>
+Problem with_mask_plan(Problem problem, Streams streams, const Launch& launch) {
+  if constexpr (has_any(Config::kFeatures, kTileMask)) {
+    problem.mask_plan = plan_mask(problem, MaskTiling::of(problem, streams, Config::kBlockQ, Config::kBlockK), launch);
+  }
+  return problem;
+}
+
 }  // namespace fa

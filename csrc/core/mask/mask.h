@@ -20,9 +20,6 @@ struct Interval {
   }
 };
 
-// Which rows stream past the ones that a kernel holds.
-enum class Streams { kKeys, kQueries };
-
 // Both ends of either interval never decrease with the position, so a tile's first and last rows speak for it.
 struct Mask {
   int len_q, len_k;

@@ -8,6 +8,7 @@
 namespace fa {
 
 constexpr float kInfinity = __builtin_huge_valf();
+constexpr float kLargestFloat = 0x1.fffffep127f;
 constexpr float kLog2e = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 

@@ -1,6 +1,8 @@
 // An attention call's arguments as torch passes them, and the one validation that every op and back end shares.
 #pragma once
 
+#include <functional>
+
 #include "host/args/option_table.h"
 #include "host/args/tensor.h"
 #include "host/plan/planner.h"
@@ -87,6 +89,7 @@ struct AttentionArguments : Options {
   Tensor q, k, v;
   ScalarType widened_dtype = ScalarType::BFloat16;  // of out, when q is FP8
   bool cache = false;  // k and v are caches: they may have spare entries, and the arguments go by other names
+  std::function<void(Call&, Problem&)> bind_score_function;  // empty without one
 
   const char* k_name() const { return cache ? "k_cache" : "k"; }
   const char* v_name() const { return cache ? "v_cache" : "v"; }
@@ -139,7 +142,7 @@ void point_at_options(Reader& reader, const Options& options, Problem& problem) 
 }
 
 // The same for a call that will run, whose boundaries it also puts in order.
-void bind_options(Call& call, const Options& options, Problem& problem);
+void bind_options(Call& call, const AttentionArguments& arguments, Problem& problem);
 // A copy of an FP8 tensor in out's dtype, which holds every value exactly; any other tensor as it is.
 Tensor widened(const AttentionArguments& arguments, const Tensor& tensor);
 // A bf16 copy of an fp32 tensor; any other tensor as it is.

@@ -46,8 +46,9 @@ Tensor new_gradient(const Tensor& tensor) {
                                        : fa::new_empty(tensor, shape_of(tensor), tensor.scalar_type());
 }
 
-void bind_options(Call& call, const Options& options, Problem& problem) {
-  point_at_options(call, options, problem);
+void bind_options(Call& call, const AttentionArguments& arguments, Problem& problem) {
+  point_at_options(call, arguments, problem);
+  if (arguments.bind_score_function) arguments.bind_score_function(call, problem);
   Geometry& geometry = problem.geometry;
   order_boundaries(call, geometry.batch, geometry.cu_seqlens_q, geometry.cu_seqlens_k);
 }

@@ -5,9 +5,20 @@ import pkgutil
 from collections import Counter
 
 from ..architectures import AMD_ARCHS, ARCHS, NVIDIA_ARCHS
-from .instance import DTYPES, GENERAL, PLAIN, Feature, Instance
+from .instance import DTYPES, GENERAL, MASKED, PLAIN, Feature, Instance
 
-__all__ = ["AMD_ARCHS", "ARCHS", "DTYPES", "GENERAL", "NVIDIA_ARCHS", "PLAIN", "Feature", "Instance", "all_instances"]
+__all__ = [
+    "AMD_ARCHS",
+    "ARCHS",
+    "DTYPES",
+    "GENERAL",
+    "MASKED",
+    "NVIDIA_ARCHS",
+    "PLAIN",
+    "Feature",
+    "Instance",
+    "all_instances",
+]
 
 
 def all_instances() -> list[Instance]:

@@ -22,6 +22,10 @@ class Feature(enum.Flag):
     DROPOUT = enum.auto()
     ANY_SCALE = enum.auto()  # A scale that is not positive.
     PAGES = enum.auto()
+    BIAS = enum.auto()
+    TILE_MASK = enum.auto()
+    BIAS_GRADIENT = enum.auto()
+    SCORE_FUNCTION = enum.auto()
 
     def names(self) -> list[str]:
         return [name.lower() for name, feature in Feature.__members__.items() if feature in self]
@@ -29,6 +33,7 @@ class Feature(enum.Flag):
 
 PLAIN = Feature(0)
 GENERAL = Feature.SOFT_CAP | Feature.ALIBI | Feature.DROPOUT | Feature.ANY_SCALE
+MASKED = GENERAL | Feature.BIAS | Feature.TILE_MASK | Feature.BIAS_GRADIENT
 
 
 @dataclass(frozen=True)
@@ -110,9 +115,13 @@ class Instance:
             parts.append(self.kv_dtype)
         parts.append(f"d{self.head_dim}" + (f"v{self.head_dim_v}" if self.head_dim_v != self.head_dim else ""))
         spelled = self.features & ~Feature.PAGES
-        if self.general:
+        if MASKED in self.features:
+            parts.append("masked")
+            spelled &= ~MASKED
+        elif self.general:
             parts.append("general")
-            spelled &= ~GENERAL
+            # In a decode kernel the bias is one of the general features.
+            spelled &= ~(GENERAL | Feature.BIAS) if self.role == "decode" else ~GENERAL
         parts += [name.replace("_", "") for name in spelled.names()]
         if self.paged:
             parts.append("paged")

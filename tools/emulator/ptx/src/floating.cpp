@@ -24,6 +24,11 @@ f32 fma_rounding_down(f32 a, f32 b, f32 c) {
   return nearest > sum || (nearest == sum && error < 0) ? std::nextafter(nearest, -INFINITY) : nearest;
 }
 
+f32 towards_zero(f64 exact) {
+  const f32 nearest = exact;
+  return std::fabs(nearest) > std::fabs(exact) ? std::nextafter(nearest, 0.f) : nearest;
+}
+
 template <class T>
 T saturated(f32 whole) {
   using Limits = std::numeric_limits<T>;
@@ -105,6 +110,7 @@ void add_floating(Table& table) {
   }
   table.add("fma.rn.f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
   table.add("fma.rm.f32", [](f32 a, f32 b, f32 c) { return fma_rounding_down(a, b, c); });
+  table.add("mul.rz.f32", [](f32 a, f32 b) { return towards_zero(f64{a} * b); });
   table.add("div.rn.f32", [](f32 a, f32 b) { return a / b; });
   table.add("div.approx.f32", [](f32 a, f32 b) { return a * flushed(1 / b); });
   table.add("rcp.rn.f32", [](f32 a) { return 1 / a; });
@@ -133,6 +139,7 @@ void add_floating(Table& table) {
   add_rounding(table, "cvt.rzi", [](f32 a) { return std::trunc(a); });
   add_rounding(table, "cvt.rmi", [](f32 a) { return std::floor(a); });
   add_rounding(table, "cvt.rpi", [](f32 a) { return std::ceil(a); });
+  table.add("cvt.rni.s64.f32", [](f32 a) { return saturated<i64>(std::rint(a)); });
   table.add("cvt.sat.f32.f32", [](f32 a) { return a > 0 ? std::min(a, 1.f) : 0.f; });
   table.add("cvt.rn.f32.s16", [](i16 a) { return f32(a); });
   table.add("cvt.rn.f32.u16", [](u16 a) { return f32(a); });

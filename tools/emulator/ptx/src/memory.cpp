@@ -111,14 +111,25 @@ Action decode_access(Instruction& in, Modifiers& modifiers) {
   };
 }
 
+Action add_64_bits(Space space) {
+  return [space](Warp& warp, const Instruction& in) {
+    warp.for_each_lane([&](int lane) {
+      u8* at = warp.locate(space, warp.address(in.operands[0], lane), 8, lane, true);
+      const u64 sum = load_unaligned<u64>(at) + warp[in.operands[1]][lane];
+      std::memcpy(at, &sum, 8);
+    });
+  };
+}
+
 template <bool kReturns>
 Action decode_atomic(Instruction& in, Modifiers& modifiers) {
   enum { kAdd, kInc, kMin, kMax, kAnd, kOr, kExchange };
-  enum { kSigned, kFloat };
+  enum { kSigned, kFloat, kWide };
   is_strong(modifiers);
   const int operation = modifiers.require({"add", "inc", "min", "max", "and", "or", "exch"});
-  const int type = modifiers.require({"s32", "f32", "u32", "b32"});
+  const int type = modifiers.require({"s32", "f32", "u64", "u32", "b32"});
   if (in.operands.size() != 2 + kReturns) return {};
+  if (type == kWide) return operation == kAdd && !kReturns ? add_64_bits(modifiers.space()) : Action{};
   const auto combine = [=](u32 old, u32 value) {
     const bool less = type == kSigned ? i32(value) < i32(old) : value < old;
     switch (operation) {
