@@ -2,7 +2,8 @@
 
 Arguments mean what they do in flash_attn.flash_attn_func and its kin. These are FlashAttention-3's own:
 
-    qv: must be None.
+    qv: shaped like out, for MLA with absorbed weights. The product in a score is q.k + qv.v, and the default scale
+        counts the channels of both. On a GPU, q then has at most 64. There is no gradient.
     num_splits: the parts into which keys may be split, up to 256. 0 chooses.
     sm_margin: the multiprocessors that persistent kernels leave free, for communication kernels.
     pack_gqa, scheduler_metadata: hints, which change no result. The kernels decide both for themselves.
@@ -48,7 +49,7 @@ def flash_attn_func(
     tail = 0.0, softmax_scale, causal, window_size, softcap, None, deterministic, return_attn_probs
     results = call(
         (q, k, v), None, tail, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
-        attention_chunk=attention_chunk, num_splits=checked_splits(qv, num_splits), sm_margin=sm_margin,
+        attention_chunk=attention_chunk, qv=qv, num_splits=checked_splits(num_splits), sm_margin=sm_margin,
     )  # fmt: skip
     return results[:2] if return_attn_probs else results
 
@@ -95,7 +96,7 @@ def flash_attn_varlen_func(
     tail = 0.0, softmax_scale, causal, window_size, softcap, None, deterministic, return_attn_probs
     others: dict[str, Any] = dict(
         q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, seqused_q=seqused_q, seqused_k=seqused_k,
-        attention_chunk=attention_chunk, num_splits=checked_splits(qv, num_splits), sm_margin=sm_margin,
+        attention_chunk=attention_chunk, qv=qv, num_splits=checked_splits(num_splits), sm_margin=sm_margin,
     )  # fmt: skip
     if (cu_seqlens_q is None) == (cu_seqlens_k is None):
         results = call((q, k, v), ragged, tail, **others)

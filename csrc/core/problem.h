@@ -11,6 +11,11 @@ namespace fa {
 // Lengths and window bounds stay below this, so that sums of three of them fit in 32 bits.
 constexpr int kMaxLength = 1 << 29;
 
+constexpr int kMaxHeadDim = 512;
+// In MLA a key is a value followed by rotary channels. Q and K may be this wide, in the forward pass only.
+constexpr int kMaxMlaHeadDim = kMaxHeadDim + 64;
+constexpr int kMaxQuantizedHeadDim = 256;
+
 // A (batch, row, head, channel) tensor with adjacent channels. Strides count elements. A ragged tensor has a batch
 // stride of 0; in a paged one, "batch" is the page and "row" the slot within it.
 struct Strided {
@@ -130,6 +135,10 @@ struct Problem {
   MaskPlan mask_plan;  // a launcher fills it in, for its own tiles
   GradientSums bias_gradient, slope_gradient;
   ScoreFunction score_function;
+  // MLA with absorbed weights: the product in a score is q.k + qv.v, so V is read once, as both key and value. qv has
+  // head_dim_v channels. head_dim counts only those of q and k, and may be 0.
+  bool latent;
+  Strided qv;
 
   FA_INLINE bool has_boolean_mask() const { return mask.boolean() || block_mask.table; }
   FA_INLINE int group_size() const { return heads / heads_k; }
@@ -137,7 +146,7 @@ struct Problem {
     return (softcap > 0.f ? kSoftCap : 0) | (alibi_slopes.data ? kAlibi : 0) | (dropout.rng_state ? kDropout : 0) |
            (scale > 0.f ? 0 : kAnyScale) | (geometry.block_table ? kPages : 0) | (mask.additive() ? kBias : 0) |
            (has_boolean_mask() ? kTileMask : 0) | (bias_gradient.data || slope_gradient.data ? kBiasGradient : 0) |
-           (score_function.kernels ? kScoreFunction : 0);
+           (score_function.kernels ? kScoreFunction : 0) | (latent ? kLatent : 0);
   }
 };
 

@@ -4,9 +4,36 @@
 #include "cpu/schedule.h"
 
 namespace fa::cpu {
+namespace {
+
+// The kernels take MLA's queries whole, qv and then q, with a head_dim that counts both.
+Problem with_joined_queries(Problem problem, std::vector<char>& joined) {
+  const Geometry& geometry = problem.geometry;
+  const int entries = geometry.cu_seqlens_q ? 1 : geometry.batch, bytes = element_bytes(problem.dtype);
+  const int64_t channels = problem.head_dim + problem.head_dim_v, row_stride = problem.heads * channels;
+  joined.reserve(entries * (geometry.rows_q * row_stride) * bytes);
+  for (int entry = 0; entry < entries; ++entry) {
+    for (int row = 0; row < geometry.rows_q; ++row) {
+      for (int head = 0; head < problem.heads; ++head) {
+        for (const auto& [part, size] :
+             {std::pair(problem.qv, problem.head_dim_v), std::pair(problem.q, problem.head_dim)}) {
+          const char* first = static_cast<const char*>(part.data) + part.offset(entry, row, head) * bytes;
+          joined.insert(joined.end(), first, first + size * bytes);
+        }
+      }
+    }
+  }
+  problem.q = {joined.data(), geometry.rows_q * row_stride, row_stride, channels};
+  problem.head_dim = static_cast<int>(channels);
+  return problem;
+}
+
+}  // namespace
 
 // A part is a tile of rows or, for a sequence with at most a panel of rows, a split of the keys.
-void forward(const Problem& problem, int num_splits, const Threads& threads) {
+void forward(const Problem& given, int num_splits, const Threads& threads) {
+  std::vector<char> joined_queries;
+  const Problem problem = given.latent ? with_joined_queries(given, joined_queries) : given;
   const Kernels& kernels = kernels_for(problem);
   std::vector<Job> jobs = list_jobs(problem, kernels.tile_rows);
   const double fair = fair_cost(problem, jobs, threads.count);

@@ -1,4 +1,4 @@
-// The CPU back end's entry points. They take any head size up to 256 and any alignment.
+// The CPU back end's entry points. They take any head size and any alignment.
 #pragma once
 
 #include "core/quant/operands.h"

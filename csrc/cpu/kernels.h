@@ -10,7 +10,7 @@
 
 namespace fa::cpu {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxChannels = kMaxMlaHeadDim;
 constexpr int kPanelRows = 64;  // packed rows that go through the GEMMs together
 constexpr int kTileRows = 256;  // packed rows that share one converted copy of each block of keys
 constexpr int kBlockKeys = 96;
@@ -30,7 +30,7 @@ struct Tile {
 
 // What one split of the keys yields for one row.
 struct alignas(64) PartialRow {
-  float values[kMaxHeadDim];
+  float values[kMaxChannels];
   float offset, sum;
 };
 

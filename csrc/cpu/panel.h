@@ -143,7 +143,7 @@ struct Panel {
 };
 
 constexpr int kScoreFloats = kBlockKeys * kPanelRows;
-constexpr int kTransposedFloats = kMaxHeadDim * kPanelRows;
+constexpr int kTransposedFloats = kMaxChannels * kPanelRows;
 constexpr int kStagedFloats = kPanelRows * kMaxPitch;
 
 }  // namespace

@@ -7,7 +7,7 @@
 namespace fa::cpu {
 namespace {
 
-constexpr int kMaxPitch = row_pitch(kMaxHeadDim);
+constexpr int kMaxPitch = row_pitch(kMaxChannels);
 
 template <int kKeys>
 using KeyWalk = TileWalk<Streams::kKeys, kKeys>;
@@ -76,9 +76,23 @@ struct BlockOfKeys {
                         const char* absent, KeyRows* rows) {
     const Interval held = keys = aligned(within(block, wanted));
     for (int key = held.begin; key < held.end + beyond; ++key) {
-      *rows++ = wanted.contains(key) ? key_rows(problem, tile, key) : KeyRows{absent, absent};
+      *rows = wanted.contains(key) ? key_rows(problem, tile, key) : KeyRows{absent, absent};
+      if (problem.latent && wanted.contains(key) && key < held.end) rows->k = join(problem, *rows, key - held.begin);
+      ++rows;
     }
   }
+
+ private:
+  // With qv, a whole key is its value followed by its row of K.
+  const char* join(const Problem& problem, KeyRows parts, int row) {
+    const int bytes = element_bytes(problem.kv_dtype), value_bytes = problem.head_dim_v * bytes;
+    char* key = joined_ + row * problem.head_dim * bytes;
+    memcpy(key, parts.v, value_bytes);
+    memcpy(key + value_bytes, parts.k, problem.head_dim * bytes - value_bytes);
+    return key;
+  }
+
+  char joined_[kKeys * kMaxChannels * sizeof(float)];
 };
 
 // A block's rows of K and of V, by column. Rows that are not wanted hold zeros.

@@ -70,6 +70,7 @@ def flash_attn_with_kvcache(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    gather_kv_indices: Tensor | None = None,
 ) -> Any:
     """Appends k and v to the caches in place, if they are given, and attends to the caches. It has no gradient.
 
@@ -79,7 +80,8 @@ def flash_attn_with_kvcache(
         q: (batch, seqlen_q, heads, head_dim).
         k_cache, v_cache: (entries, capacity, heads_k, head size), or (pages, page_size, heads_k, head size) with
             block_table; in q's dtype, or in FP8 with k_descale and v_descale.
-        k, v: (batch, new, heads_k, head size), stored from position cache_seqlens on.
+        k, v: (batch, new, heads_k, head size), stored from position cache_seqlens on. If v_cache is a view of the first
+            channels of k_cache, as in MLA, k alone is enough.
         rotary_cos, rotary_sin: (capacity, rotary_dim / 2), to rotate q and the new keys. Query t sits at
             cache_seqlens + t if the call is causal, windowed or chunked, and at cache_seqlens otherwise.
         cache_seqlens: an int, or int32 (batch,): the tokens already cached, left padding included. It is not advanced.
@@ -89,6 +91,8 @@ def flash_attn_with_kvcache(
         block_table: int32 (batch, pages per sequence). Pages may have any size.
         rotary_interleaved: pairs channels (2n, 2n + 1) instead of (n, n + rotary_dim / 2).
         num_splits: the parts into which the keys are split; 0 chooses. With 1, no result depends on its batch.
+        gather_kv_indices: int32 (batch, seqlen_q, top), each query's own keys, as positions in its sequence. Those
+            that are negative, past the sequence's end or masked count for nothing.
 
     Returns:
         out (batch, seqlen_q, heads, head_dim_v), or (out, lse) with return_softmax_lse.
@@ -99,7 +103,7 @@ def flash_attn_with_kvcache(
         q, window_size, softmax_scale=softmax_scale, causal=causal, softcap=softcap, alibi_slopes=alibi_slopes,
         sink=learnable_sink, attention_chunk=attention_chunk, seqused_k=cache_seqlens, leftpad_k=cache_leftpad,
         block_table=block_table, cache_batch_idx=cache_batch_idx, num_splits=num_splits, q_descale=q_descale,
-        k_descale=k_descale, v_descale=v_descale,
+        k_descale=k_descale, v_descale=v_descale, gather_kv_indices=gather_kv_indices,
     )  # fmt: skip
     new = k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved)
     out, lse = attend_to_cache(q, k_cache, v_cache, new, options)
@@ -131,6 +135,7 @@ def unified_attention(
     *,
     attention_chunk: int = 0,
     quantization: str | None = None,
+    gather_kv_indices: Tensor | None = None,
 ) -> Tensor:
     """Prefill and decode requests in one call over a paged cache, with AITER's arguments. It has no gradient.
 
@@ -145,6 +150,7 @@ def unified_attention(
         q_scales, output_scale, qq_bias: must be None.
         quantization: "fp8", "sage" or "sage_mxfp4" multiplies in that format for the requests of more than 16 queries.
             The cache stays as it is.
+        gather_kv_indices: int32 (total_q, top), as in flash_attn_with_kvcache.
         max_seqlen_q, max_seqlen_k: the longest lengths. They only help to choose kernels.
     """
     unsupported = {"q_scales": q_scales, "output_scale": output_scale, "qq_bias": qq_bias}
@@ -157,7 +163,7 @@ def unified_attention(
         q, window_size, softmax_scale=softmax_scale, causal=causal, softcap=softcap, alibi_slopes=alibi_slopes,
         sink=sinks, attention_chunk=attention_chunk, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k, seqused_k=seqused_k, block_table=block_table, q_descale=q_descale,
-        k_descale=k_descale, v_descale=v_descale, quantization=quantization,
+        k_descale=k_descale, v_descale=v_descale, quantization=quantization, gather_kv_indices=gather_kv_indices,
     )  # fmt: skip
     (result,) = without_gradient(_NO_CACHE_GRADIENT, _overwrite, q, k, v, out, *options)
     return out if result is out else out.copy_(result)  # The copy hands the refusal on to the caller's tensor.

@@ -17,17 +17,15 @@ OptionalTensor = Tensor | None
 _MOST_SPLITS, _MOST_SPLITS_RUN = 256, 128
 
 
-def checked_splits(qv: OptionalTensor, num_splits: int | None) -> int:
-    """The ops' num_splits. Also refuses qv."""
-    if qv is not None:
-        raise NotImplementedError("qv must be None: there are no kernels for multi-head latent attention")
+def checked_splits(num_splits: int | None) -> int:
+    """The ops' num_splits."""
     if num_splits is not None and num_splits > _MOST_SPLITS:
         raise RuntimeError(f"num_splits is {num_splits}; it must be at most {_MOST_SPLITS}")
     return min(max(num_splits or 0, 0), _MOST_SPLITS_RUN)
 
 
 def v3_options(q: Tensor, qv: OptionalTensor, window_size: Window, num_splits: int | None, **given: Any) -> Options:
-    return read_options(q, window_size, num_splits=checked_splits(qv, num_splits), **given)
+    return read_options(q, window_size, qv=qv, num_splits=checked_splits(num_splits), **given)
 
 
 def _even_boundaries(name: str, dense: Tensor) -> Tensor:
@@ -39,7 +37,8 @@ def _even_boundaries(name: str, dense: Tensor) -> Tensor:
 def _both_ragged(q: Tensor, k: Tensor, options: Options) -> Options | None:
     """Upstream lets one side be dense and the other ragged. These options take the dense one as laid end to end."""
     if options.cu_seqlens_q is None and options.cu_seqlens_k is not None:
-        return options._replace(cu_seqlens_q=_even_boundaries("q", q), max_seqlen_q=q.shape[1])
+        qv = None if options.qv is None else _tokens(options.qv)
+        return options._replace(cu_seqlens_q=_even_boundaries("q", q), max_seqlen_q=q.shape[1], qv=qv)
     if options.cu_seqlens_q is not None and options.cu_seqlens_k is None:
         return options._replace(cu_seqlens_k=_even_boundaries("k", k), max_seqlen_k=k.shape[1])
     return None

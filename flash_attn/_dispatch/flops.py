@@ -52,7 +52,10 @@ def count_flops(op: Any, backward: bool) -> None:
     def formula(*arguments: Any, out_val: Any = None, **keywords: Any) -> Any:
         given = defaults | dict(zip(defaults, arguments, strict=False)) | keywords
         q, k, v = given["q"], given.get("k_cache", given["k"]), given.get("v_cache", given["v"])
-        return flops_per_score(q.shape[-1], v.shape[-1], backward) * _scores(given, q, k)
+        listed = given.get("gather_kv_indices")
+        scores = _scores(given, q, k) if listed is None else listed.numel() * q.shape[-2]
+        channels = q.shape[-1] + (0 if given.get("qv") is None else v.shape[-1])
+        return flops_per_score(channels, v.shape[-1], backward) * scores
 
 
 for _op in (torch.ops.flash_attn.fwd, torch.ops.flash_attn._fwd_into, torch.ops.flash_attn._fwd_kvcache):

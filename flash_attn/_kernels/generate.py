@@ -17,7 +17,8 @@ def instance_source(instance: Instance) -> str:
     values = [*((name, getattr(instance, name)) for name in SIZES + FLAGS), *instance.options.items()]
     members += [f"{type(value).__name__} {_constant(name)} = {_literal(value)}" for name, value in values]
     body = "".join(f"  static constexpr {member};\n" for member in members)
-    name, family, role = instance.name, instance.family, instance.role
+    name, role = instance.name, instance.role
+    family = "::".join(filter(None, (instance.family, instance.subfamily)))
     return (
         f'{BANNER}#include "{instance.header}"\n'
         '#include "core/variant/features.h"\n'

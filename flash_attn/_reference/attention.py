@@ -70,6 +70,8 @@ class Attention:
     leftpad_k: Tensor | None = None
     block_table: Tensor | None = None
     cache_batch_idx: Tensor | None = None
+    qv: Tensor | None = None
+    gather_kv_indices: Tensor | None = None
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "Attention":
@@ -78,7 +80,8 @@ class Attention:
 
     @property
     def scale(self) -> float:
-        return self.q.shape[-1] ** -0.5 if self.softmax_scale is None else self.softmax_scale
+        channels = self.q.shape[-1] + (0 if self.qv is None else self.qv.shape[-1])
+        return channels**-0.5 if self.softmax_scale is None else self.softmax_scale
 
     def sequences(self) -> Iterator[Sequence]:
         ragged_q = None if self.cu_seqlens_q is None else ragged_rows(self.cu_seqlens_q, len(self.q))
@@ -126,8 +129,11 @@ class Attention:
             grouped = grouped * (factors[:, None] if isinstance(factors, Tensor) else factors)
             return grouped.expand(-1, heads // heads_k, -1, -1).flatten(0, 1)
 
-        q = load(self.q[sequence.queries], self.q_descale)
-        return q, load(self.k[sequence.keys], self.k_descale), load(self.v[sequence.keys], self.v_descale)
+        q, k = load(self.q[sequence.queries], self.q_descale), load(self.k[sequence.keys], self.k_descale)
+        if self.qv is not None:
+            q = torch.cat((load(self.qv[sequence.queries], self.q_descale), q), -1)
+            k = torch.cat((load(self.v[sequence.keys], self.k_descale), k), -1)
+        return q, k, load(self.v[sequence.keys], self.v_descale)
 
     def steps(self, sequence: Sequence, q: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor, Any, Any]]:
         """For each run of queries: (its rows, masked scores, the soft cap's derivative, dropout's factors)."""
@@ -153,6 +159,11 @@ class Attention:
             if self.attention_chunk > 0:
                 other_chunk = (diagonal + distance) // self.attention_chunk != diagonal // self.attention_chunk
                 scores.masked_fill_(other_chunk, -torch.inf)
+            if self.gather_kv_indices is not None:
+                listed = self.gather_kv_indices[sequence.queries][rows].long()
+                listed = listed.where((listed >= 0) & (listed < len_k), len_k)
+                times = scores.new_zeros(len(listed), len_k + 1).scatter_add_(1, listed, scores.new_ones(listed.shape))
+                scores += times[:, :-1].log()  # A key counts as often as it is listed.
             dropout: Any = 1.0
             if self.rng_state is not None and self.dropout_p > 0:
                 queries = range(rows.start, rows.stop)

@@ -54,7 +54,8 @@ def _append(call: SimpleNamespace, attention: Attention) -> None:
             k = rotated(k, cos, sin, first + offsets, interleaved)
             q.copy_(rotated(q, cos, sin, first + torch.arange(len(q), device=q.device) * masked, interleaved))
         append(attention, call.k_cache, index, length + offsets, k, call.k_descale)
-        append(attention, call.v_cache, index, length + offsets, call.v[keys], call.v_descale)
+        if call.v is not None:
+            append(attention, call.v_cache, index, length + offsets, call.v[keys], call.v_descale)
         lengths[index] += len(k)
 
 

@@ -55,6 +55,8 @@ SAMPLES = {
     "leftpad_k": (integers(30, 50), {}),
     "block_table": (integers(1, 0)[:, None], {}),
     "cache_batch_idx": (integers(1, 1), {}),
+    "qv": (torch.linspace(-300, 300, 2 * 40 * 4 * HEAD_DIM).sin().view(2, 40, 4, HEAD_DIM).to(DTYPE), {}),
+    "gather_kv_indices": (integers(3, -1, 50, 7, 3).expand(2, 40, 5), {}),
 }
 
 
@@ -80,7 +82,8 @@ def reference(inputs, options):
     out, *gradients = (torch.empty_like(x, dtype=torch.float64) for x in (inputs[0], *inputs))
     lse = torch.empty_like(out[..., 0].mT)
     call.forward(out, lse)
-    call.backward(cotangent(inputs[0]), None, out, lse, *gradients)
+    if options.qv is None:
+        call.backward(cotangent(inputs[0]), None, out, lse, *gradients)
     return out, *gradients
 
 
@@ -220,9 +223,9 @@ def test_the_planner_sees_it(arch):
     features = {instance.name: instance.features for instance in all_instances()}
     for option in TABLE:
         value = SAMPLES[option.name][0]
-        query = {option.name: isinstance(value, torch.Tensor) or value}
+        query = {option.name: isinstance(value, torch.Tensor) or value, "head_dim": 64}
         forward, backward = (explain(arch, backward=direction, **query) for direction in (False, True))
-        assert forward.supported or option.name == "quantization", option.name
+        assert forward.supported or option.name in ("quantization", "qv"), option.name
         assert backward.supported == (forward.supported and option.gradient != "inference"), option.name
         for kernel in (*forward.kernels, *backward.kernels):
             assert features[kernel.name].value & option.feature == option.feature, (option.name, kernel.name)

@@ -151,7 +151,7 @@ def test_bad_arguments_are_named(backend):
     q, k, v = dense(backend, grad=False)
     parts = torch.zeros(2, *q.shape, device=backend.device)
     calls = {
-        "qv": lambda: v3.flash_attn_func(q, k, v, qv=q),
+        "qv": lambda: v3.flash_attn_func(q, k, v, qv=k),
         "num_splits": lambda: v3.flash_attn_func(q, k, v, num_splits=257),
         "sm_margin": lambda: v3.flash_attn_func(q, k, v, sm_margin=-1),
         "num_heads_q": lambda: v3.flash_attn_qkvpacked_func(q, num_heads_q=1),

@@ -43,5 +43,5 @@ def test_selftest_reports_a_wrong_result(monkeypatch, capsys):
 
 
 def test_selftest_fails_when_nothing_could_run(capsys):
-    assert main(["selftest", "--device", "cpu", "--head-dim", "300"]) == 1
-    assert "Skipped: the head size is 300" in capsys.readouterr().out
+    assert main(["selftest", "--device", "cpu", "--head-dim", "600"]) == 1
+    assert "Skipped: the head size is 600" in capsys.readouterr().out

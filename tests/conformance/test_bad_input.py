@@ -19,7 +19,7 @@ def added(**values):
 
 
 def widened(x):
-    return x.repeat_interleave(5, dim=-1)
+    return x.repeat_interleave(10, dim=-1)
 
 
 BOTH_PASSES = {
@@ -29,7 +29,7 @@ BOTH_PASSES = {
     "rank": (changed("v", lambda x: x[None]), r"\bv\b"),
     "head_count": (changed("k v dk dv", lambda x: x.repeat_interleave(2, dim=-2)[..., :3, :]), r"head"),
     "value_heads": (changed("v dv", lambda x: x[..., :1, :]), r"\bv\b"),
-    "head_size_over_256": (changed("q k v out dout dq dk dv", widened), r"(?s)(?=.*320)(?=.*256)"),
+    "head_size_over_512": (changed("q k v out dout dq dk dv", widened), r"(?s)(?=.*640)(?=.*512)"),
     "key_head_size": (changed("k dk", lambda x: x[..., :32]), r"\bk\b"),
     "value_length": (changed("v dv", lambda x: x[..., 1:, :, :]), r"\bv\b"),
     "out_shape": (changed("out", lambda x: x[..., :32]), r"\bout\b"),

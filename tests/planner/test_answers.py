@@ -40,7 +40,7 @@ def test_an_unsupported_card_is_named(card):
 @pytest.mark.parametrize(
     ("query", "reason"),
     [
-        ({"head_dim": 257}, "257.*256"),
+        ({"head_dim": 513}, "513.*512"),
         ({"head_dim_v": 0}, "head size"),
         ({"heads": 6, "heads_k": 4}, "6.*4"),
         ({"dtype": torch.float64}, "float64"),

@@ -114,7 +114,7 @@ FAULTS = {
     "rotary_seqlens has dtype": lambda a: {"rotary_seqlens": a["cache_seqlens"].long()},
     "needs cache_seqlens": lambda a: {"cache_seqlens": None},
     "cache_batch_idx is": lambda a: {"cache_batch_idx": a["cu_seqlens_q"]},
-    "qv must be None": lambda a: {"qv": a["q"]},
+    "qv has shape": lambda a: {"qv": a["q"][..., :8]},
 }
 
 

@@ -45,7 +45,7 @@ struct Append {
   FA_INLINE int64_t cached_keys(int sequence) const { return max_of<int>(geometry.seqused_k[sequence], 0); }
 
   FA_INLINE void add_length(int sequence) const {
-    const int tokens = moves[kValues].rows;
+    const int tokens = moves[kKeys].rows;
     const int added = boundary(cu_seqlens_new, sequence + 1, geometry.batch, tokens) -
                       boundary(cu_seqlens_new, sequence, geometry.batch, tokens);
     lengths_after[sequence] = static_cast<int32_t>(min_of<int64_t>(cached_keys(sequence) + added, kMaxLength));

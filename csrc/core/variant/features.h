@@ -21,6 +21,8 @@ constexpr Features kTileMask = 1 << 6;
 constexpr Features kBiasGradient = 1 << 7;
 // A user's function, compiled on demand. No instance of the manifest has it.
 constexpr Features kScoreFunction = 1 << 8;
+// Problem::latent. Unlike the others it is not optional: a kernel that has it serves only calls that need it.
+constexpr Features kLatent = 1 << 9;
 
 // Those that a Variant applies to the scores.
 constexpr Features kVariantFeatures = kSoftCap | kAlibi | kAnyScale | kBias;

@@ -4,6 +4,8 @@
 // leave the first cache. P waits until the block ends or a maximum grows, and is then multiplied with V.
 #pragma once
 
+#include <iterator>
+
 #include "cpu/amx/keys.h"
 #include "cpu/forward/softmax.h"
 #include "cpu/lookahead.h"
@@ -123,16 +125,16 @@ class AmxForward {
                               const Visit& next) {
     using Self = AmxForward;
     static constexpr decltype(&Self::exponentiate_beside<0>) kBySlabs[] = {
-        &Self::exponentiate_beside<0>,
-        &Self::exponentiate_beside<1>,
-        &Self::exponentiate_beside<2>,
-        &Self::exponentiate_beside<3>,
-        &Self::exponentiate_beside<4>,
-        &Self::exponentiate_beside<5>,
-        &Self::exponentiate_beside<6>,
-        &Self::exponentiate_beside<7>,
-        &Self::exponentiate_beside<slabs_for(kMaxHeadDim)>};
-    return (this->*kBySlabs[next.panel ? slabs_for(problem.head_dim) : 0])(panel, scale, largest_sum, p, next);
+        &Self::exponentiate_beside<0>, &Self::exponentiate_beside<1>, &Self::exponentiate_beside<2>,
+        &Self::exponentiate_beside<3>, &Self::exponentiate_beside<4>, &Self::exponentiate_beside<5>,
+        &Self::exponentiate_beside<6>, &Self::exponentiate_beside<7>, &Self::exponentiate_beside<8>};
+    size_t slabs = next.panel ? slabs_for(problem.head_dim) : 0;
+    // Beside a wider head's GEMM, the exponentials are too few to be worth hiding.
+    if (slabs >= std::size(kBySlabs)) {
+      multiply_keys(problem, next, scores_[buffer_ ^ 1]);
+      slabs = 0;
+    }
+    return (this->*kBySlabs[slabs])(panel, scale, largest_sum, p, next);
   }
 
   template <int kSlabs>

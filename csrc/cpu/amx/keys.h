@@ -12,7 +12,7 @@ class AmxKeyBlock : public BlockOfKeys<AmxOperands, kKeys> {
  public:
   // Goes straight from the tensors' rows, and prefetches each line of a slab of keys from the slab before.
   FA_ONE_COPY void stage(const Problem& problem, const Tile& tile, int block, Interval wanted) {
-    alignas(64) static constexpr char kZeros[2 * kMaxHeadDim] = {};
+    alignas(64) static constexpr char kZeros[2 * kMaxChannels] = {};
     KeyRows rows[kKeys + kSlab];
     this->locate(problem, tile, block, wanted, kSlab, kZeros, rows);
     const int dim = problem.head_dim, dim_v = problem.head_dim_v, pitch = k_pitch_ = slabs_for(dim) * kLanes;
@@ -64,8 +64,8 @@ class AmxKeyBlock : public BlockOfKeys<AmxOperands, kKeys> {
   }
 
   int k_pitch_;
-  alignas(64) float k_[kKeys * kMaxHeadDim / 2];
-  float v_[kMaxHeadDim * kVPitch];
+  alignas(64) float k_[kKeys * kMaxChannels / 2];
+  float v_[kMaxChannels * kVPitch];
 };
 
 }  // namespace

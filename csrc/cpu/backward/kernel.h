@@ -106,7 +106,7 @@ class Backward {
                         const State& state, int row) {
     const QueryRow place = state.panel.place(row);
     const int dim_v = problem.head_dim_v;
-    float out[kMaxHeadDim], widened[kMaxHeadDim];
+    float out[kMaxChannels], widened[kMaxChannels];
     load_row(place.in(problem.out, problem.dtype, sequence), problem.dtype, dim_v, out);
     if (kDepth > 1) load_row(place.in(gradients.dout, problem.dtype, sequence), problem.dtype, dim_v, widened);
     const float* dout = kDepth > 1 ? widened : state.dout.by_row + row * row_pitch(dim_v);

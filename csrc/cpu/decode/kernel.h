@@ -38,7 +38,7 @@ class Decode {
       }
       for (int row = 0; row < tile.rows; ++row) softmax(row, problem.head_dim_v);
       multiply<Fp32Operands>({scores_[0], kBlockKeys, 1}, {block_.v, row_pitch(problem.head_dim_v)},
-                             {out_[0], kMaxHeadDim, true}, tile.rows, problem.head_dim_v, count);
+                             {out_[0], kMaxChannels, true}, tile.rows, problem.head_dim_v, count);
     }
     for (int row = 0; row < tile.rows; ++row) {
       if (partials) {
@@ -90,8 +90,8 @@ class Decode {
 
   Panel panel_;
   KeyBlock<Fp32Operands> block_;
-  alignas(64) float q_[kMaxRows][kMaxHeadDim];
-  float out_[kMaxRows][kMaxHeadDim];
+  alignas(64) float q_[kMaxRows][kMaxChannels];
+  float out_[kMaxRows][kMaxChannels];
   float scores_[kMaxRows][kBlockKeys];
   float maximum_[kMaxRows], sum_[kMaxRows];
 };

@@ -35,7 +35,7 @@ inline void merge_splits(const Problem& problem, const Tile& tile, int splits, c
   for (int row = 0; row < tile.rows; ++row) {
     float offset = -kInfinity, sum = 0.f;
     for (int split = 0; split < splits; ++split) offset = max_of(offset, partials[split * tile.rows + row].offset);
-    float values[kMaxHeadDim] = {};
+    float values[kMaxChannels] = {};
     for (int split = 0; split < splits; ++split) {
       const PartialRow& partial = partials[split * tile.rows + row];
       if (partial.sum == 0.f) continue;

@@ -12,8 +12,8 @@ template <class Operands, int kRows, class Quantizer = NoQuantizer>
 struct ForwardPanel : Panel {
   static constexpr int kDepth = Operands::kDepth;
 
-  alignas(64) float q[kMaxHeadDim / kDepth * kRows];
-  float out[kMaxHeadDim * kRows];  // [channel][row]
+  alignas(64) float q[kMaxChannels / kDepth * kRows];
+  float out[kMaxChannels * kRows];  // [channel][row]
   float maximum[kRows], sum[kRows];
   float shift[kRows];  // only with a quantizer
   bool attended;       // until then, `out` holds nothing

@@ -123,7 +123,7 @@ class Measure {
   }
 
   KeyBlock<Fp32Operands> block_;
-  alignas(64) float row_[kMaxHeadDim];
+  alignas(64) float row_[kMaxChannels];
 };
 
 }  // namespace

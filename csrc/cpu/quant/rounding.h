@@ -66,7 +66,7 @@ inline void subtract(const float* row, const float* mean, int count, float* to) 
 }
 
 struct RotationSigns {
-  uint32_t bits[kMaxHeadDim] = {};
+  uint32_t bits[kMaxQuantizedHeadDim] = {};
 
   constexpr RotationSigns() {
     int channel = 0;

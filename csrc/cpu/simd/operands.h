@@ -18,7 +18,7 @@ struct NoQuantizer {
 
 // A format may hold each element as a sum of two, in two planes. The low plane of any operand lies this far after its
 // high one, in a second copy of the whole pass's scratch memory. The extra lines put the two in different sets.
-constexpr int kPlaneFloats = (1 << 19) + 34 * kLineFloats;
+constexpr int kPlaneFloats = (1 << 20) + 34 * kLineFloats;
 
 // The format for the GEMMs that sum gradients.
 template <class Operands>

@@ -105,6 +105,13 @@ Problem validate(const AttentionArguments& arguments);
 void validate_scalars(const Options& options, Problem& problem);
 // Throws if an option is in use that has no backward pass.
 void require_differentiable(const Options& options);
+// Whether `part` is a view of the tensor's first channels, as MLA's V is of its K.
+bool begins_with(const Tensor& tensor, const Tensor& part);
+void validate_latent(const AttentionArguments& arguments, const Problem& problem);
+// With gather_kv_indices, each query becomes a paged sequence of its own. These give what is left of the options then,
+// or throw if one cannot be honoured, and the problem as the planner must see it.
+Options options_by_query(const Options& options);
+Problem problem_by_query(const Options& options, Problem problem);
 Precision precision_of(const Options& options, DType q_dtype);
 Precision precision_of(const AttentionArguments& arguments);
 

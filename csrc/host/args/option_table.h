@@ -37,7 +37,9 @@
   X(num_splits, Int, 0, "", forward, 0)                          \
   X(leftpad_k, OptionalTensor, None, "b", inference, 0)          \
   X(block_table, OptionalTensor, None, "bp", inference, kPages)  \
-  X(cache_batch_idx, OptionalTensor, None, "b", inference, 0)
+  X(cache_batch_idx, OptionalTensor, None, "b", inference, 0)    \
+  X(qv, OptionalTensor, None, "", inference, kLatent)            \
+  X(gather_kv_indices, OptionalTensor, None, "", inference, kPages)
 
 #define FA_SCHEMA_Bool "bool"
 #define FA_SCHEMA_Int "int"

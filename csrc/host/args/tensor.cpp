@@ -157,6 +157,13 @@ Tensor leading_channels(const Tensor& tensor, int64_t count) {
   return torch::stable::narrow(whole, whole.dim() - 1, 0, count);
 }
 
+Tensor strided_view(const Tensor& tensor, const Shape& shape, const Shape& strides) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), static_cast<int64_t>(shape.size()), shape.data(),
+                                                        strides.data(), 0, &handle));
+  return Tensor(handle);
+}
+
 Tensor transposed(const Tensor& tensor, int64_t dim, int64_t other_dim) {
   return torch::stable::transpose(tensor, dim, other_dim);
 }

@@ -39,6 +39,8 @@ Tensor new_empty(const Tensor& like, const Shape& shape, ScalarType dtype);
 Tensor empty_like(const Tensor& tensor);
 Tensor contiguous(const Tensor& tensor);
 Tensor leading_channels(const Tensor& tensor, int64_t count);
+// Shares the memory from the tensor's first element on.
+Tensor strided_view(const Tensor& tensor, const Shape& shape, const Shape& strides);
 Tensor transposed(const Tensor& tensor, int64_t dim, int64_t other_dim);
 Tensor difference(const Tensor& minuend, const Tensor& subtrahend);
 void copy_into(const Tensor& destination, const Tensor& source);

@@ -44,9 +44,9 @@ void validate_tensors(const AttentionArguments& arguments, Problem& problem) {
   require_rank(k_name, k, ragged, paged);
   require_rank(v_name, v, ragged, paged);
 
-  for (const auto& [name, tensor] : {std::pair("q", &q), std::pair(v_name, &v)}) {
+  for (const auto& [name, tensor, limit] : {std::tuple("q", &q, kMaxMlaHeadDim), std::tuple(v_name, &v, kMaxHeadDim)}) {
     const int64_t size = size_from_end(*tensor, 1);
-    FA_REQUIRE(size >= 1 && size <= kMaxHeadDim, name, " has head size ", size, "; it must be from 1 to ", kMaxHeadDim);
+    FA_REQUIRE(size >= 1 && size <= limit, name, " has head size ", size, "; ", head_size_limits());
   }
   problem.head_dim = static_cast<int>(size_from_end(q, 1));
   problem.head_dim_v = static_cast<int>(size_from_end(v, 1));
@@ -159,7 +159,9 @@ Window window_of(const Options& options) {
 }  // namespace
 
 void validate_scalars(const Options& options, Problem& problem) {
-  const double scale = options.softmax_scale.value_or(1 / std::sqrt(static_cast<double>(max_of(problem.head_dim, 1))));
+  problem.latent = options.qv.has_value();
+  const int channels = problem.head_dim + (problem.latent ? problem.head_dim_v : 0);
+  const double scale = options.softmax_scale.value_or(1 / std::sqrt(static_cast<double>(max_of(channels, 1))));
   problem.scale = static_cast<float>(scale);
   FA_REQUIRE(std::isfinite(problem.scale), "softmax_scale is ", scale, "; it must be finite");
   problem.softcap = static_cast<float>(std::max(options.softcap, 0.0));
@@ -198,6 +200,7 @@ Problem validate(const AttentionArguments& arguments) {
   validate_head_values(arguments, problem);
   validate_scalars(arguments, problem);
   validate_rng_state(arguments);
+  validate_latent(arguments, problem);
   return problem;
 }
 

@@ -69,7 +69,7 @@ Problem problem_of(const FlashAttnQuery& query, const Options& options) {
     geometry.rows_q = bounded(int64_t{geometry.batch} * geometry.rows_q);
     if (!geometry.block_table) geometry.rows_k = bounded(int64_t{geometry.batch} * geometry.rows_k);
   }
-  return problem;
+  return options.gather_kv_indices ? problem_by_query(options, problem) : problem;
 }
 
 std::string explain(const char* card, const FlashAttnQuery& query) {

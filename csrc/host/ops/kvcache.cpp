@@ -11,7 +11,7 @@ namespace {
 
 struct NewTokens {
   OptionalTensor k, v, cu_seqlens, rotary_cos, rotary_sin, rotary_seqlens;
-  bool interleaved = true;
+  bool interleaved = true, latent = false;
 };
 
 // `shape` is that of the rows, up to their heads.
@@ -41,7 +41,8 @@ void validate_rotation(const NewTokens& tokens, const AttentionArguments& argume
 
 // Returns how many tokens each sequence appends, or 0 if only the device knows.
 int validate_new_tokens(const NewTokens& tokens, const AttentionArguments& arguments, const Geometry& geometry) {
-  FA_REQUIRE(tokens.k.has_value() == tokens.v.has_value(), "k and v must be given together, or neither");
+  FA_REQUIRE(tokens.latent || tokens.k.has_value() == tokens.v.has_value(),
+             "k and v must be given together, or neither");
   if (!tokens.k) return 0;
 
   FA_REQUIRE(arguments.seqused_k, "appending k and v needs cache_seqlens, which says where they go");
@@ -53,7 +54,7 @@ int validate_new_tokens(const NewTokens& tokens, const AttentionArguments& argum
   require_indices("cu_seqlens_k_new", tokens.cu_seqlens, "q", arguments.q, {geometry.batch + 1});
   const Shape shape = ragged ? Shape{tokens.k->size(0)} : Shape{geometry.batch, tokens.k->size(1)};
   validate_new_rows("k", *tokens.k, "k_cache", arguments.k, arguments, shape);
-  validate_new_rows("v", *tokens.v, "v_cache", arguments.v, arguments, shape);
+  if (tokens.v) validate_new_rows("v", *tokens.v, "v_cache", arguments.v, arguments, shape);
   if (ragged) return 0;
   FA_REQUIRE(shape[1] <= geometry.rows_k, "k has ", shape[1], " new tokens, past the capacity of ", geometry.rows_k,
              arguments.block_table ? " that block_table addresses" : "");
@@ -83,7 +84,8 @@ void append(Call& call, const NewTokens& tokens, AttentionArguments& arguments, 
     arguments.q = rotated;
   }
   RowMove& keys = job.moves[Append::kKeys] = bind_move(call, with_adjacent_channels(*tokens.k), arguments.k, rotary);
-  RowMove& values = job.moves[Append::kValues] = bind_move(call, with_adjacent_channels(*tokens.v), arguments.v, {});
+  RowMove& values = job.moves[Append::kValues];
+  if (tokens.v) values = bind_move(call, with_adjacent_channels(*tokens.v), arguments.v, {});
   // Rows that come as FP8 are already stored values.
   if (!is_fp8(keys.from_dtype)) job.descales[Append::kKeys] = problem.k_descale;
   if (!is_fp8(values.from_dtype)) job.descales[Append::kValues] = problem.v_descale;
@@ -99,6 +101,8 @@ void fwd_kvcache(StableIValue* values, uint64_t, uint64_t) {
              tokens.interleaved);
   arguments.take_options(stack);
   Problem problem = validate(arguments);
+  // In a latent cache, storing a key stores its value.
+  tokens.latent = tokens.k && !tokens.v && begins_with(arguments.k, arguments.v) && problem.head_dim > kMaxHeadDim / 2;
   problem.geometry.appended_k = validate_new_tokens(tokens, arguments, problem.geometry);
   validate_rotation(tokens, arguments, problem.geometry);
   const Tensor out = new_out(arguments);

@@ -12,9 +12,15 @@ namespace fa {
 namespace {
 
 std::string refusal_for(Arch arch, const Problem& problem, Precision precision) {
-  for (int size : {problem.head_dim, problem.head_dim_v}) {
-    if (size < 1 || size > kMaxHeadDim) return join("the head size is ", size, "; it must be from 1 to ", kMaxHeadDim);
+  const int score_channels = problem.head_dim + (problem.latent ? problem.head_dim_v : 0);
+  for (const auto& [size, limit] :
+       {std::pair(score_channels, kMaxMlaHeadDim), std::pair(problem.head_dim_v, kMaxHeadDim)}) {
+    if (size < 1 || size > limit) return join("the head size is ", size, "; ", head_size_limits());
+    if (precision.scheme != Scheme::kExact && size > kMaxQuantizedHeadDim) {
+      return join("the head size is ", size, "; with quantization it must be at most ", kMaxQuantizedHeadDim);
+    }
   }
+  if (precision.scheme != Scheme::kExact && problem.latent) return "qv and quantization cannot be used together";
   if (problem.heads_k < 1 || problem.heads % problem.heads_k != 0) {
     return join(problem.heads, " query heads are not a multiple of ", problem.heads_k, " KV heads");
   }
@@ -37,6 +43,7 @@ bool reads(const KernelInfo& kernel, DType kv_dtype) {
 bool serves(const KernelInfo& kernel, const Problem& problem) {
   const bool quantized = kernel.scheme != Scheme::kExact;
   const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
+  if (has_any(kernel.features, kLatent) != problem.latent) return false;
   return takes_inputs && kernel.head_dim >= problem.head_dim && kernel.head_dim_v >= problem.head_dim_v &&
          has_all(kernel.features | (quantized ? kPages : 0), problem.features());
 }
@@ -233,7 +240,15 @@ Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int nu
   });
 }
 
+std::string head_size_limits() {
+  return join("it must be from 1 to ", kMaxHeadDim, ", or for MLA's queries and keys at most ", kMaxMlaHeadDim);
+}
+
 std::string gradient_refusal(const Problem& problem, Scheme scheme) {
+  if (problem.head_dim > kMaxHeadDim) {
+    return join("head size ", problem.head_dim,
+                " is for inference with MLA and has no gradient; the limit in training is ", kMaxHeadDim);
+  }
   if (scheme == Scheme::kSage || scheme == Scheme::kSageMxfp4) {
     return "Sage attention is for inference and has no gradient; train with flash_attn_fp8_func or flash_attn_func";
   }

@@ -5,7 +5,6 @@
 
 namespace fa {
 
-constexpr int kMaxHeadDim = 256;
 constexpr int kDecodeLenQ = 16;
 
 // What a call asks of its products. Problem::dtype is out's, which differs from q's only if that is FP8.
@@ -32,6 +31,9 @@ struct Plan {
 
 Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int num_splits);
 Plan plan_backward(Arch arch, const Problem& problem, Precision precision, bool deterministic);
+
+// The end of an error about a head size.
+std::string head_size_limits();
 
 // Why no architecture has a backward pass for this; empty if one may.
 std::string gradient_refusal(const Problem& problem, Scheme scheme);

@@ -49,6 +49,8 @@ class Call final : public Workspace {
     return tensor ? static_cast<const Element*>(hold(fa::contiguous(*tensor), false)) : nullptr;
   }
 
+  // The first element, of a tensor that now lives as long as the call.
+  void* hold(const Tensor& tensor, bool writable);
   void* allocate(size_t bytes) override;
   void finish();
 
@@ -58,7 +60,6 @@ class Call final : public Workspace {
   };
 
   Tensor new_staging(const Tensor& tensor, int width) const;
-  void* hold(const Tensor& tensor, bool writable);
 
   Tensor anchor_;
   int64_t sm_margin_;

@@ -26,6 +26,7 @@ class Feature(enum.Flag):
     TILE_MASK = enum.auto()
     BIAS_GRADIENT = enum.auto()
     SCORE_FUNCTION = enum.auto()
+    LATENT = enum.auto()  # MLA. An instance that has it serves nothing else.
 
     def names(self) -> list[str]:
         return [name.lower() for name, feature in Feature.__members__.items() if feature in self]
@@ -58,6 +59,7 @@ class Instance:
     tag: str = ""  # Tells apart instances whose names would otherwise be equal.
     on_request: bool = False  # An alternative tile, built only for tuning.
     compiler_flags: tuple[str, ...] = ()
+    subfamily: str = ""  # A folder and namespace within the family's, such as "wide".
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "head_dim_v", self.head_dim_v or self.head_dim)
@@ -104,6 +106,7 @@ class Instance:
         """The kernel's entry, under csrc/."""
         vendor = self.architecture.vendor
         folder = vendor if self.family == vendor else f"{vendor}/{self.family}"
+        folder += f"/{self.subfamily}" if self.subfamily else ""
         return f"{folder}/{self.role.replace('quantized', 'fp8')}/kernel.{'hpp' if vendor == 'amd' else 'cuh'}"
 
     @property
