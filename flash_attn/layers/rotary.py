@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._autograd import CreationMeta, _get_creation_meta  # type: ignore[attr-defined]
 
 from flash_attn.layers._constants import ModuleWithConstants, device_with_values
+from flash_attn.layers._overwrite import Overwrite
 from flash_attn.ops.triton.rotary import apply_rotary
 
 
@@ -72,21 +72,21 @@ def _table_gradients(
 class _Rotation(torch.autograd.Function):
     """`before` is a copy of x if the tables need a gradient. `tensors` are offsets, cu_seqlens and the tables."""
 
-    # In place, x is not marked dirty: clients rotate leaves and the results of unbind(), which autograd would refuse.
     @staticmethod
     def forward(ctx: Any, x: Tensor, inplace: bool, settings: _Settings, before: Any, *tensors: Any) -> Tensor:
-        ctx.settings = settings
+        ctx.settings, ctx.overwrite = settings, None
         ctx.save_for_backward(before, *tensors)
         if not inplace:
             return _rotate_(x.clone(), settings, *tensors)
         _rotate_(x, settings, *tensors)
-        if not x._is_view() or _get_creation_meta(x) == CreationMeta.DEFAULT:  # See apply_rotary.
-            torch.autograd.graph.increment_version(x)
-        return x.detach()  # x itself would become a view that no sibling's rotation may follow.
+        ctx.overwrite = Overwrite(x)
+        return ctx.overwrite.alias(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         before, *tensors = ctx.saved_tensors
+        if ctx.overwrite:
+            ctx.overwrite.pass_through()
         back = ctx.settings._replace(conjugate=not ctx.settings.conjugate)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # For a second derivative.
             dx = _Rotation.apply(gradient, False, back, None if before is None else gradient.clone(), *tensors)
@@ -116,7 +116,10 @@ def _rotate(
         with torch.no_grad():
             x.copy_(result)
         return result
-    return _Rotation.apply(x, inplace, settings, before, offsets, cu_seqlens, *tables)
+    result = _Rotation.apply(x, inplace, settings, before, offsets, cu_seqlens, *tables)
+    if inplace and result.grad_fn is not None:
+        result.grad_fn.overwrite.guard(x)
+    return result
 
 
 def apply_rotary_emb(

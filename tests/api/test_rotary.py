@@ -162,18 +162,48 @@ def test_a_leaf_turns_in_place_when_compiled(backend, angles):
         (apply_rotary, "buffer"),
         (apply_rotary, "result"),
         (rotary.apply_rotary_emb, "buffer"),
+        (apply_rotary, "part"),
         (rotary.apply_rotary_emb, "view"),
+        (rotary.apply_rotary_emb, "part"),
         (rotary.apply_rotary_emb_qkv_, "result"),
     ],
 )
 def test_autograd_hears_of_a_rotation_in_place(backend, angles, function, kind):
     x, weight = noise(backend, 2, 9, 3), noise(backend)
-    x = {"buffer": x.detach(), "result": x.clone(), "view": x.clone()[:1]}[kind]
+    x = {"buffer": x.detach(), "result": x.clone(), "view": x.clone()[:1], "part": x.clone().split(1)[0]}[kind]
     loss = (x * weight).sum()
     options = {"num_heads_q": 1} if function is rotary.apply_rotary_emb_qkv_ else {"inplace": True}
     function(x, angles.cos(), angles.sin(), **options)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+    with pytest.raises(RuntimeError, match="modified (by an )?inplace"):
         loss.backward()
+
+
+@pytest.mark.parametrize("saved", ["part", "view", "whole"])
+def test_a_value_saved_before_a_part_turned_is_found_stale(backend, angles, saved):
+    qkv, weight = noise(backend, 2, 9, 3, 2).clone(), noise(backend)
+    q, k, v = qkv.unbind(2)
+    before = ({"part": q, "view": q[:1], "whole": qkv}[saved] * weight).sum()
+    q = rotary.apply_rotary_emb(q, angles.cos(), angles.sin(), inplace=True)
+    with pytest.raises(RuntimeError, match="modified (by an )?inplace"):
+        (before + (q * k * v).sum()).backward()
+
+
+def test_values_saved_after_parts_turned_serve_every_backward_pass(backend, angles):
+    def gradients(inplace):
+        q, k, v = x.clone().unbind(2)
+        q, k = (rotary.apply_rotary_emb(part, angles.cos(), angles.sin(), inplace=inplace).square() for part in (q, k))
+        loss = (q * k * v).sum()
+        return [torch.autograd.grad(loss, x, retain_graph=True) for _ in range(2)]
+
+    x = noise(backend, 2, 9, 3, 2)
+    torch.testing.assert_close(gradients(True), gradients(False), atol=0, rtol=0)
+
+
+def test_a_gradient_that_would_skip_the_rotation_raises(backend, angles):
+    qkv = noise(backend, 2, 9, 3, 2).clone()
+    rotary.apply_rotary_emb_qkv_(qkv, angles.cos(), angles.sin())
+    with pytest.raises(RuntimeError, match="go on with the tensor that it returns"):
+        qkv.square().sum().backward()
 
 
 @pytest.mark.parametrize("split", [lambda qkv: qkv.unbind(2), lambda qkv: [qkv[:, :, part] for part in range(3)]])

@@ -6,7 +6,6 @@ from torch import Tensor
 from flash_attn._dispatch.ops import launch
 
 
-@torch.no_grad()
 def apply_rotary(
     x: Tensor,
     cos: Tensor,
@@ -32,9 +31,10 @@ def apply_rotary(
     longest = x.shape[1] if x.dim() == 4 else max_seqlen
     if longest is not None and not isinstance(longest, Tensor) and not 0 <= offset <= cos.shape[0] - longest:
         raise RuntimeError(f"cos has {cos.shape[0]} positions; the tokens need {offset} to {offset + longest - 1}")
-    result = x if inplace else x.clone()
-    # Autograd refuses every other view that unbind(), split() or a Function made of a tensor that has changed.
-    announced = inplace and not torch.compiler.is_compiling() and not (x.requires_grad and x._is_view())
-    arguments = result, cos, sin, offset, offsets, cu_seqlens, interleaved, conjugate
-    launch(torch.ops.flash_attn._rotary_.default, *arguments, writes=(x,) if announced else ())
+    # Inside a client's Function, that Function tells autograd: it would refuse the other parts of a changed tensor.
+    silent = torch.compiler.is_compiling() or (not torch.is_grad_enabled() and x.requires_grad and x._is_view())
+    with torch.no_grad():
+        result = x if inplace else x.clone()
+        arguments = result, cos, sin, offset, offsets, cu_seqlens, interleaved, conjugate
+        launch(torch.ops.flash_attn._rotary_.default, *arguments, writes=(x,) if inplace and not silent else ())
     return result
