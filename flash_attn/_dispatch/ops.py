@@ -1,6 +1,7 @@
 """Calls into the compiled ops. The stable ABI reaches neither autograd nor Python's exceptions, so this adds both."""
 
 from collections.abc import Callable, Sequence
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ def _refuse_tangents(arguments: Sequence[Any]) -> None:
         raise NotImplementedError("flash_attn has no forward-mode derivatives (jvp, jacfwd); use reverse mode")
 
 
-def translate_error(error: Exception) -> Exception:
+def _translate_error(error: Exception) -> Exception:
     """The error to raise for one that came out of an op: a lack of memory becomes torch.OutOfMemoryError."""
     message = str(error)
     if "bad_alloc" in message:
@@ -31,24 +32,36 @@ def translate_error(error: Exception) -> Exception:
     return error
 
 
-def guarded(function: Callable[..., Any], *arguments: Any) -> Any:
+def guarded(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     """Calls the function, and turns the library's lack of memory into torch.OutOfMemoryError."""
     try:
-        return function(*arguments)
+        return function(*arguments, **named)
     except (RuntimeError, MemoryError) as error:
-        raise translate_error(error) from None
+        raise _translate_error(error) from None
+
+
+def _guard_the_librarys_ops() -> None:
+    """Compiled graphs and inference mode call an op's own object, past every kernel that Python could register."""
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("flash_attn::"):
+            packet = getattr(torch.ops.flash_attn, name.removeprefix("flash_attn::").partition(".")[0])
+            for op in (packet, packet.default):
+                op._op = update_wrapper(partial(guarded, op._op), op._op)
+
+
+_guard_the_librarys_ops()
 
 
 def launch(op: Callable[..., Any], *arguments: Any, writes: Sequence[Tensor] = ()) -> Any:
     """op(*arguments), which overwrites the tensors in `writes`: autograd then knows that their old values are gone.
 
-    Forward-mode tangents are refused, and a lack of memory raises torch.OutOfMemoryError.
+    Forward-mode tangents are refused.
     """
     if forward_ad._current_level >= 0:
         _refuse_tangents(arguments)
     if torch.compiler.is_compiling():
         return op(*arguments)  # The compiler reads the writes from the schema.
-    results = guarded(op, *arguments)
+    results = op(*arguments)
     if writes:
         torch.autograd.graph.increment_version(writes)
     return results
@@ -74,11 +87,11 @@ def backward_into(
 
 def below_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
-        return guarded(function, *arguments)
+        return function(*arguments)
 
 
 def _redispatch(op: Any, keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
-    return below_autograd(op.redispatch, keyset & torch._C._after_autograd_keyset, *arguments)
+    return below_autograd(guarded, op.redispatch, keyset & torch._C._after_autograd_keyset, *arguments)
 
 
 def redispatch_in_function(op: Any, keyset: torch.DispatchKeySet, *arguments: Any) -> Any:

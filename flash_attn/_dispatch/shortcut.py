@@ -17,7 +17,6 @@ from torch.utils import _python_dispatch
 
 from flash_attn._dispatch.backward import private_bwd
 from flash_attn._dispatch.library import registry
-from flash_attn._dispatch.ops import translate_error
 from flash_attn._dispatch.options import TABLE, Options
 
 _plain_fwd = torch.ops.flash_attn._plain_fwd.default._op
@@ -74,10 +73,7 @@ class PlainAttention(torch.autograd.Function):
                 **dict(zip(Options._fields, ctx.options, strict=True)) | dict(zip(names, ragged, strict=False))
             )
             return *private_bwd(dout, None, q, k, v, out, lse, *options)[:3], None, None
-        try:
-            return _plain_bwd(q, k, v, out, lse, dout, ctx.numbers, *ragged) + (None, None)
-        except (RuntimeError, MemoryError) as error:
-            raise translate_error(error) from None
+        return _plain_bwd(q, k, v, out, lse, dout, ctx.numbers, *ragged) + (None, None)
 
 
 # Outside torch.func, Function.apply adds to this only unwrap_if_dead.
@@ -86,9 +82,6 @@ _apply = super(torch.autograd.Function, PlainAttention).apply  # type: ignore[mi
 
 def attend_plainly(q: Tensor, k: Tensor, v: Tensor, plain: PlainOptions, ragged: tuple) -> Tensor:
     """`ragged` is empty, or (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k). The shortcut must be open."""
-    try:
-        if torch.is_grad_enabled() and _any_requires_grad(q, k, v):
-            return _apply(unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v), plain, ragged)
-        return _plain_fwd(q, k, v, plain[1], *ragged)[0]
-    except (RuntimeError, MemoryError) as error:
-        raise translate_error(error) from None
+    if torch.is_grad_enabled() and _any_requires_grad(q, k, v):
+        return _apply(unwrap_if_dead(q), unwrap_if_dead(k), unwrap_if_dead(v), plain, ragged)
+    return _plain_fwd(q, k, v, plain[1], *ragged)[0]

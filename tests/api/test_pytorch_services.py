@@ -76,6 +76,9 @@ def test_running_out_of_memory_raises_torchs_own_error(backend):
         lambda: flash_attn_func(huge.detach().requires_grad_(), short, short),
         lambda: ops.fwd(huge, short, short),
         lambda: flash_attn_with_kvcache(huge, short, short),
+        torch.inference_mode()(lambda: ops.fwd(huge, short, short)),
+        lambda: torch.compile(flash_attn_func, backend="aot_eager", fullgraph=True)(huge, short, short),
+        lambda: torch.compile(flash_attn_with_kvcache, backend="aot_eager", fullgraph=True)(huge, short, short),
     ]
     if backend.is_gpu:  # Torch's own allocations, here the gradients, raise that error only on a GPU.
         calls.append(lambda: ops.bwd(huge, huge, short, short, huge, lse))

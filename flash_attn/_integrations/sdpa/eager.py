@@ -37,7 +37,7 @@ def attend_eagerly(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, is_causal:
 def _backward_kernel(*arguments: Any, scale: float | None = None) -> tuple[Tensor | None, ...]:
     dout, q, k, v, seed, _, out, lse, _, _, _, _, dropout_p, is_causal, _, _ = arguments
     deterministic = torch._C._get_deterministic_algorithms()
-    return *guarded(_sdpa_bwd, q, k, v, out, lse, dout, dropout_p, is_causal, seed, scale, deterministic), None
+    return *_sdpa_bwd(q, k, v, out, lse, dout, dropout_p, is_causal, seed, scale, deterministic), None
 
 
 _library = torch.library.Library("aten", "IMPL")
