@@ -44,9 +44,9 @@ struct DropoutStream {
 
   // Reads the seed, so only for a call with dropout.
   FA_INLINE DropoutStream(const Dropout& dropout, int sequence, int head)
-      : sequence(sequence), head(head), drop_below(dropout.drop_below) {
-    const uint64_t seed = static_cast<uint64_t>(dropout.rng_state[0]) +
-                          static_cast<uint64_t>(dropout.rng_state[1]) * 0x9E3779B97F4A7C15ull;
+      : sequence(dropout.run.remainder(sequence)), head(head), drop_below(dropout.drop_below) {
+    const int64_t* state = dropout.rng_state + 2 * dropout.run.quotient(sequence);
+    const uint64_t seed = static_cast<uint64_t>(state[0]) + static_cast<uint64_t>(state[1]) * 0x9E3779B97F4A7C15ull;
     key_a = static_cast<uint32_t>(seed);
     key_b = static_cast<uint32_t>(seed >> 32);
   }

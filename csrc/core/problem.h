@@ -99,9 +99,10 @@ struct Window {
 };
 
 struct Dropout {
-  const int64_t* rng_state;  // two words on the device; null without dropout
+  const int64_t* rng_state;  // two words for each run of sequences, on the device; null without dropout
   uint32_t drop_below;       // a 32-bit draw under this is dropped
   float keep_scale;          // 1 / (1 - p); 1 without dropout
+  Divisor run;               // how many sequences share a seed: all, unless vmap has joined several calls
 };
 
 // A user's function of the score, and the kernels that were compiled for it.

@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from flash_attn._dispatch.backward import private_bwd
 from flash_attn._dispatch.library import registry
 from flash_attn._dispatch.options import DEFAULTS, TABLE, Options, operand_axes
+from flash_attn._dispatch.vmap_indices import pool_indices, ragged_options, with_gap
 
 _fwd = torch.ops.flash_attn.fwd.default
 # Query heads and KV heads fold together, which keeps each group of query heads with its KV head.
-_BATCH, _HEADS = "b", "hk"
+_BATCH, _HEADS, _TOKENS, _POOL = "b", "hk", "s", "p"
+_OPTION_AXES = [option.axes for option in TABLE]
 
 
 class _Argument(NamedTuple):
@@ -27,27 +30,57 @@ class _Argument(NamedTuple):
         return [size for dim, size in enumerate(self.value.shape) if dim != self.dim]
 
 
-def _choose_fold(operands: Sequence[_Argument], others: Sequence[_Argument], options: Options) -> str | None:
-    # Dropout's draws depend on the sequence's and the head's number, so a fold would change them.
-    if options.dropout_p > 0:
-        return None
-    if any(x.value is not None and len(x.sample_shape) != len(x.axes) for x in operands):
-        return None  # The op will name the tensor.
-    mapped = [x for x in (*operands, *others) if x.dim is not None]
-    folds = (_BATCH, _HEADS) if options.cu_seqlens_q is None else (_HEADS,)
-    return next((fold for fold in folds if all(x.place(fold) is not None for x in mapped)), None)
+def _folds_into_heads(arguments: Sequence[_Argument], options: Options) -> bool:
+    """That serves a mapped sink, and leaves index tensors as they are. Dropout's draws follow the head's number."""
+    mapped = [x for x in arguments if x.dim is not None]
+    fits_batch = options.cu_seqlens_q is None and all(x.place(_BATCH) is not None for x in mapped)
+    return not fits_batch and options.dropout_p == 0 and all(x.place(_HEADS) is not None for x in mapped)
 
 
-def _folded(argument: _Argument, fold: str, count: int, sizes: dict[str, int]) -> Any:
-    """The argument for the folded call. It may broadcast along the axes in `sizes`."""
-    tensor, place = argument.value, argument.place(fold)
-    if tensor is None or place is None:
+def _by_sample(argument: _Argument, count: int, sizes: dict[str, int]) -> Any:
+    """The argument with the samples first. It may broadcast along the axes in `sizes`."""
+    tensor = argument.value
+    if not isinstance(tensor, Tensor):
         return tensor
     tensor = tensor[None] if argument.dim is None else tensor.movedim(argument.dim, 0)
     while tensor.dim() <= len(argument.axes):
         tensor = tensor.unsqueeze(1)
-    tensor = tensor.expand(count, *[sizes.get(axis, -1) for axis in argument.axes])
-    return tensor.movedim(0, place).flatten(place, place + 1)
+    return tensor.expand(count, *[sizes.get(axis, -1) for axis in argument.axes.ljust(tensor.dim() - 1)])
+
+
+def _folded(argument: _Argument, fold: str, count: int, sizes: dict[str, int], gap: bool = False) -> Any:
+    if argument.value is None or (place := argument.place(fold)) is None:
+        return argument.value
+    tensor = _by_sample(argument, count, sizes)
+    return (with_gap(tensor) if gap else tensor).movedim(0, place).flatten(place, place + 1)
+
+
+def _batch_options(
+    others: dict[str, _Argument], count: int, sizes: dict[str, int], rows: tuple[int, int | None], pool: int
+) -> list[Any]:
+    """The options of a batch that has the samples one after another. `pool` is the size of a sample's own pool."""
+    ragged = others["cu_seqlens_q"].value is not None
+    given = {name: _by_sample(x, count, {}) for name, x in others.items()}
+    if pool:
+        name = "cache_batch_idx" if given["block_table"] is None else "block_table"
+        others = others | {name: _Argument(pool_indices(given[name], pool), 0, others[name].axes)}
+    options = {name: _folded(x, _BATCH, count, sizes, gap=ragged) for name, x in others.items()}
+    if ragged:
+        options |= ragged_options(given, *rows)
+    if others["sink"].dim is not None:
+        options["sink"] = given["sink"][0]  # Only the backward pass gets here, and it reads the LSE instead.
+    if given["rng_state"] is not None:
+        options["rng_state"] = given["rng_state"].reshape(-1, 2)
+    return list(options.values())
+
+
+def _with_sinks(sinks: _Argument, results: Sequence[Tensor], places: Sequence[int]) -> tuple:
+    """Kernels take one sink for all the sequences, so each sample's own is merged in afterwards."""
+    out, lse = (x.movedim(place, 0) for x, place in zip(results, places, strict=True))
+    sink = sinks.value.movedim(sinks.dim, 0).float().view(len(lse), *[1] * (lse.dim() - 3), -1, 1)
+    total = torch.logaddexp(lse, sink)
+    share = (lse - total.nan_to_num(neginf=0.0)).exp().mT[..., None]
+    return ((out * share).to(out.dtype), total), (0, 0)
 
 
 def _map(op: Any, count: int, dims: Sequence[int | None], values: Sequence[Any], takes: str, gives: str) -> tuple:
@@ -56,23 +89,30 @@ def _map(op: Any, count: int, dims: Sequence[int | None], values: Sequence[Any],
     axes = dict(zip("qkl", operand_axes(options), strict=True))
     dims = *dims, *[None] * (len(takes) + len(DEFAULTS) - len(dims))
     operands = [_Argument(value, dim, axes[like]) for value, dim, like in zip(values, dims, takes, strict=False)]
-    others = list(map(_Argument, options, dims[len(takes) :], [option.axes for option in TABLE]))
-    fold = _choose_fold(operands, others, options)
-    if fold is None:
-        arguments = *operands, *others
-        calls = [op(*[x.value if x.dim is None else x.value.select(x.dim, i) for x in arguments]) for i in range(count)]
-        return tuple(map(torch.stack, zip(*calls, strict=True))), (0,) * len(gives)
+    others = dict(zip(Options._fields, map(_Argument, options, dims[len(takes) :], _OPTION_AXES), strict=True))
+    arguments = *operands, *others.values()
+    if any(x.value is not None and len(x.sample_shape) != len(x.axes) for x in operands):
+        op(*[x.value if x.dim is None else x.value.select(x.dim, 0) for x in arguments])  # It names the wrong tensor.
 
     q, k = (operands[takes.index(like)].sample_shape for like in "qk")
-    batch = q[0] if options.cu_seqlens_q is None else options.cu_seqlens_q.shape[0] - 1
-    sizes = {"b": batch, "h": q[-2], "k": k[-2]}
-    results = op(*[_folded(x, fold, count, {}) for x in operands], *[_folded(x, fold, count, sizes) for x in others])
-    places: list[Any] = [_Argument(None, None, axes[like]).place(fold) for like in gives]
-    unfolded = [
-        result.unflatten(place, (count, sizes[axes[like][place]]))
-        for result, place, like in zip(results, places, gives, strict=True)
-    ]
-    return tuple(unfolded), tuple(places)
+    ragged, pooled = options.cu_seqlens_q is not None, axes["k"][0] == _POOL
+    sizes = {"b": others["cu_seqlens_q"].sample_shape[0] - 1 if ragged else q[0], "h": q[-2], "k": k[-2]}
+    sinks = None
+    if _folds_into_heads(arguments, options):
+        folds, folded = dict.fromkeys("qkl", _HEADS), [_folded(x, _HEADS, count, sizes) for x in others.values()]
+    else:
+        if op is _fwd and others["sink"].dim is not None:
+            sinks, others["sink"] = others["sink"], _Argument(None, None, "")
+        folds = dict.fromkeys("qkl", _TOKENS if ragged else _BATCH)
+        own_pool = pooled and any(x.dim is not None for x in operands if x.axes == axes["k"])
+        if pooled:
+            folds["k"] = _POOL if own_pool else ""
+        folded = _batch_options(others, count, sizes, (q[0], None if pooled else k[0]), k[0] if own_pool else 0)
+
+    results = op(*[_folded(x, folds[like], count, {}) for x, like in zip(operands, takes, strict=True)], *folded)
+    places: list[Any] = [_Argument(None, None, axes[like]).place(folds[like]) for like in gives]
+    results = [x.unflatten(place, (count, x.shape[place] // count)) for x, place in zip(results, places, strict=True)]
+    return _with_sinks(sinks, results, places) if sinks else (tuple(results), tuple(places))
 
 
 @torch.library.register_vmap("flash_attn::fwd", lib=registry)

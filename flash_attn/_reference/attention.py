@@ -135,6 +135,14 @@ class Attention:
             k = torch.cat((load(self.v[sequence.keys], self.k_descale), k), -1)
         return q, k, load(self.v[sequence.keys], self.v_descale)
 
+    def _seed_of(self, index: int) -> tuple[Tensor, int]:
+        """Each seed serves an equal run of sequences, which it numbers from zero."""
+        assert self.rng_state is not None
+        seeds = self.rng_state.reshape(-1, 2)
+        batch = len(self.q) if self.cu_seqlens_q is None else len(self.cu_seqlens_q) - 1
+        run, index = divmod(index, batch // len(seeds))
+        return seeds[run], index
+
     def steps(self, sequence: Sequence, q: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor, Any, Any]]:
         """For each run of queries: (its rows, masked scores, the soft cap's derivative, dropout's factors)."""
         (heads, len_q, _), len_k = q.shape, k.shape[1]
@@ -167,7 +175,8 @@ class Attention:
             dropout: Any = 1.0
             if self.rng_state is not None and self.dropout_p > 0:
                 queries = range(rows.start, rows.stop)
-                kept = keep_mask(self.rng_state, self.dropout_p, sequence.index, heads, queries, len_k)
+                seed, index = self._seed_of(sequence.index)
+                kept = keep_mask(seed, self.dropout_p, index, heads, queries, len_k)
                 dropout = kept.double() / (1 - self.dropout_p)
             # Rounded like the LSE that the backward pass subtracts from them, so that huge scores still cancel.
             yield rows, scores.float().double(), cap_derivative, dropout

@@ -55,7 +55,19 @@ def calls(backend):
         slopes = torch.full((3, 4), 0.1, device=backend.device).cumsum(0)
         return flash_attn_varlen_func(q, k, v, cu, cu, 18, 18, causal=True, alibi_slopes=slopes, learnable_sink=sink)
 
+    def own_boundaries(q, k, v, cu_q, cu_k):
+        return flash_attn_varlen_func(q, k, v, cu_q, cu_k, None, None, alibi_slopes=slopes)
+
+    def dropped(q, k, v, seed, sink=None, cu=None):
+        return ops.fwd(q, k, v, dropout_p=0.5, rng_state=seed, sink=sink, cu_seqlens_q=cu, cu_seqlens_k=cu)[0]
+
+    slopes, seeds = floats(3, 4), torch.arange(2 * SAMPLES, device=backend.device).view(-1, 2)
+    boundaries = indices(backend, [[2, 9, 9, 27], [0, 12, 30, 0], [5, 4, 20, 99]])
     return {
+        "own_boundaries": (own_boundaries, (*tokens, boundaries, boundaries.flip(0)), (0, 0, 0, 0, 0)),
+        "one_seed": (dropped, (q, k, v, seeds[0]), (0, 0, 0, None)),
+        "own_seeds_and_sinks": (dropped, (q, k, v[0], seeds, floats(SAMPLES, 4)), (0, 0, None, 0, 0)),
+        "ragged_dropout": (dropped, (*tokens, seeds, floats(SAMPLES, 4), cu), (0, 0, 0, 0, 0, None)),
         "dense": (lambda *x: flash_attn_func(*x, causal=True), (q, k, v), (0, 0, 0)),
         "shared_keys": (flash_attn_func, (q.movedim(0, 2), k[0], v[0]), (2, None, None)),
         "packed": (flash_attn.flash_attn_qkvpacked_func, (mapped(2, 20, 3, 2),), (0,)),
@@ -68,6 +80,7 @@ def calls(backend):
 
 
 CALLS = ["dense", "shared_keys", "packed", "op_lse", "shared_sink", "own_sinks", "own_lengths", "ragged"]
+CALLS += ["own_boundaries", "one_seed", "own_seeds_and_sinks", "ragged_dropout"]
 
 
 def with_autograd(function):
@@ -158,6 +171,13 @@ def test_the_backward_op_and_pages_can_be_mapped(backend):
         (lambda table: ops.fwd(q, k, v, block_table=table), tables),
     ):
         assert_close(vmap(function)(argument), looped(function, (0,))(argument))
+
+    def own_pool(pool, table):
+        cu = indices(backend, [3, 30, 70])
+        return ops.fwd(q.flatten(0, 1), pool, v, cu_seqlens_q=cu, cu_seqlens_k=cu, block_table=table)
+
+    pools = noise(backend, SAMPLES, *k.shape[:-1], grad=False)
+    assert_close(vmap(own_pool)(pools, tables), looped(own_pool, (0, 0))(pools, tables))
 
 
 def test_transforms_compile(backend):

@@ -137,13 +137,16 @@ void validate_head_values(const AttentionArguments& arguments, const Problem& pr
   }
 }
 
-void validate_rng_state(const AttentionArguments& arguments) {
+void validate_rng_state(const AttentionArguments& arguments, Problem& problem) {
   if (arguments.dropout_p == 0) return;
   FA_REQUIRE(arguments.rng_state, "dropout_p is ", arguments.dropout_p,
              " but rng_state is None; pass two int64 on the device of q");
   require_same_device("rng_state", *arguments.rng_state, "q", arguments.q);
   require_dtype("rng_state", *arguments.rng_state, ScalarType::Long);
-  require_shape("rng_state", *arguments.rng_state, {2});
+  const Shape shape = shape_of(*arguments.rng_state);
+  const int64_t batch = problem.geometry.batch, runs = shape.size() == 2 && shape[0] > 0 ? shape[0] : 1;
+  require_shape("rng_state", *arguments.rng_state, shape.size() == 2 && batch % runs == 0 ? Shape{runs, 2} : Shape{2});
+  problem.dropout.run = Divisor::of(static_cast<int>(max_of<int64_t>(batch / runs, 1)));
 }
 
 Window window_of(const Options& options) {
@@ -199,7 +202,7 @@ Problem validate(const AttentionArguments& arguments) {
   validate_geometry(arguments, problem.geometry);
   validate_head_values(arguments, problem);
   validate_scalars(arguments, problem);
-  validate_rng_state(arguments);
+  validate_rng_state(arguments, problem);
   validate_latent(arguments, problem);
   return problem;
 }
