@@ -10,10 +10,11 @@ FLAGS = ("deterministic", "writes_dq", "finds_delta", "wide_dq")
 SIZES = ("head_dim", "head_dim_v", "block_q", "block_k")
 
 
-def instance_source(instance: Instance) -> str:
+def instance_source(instance: Instance, features: Feature | None = None) -> str:
+    """Given `features`, the instance keeps its name and tiles, but is compiled for those."""
     scheme, dtype, kv_dtype = _types(instance)
     members = [f"Scheme kScheme = {scheme}", f"DType kDType = {dtype}", f"DType kKvDType = {kv_dtype}"]
-    members.append(f"Features kFeatures = {_features(instance.features)}")
+    members.append(f"Features kFeatures = {_features(instance.features if features is None else features)}")
     values = [*((name, getattr(instance, name)) for name in SIZES + FLAGS), *instance.options.items()]
     members += [f"{type(value).__name__} {_constant(name)} = {_literal(value)}" for name, value in values]
     body = "".join(f"  static constexpr {member};\n" for member in members)

@@ -9,11 +9,11 @@ import pytest
 from packaging.requirements import Requirement
 
 from flash_attn._kernels import toolkits
+from flash_attn._kernels.flags import instance_flags
 from flash_attn._kernels.manifest import Instance
 from flash_attn._kernels.settings import BuildError
 from flash_attn._kernels.torch_setup import TorchSetup
 from tools.build_support.common import ROOT
-from tools.build_support.ninja_file import instance_flags
 from tools.build_support.torch_setup import query_torch, require_stable_headers
 
 ROCM_7_TORCH = TorchSetup("2.10.0+rocm7.1", "hip", "7.1.25424", "", [], [])

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from flash_attn._kernels.settings import BuildError as BuildError
+from flash_attn._kernels.settings import cache_dir as cache_dir
 
 ROOT = Path(__file__).resolve().parents[2]
 CSRC = ROOT / "csrc"
@@ -24,13 +25,6 @@ def job_count() -> int:
         return int(value)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return max(1, min(len(os.sched_getaffinity(0)), memory // MEMORY_PER_JOB))
-
-
-def cache_dir() -> Path:
-    """Where downloads and the HIP toolchain live, so that every checkout shares them."""
-    if chosen := os.environ.get("FLASH_ATTN_CACHE_DIR"):
-        return Path(chosen).resolve()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve() / "flash-attn"
 
 
 def write_if_changed(path: Path, content: str | bytes) -> None:

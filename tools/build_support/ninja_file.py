@@ -4,7 +4,6 @@ The graph that `cpp_extension` writes has one set of flags per compiler and foll
 instance is compiled for its own architecture and each CPU file for its own instruction set.
 """
 
-import functools
 import os
 import platform
 import shutil
@@ -12,6 +11,16 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
+from flash_attn._kernels.flags import (
+    CK,
+    COMMON_FLAGS,
+    HIPIFIED,
+    HOST_FLAGS,
+    SONAME,
+    SOURCES,
+    instance_flags,
+    portable_flags,
+)
 from flash_attn._kernels.manifest import Instance
 from flash_attn._kernels.toolkits import Toolkit, find_host_compiler
 from flash_attn._kernels.torch_setup import STABLE_ABI_TARGET, TorchSetup
@@ -23,15 +32,7 @@ from .targets import Targets
 from .units import Unit, units_of
 
 LIBRARY = "_ops.so"
-# Sources and headers are reached through links in the build folder. ccache then sees the same command from every folder
-# and checkout, and odd characters in a path reach neither nvcc's shell nor ninja's reader of dependency files.
-SOURCES = Path("csrc")
 GENERATED = Path("generated")
-HIPIFIED = Path("hipified")
-CK = Path("ck")
-
-COMMON_FLAGS = ["-O3", "-DNDEBUG"]
-HOST_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall", "-Wno-psabi", f"-I{SOURCES}"]
 HIP_DEVICE_ONLY = ["--cuda-device-only", "--no-gpu-bundle-output", "-c"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
@@ -45,13 +46,6 @@ ISA_FLAGS = {
     "amx": AMX,
 }
 
-# ROCm has a ck_tile of its own among its system headers: -I puts ours ahead of it.
-HIP_FLAGS = [f"-I{CK}", "--system-header-prefix=ck_tile/", "-Rpass-analysis=kernel-resource-usage", f"-I{HIPIFIED}"]
-# The kernels are tuned for accumulators in VGPRs, where clang 22 puts them. Unless told so, ROCm 7.2 keeps them in
-# AGPRs, copies them at every use, and spills at head size 256. ROCm 7.0 does not have the option.
-MFMA_IN_VGPRS = ("-mllvm", "-amdgpu-mfma-vgpr-form")
-# gfx950 executes one form of v_pk_fma_f32 wrongly. The portable kernels are bound by memory, and need no packed fp32.
-NO_PACKED_FP32 = ["-Xclang", "-target-feature", "-Xclang", "-packed-fp32-ops"]
 # A device compiler's report of registers and spills goes to a log beside its output; warnings are shown as well.
 DEVICE_COMMAND = (
     "$launcher $device_compiler $flags $depend $in -o $out 2> $out.log "
@@ -129,28 +123,9 @@ def _compiler_has_amx() -> bool:
     return subprocess.run(command, input=b'asm("tilerelease");', capture_output=True, check=False).returncode == 0
 
 
-def instance_flags(toolkit: Toolkit, instance: Instance) -> list[str]:
-    in_vgprs = instance.family == "cdna" and _hipcc_accepts(toolkit.compiler, *MFMA_IN_VGPRS)
-    return [*_device_flags(toolkit), *(MFMA_IN_VGPRS if in_vgprs else ()), *instance.compiler_flags]
-
-
-@functools.cache
-def _hipcc_accepts(hipcc: Path, *flags: str) -> bool:
-    empty_file = ["--offload-arch=gfx942", "--cuda-device-only", "-nogpuinc", "-nogpulib", "-x", "hip", os.devnull]
-    return subprocess.run([hipcc, *flags, *empty_file, "-S", "-o", os.devnull], capture_output=True).returncode == 0
-
-
-def portable_flags(toolkit: Toolkit) -> list[str]:
-    return [*_device_flags(toolkit), *(NO_PACKED_FP32 if toolkit.vendor == "hip" else [])]
-
-
 def portable_sources(toolkit: Toolkit) -> list[Path]:
     sources = _sources("portable/**/*.cu")
     return [HIPIFIED / path.relative_to(SOURCES) for path in sources] if toolkit.vendor == "hip" else sources
-
-
-def _device_flags(toolkit: Toolkit) -> list[str]:
-    return [*COMMON_FLAGS, *toolkit.device_flags, *(HIP_FLAGS if toolkit.vendor == "hip" else []), f"-I{SOURCES}"]
 
 
 def _add_device_files(graph: Graph, toolkit: Toolkit, targets: Targets, instances: Sequence[Instance]) -> list[Path]:
@@ -178,7 +153,7 @@ def _object_for(source: Path) -> Path:
 
 
 def _link_flags(torch: TorchSetup, toolkit: Toolkit | None) -> list[str]:
-    flags = ["-pthread", "-Wl,--exclude-libs,ALL", *(toolkit.link_flags if toolkit else [])]
+    flags = ["-pthread", f"-Wl,-soname,{SONAME}", "-Wl,--exclude-libs,ALL", *(toolkit.link_flags if toolkit else [])]
     # libtorch pulls in a GPU build's stream functions, which the library references weakly.
     flags += [*(f"-L{folder}" for folder in torch.library_dirs), "-Wl,--no-as-needed", "-ltorch", "-ltorch_cpu"]
     if toolkit is None or toolkit.links_runtime:

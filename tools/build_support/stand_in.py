@@ -49,6 +49,7 @@ def library_environment(arch: str, runtime_setting: Mapping[str, str]) -> dict[s
     if subprocess.run(command, cwd=ROOT, env=environment | settings, stdout=2).returncode:
         raise BuildError(f"the library for {arch} was not built")
     return environment | {
+        **runtime_setting,  # For the kernels that are compiled on demand.
         "FLASH_ATTN_LIBRARY": str(folder / "_ops.so"),
         "FLASH_ATTN_EMULATED_ARCH": arch,
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),

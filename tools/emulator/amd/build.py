@@ -27,7 +27,8 @@ def binding() -> Path:
 
 
 def emulated_environment(arch: str) -> dict[str, str]:
-    return stand_in.library_environment(arch, {"FLASH_ATTN_HIP_RUNTIME": str(runtime())})
+    environment = stand_in.library_environment(arch, {"FLASH_ATTN_HIP_RUNTIME": str(runtime())})
+    return environment | {"FLASH_ATTN_HIP_TOOLCHAIN": str(hip_toolchain.install())}
 
 
 def _make(target: str) -> Path:
