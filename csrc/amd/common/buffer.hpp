@@ -96,11 +96,13 @@ struct Rows {
     count -= rows;
   }
 
-  // Rows [first, first + size), for any first >= 0.
-  FA_DEVICE GlobalTile tile(int first, int size) const {
+  // These two take the rows [first, first + size), for any first >= 0.
+  FA_DEVICE uint32_t bytes(int first, int size) const {
     const int live = min_of(count - first, size);
-    const uint32_t bytes = ((live - 1) * row_bytes + width * 2) & -live >> 31;  // 0 without rows, and no branch
-    return {Buffer(at(first), bytes), row_bytes, static_cast<uint32_t>(width)};
+    return ((live - 1) * row_bytes + width * 2) & -live >> 31;  // 0 without rows, and no branch
+  }
+  FA_DEVICE GlobalTile tile(int first, int size) const {
+    return {Buffer(at(first), bytes(first, size)), row_bytes, static_cast<uint32_t>(width)};
   }
 };
 

@@ -37,9 +37,59 @@ struct GatheredTile {
   }
 };
 
+// One sequence's row of the block table. This is locate_key() in two halves, so that page numbers can be loaded ahead.
+class PageTable {
+ public:
+  FA_DEVICE PageTable(const Problem& problem, const ck_tile::mdiv& page_size, const Sequence& sequence)
+      : page_size_(page_size) {
+    const Geometry& geometry = problem.geometry;
+    if (geometry.block_table) {
+      pages_ = geometry.block_table + sequence.index * geometry.block_table_stride;
+      first_page_ = 0;
+      last_page_ = geometry.entries_k - 1;
+    } else {
+      // Any readable word will do for the number of the only page, since it is clamped.
+      pages_ = static_cast<const int32_t*>(problem.v.data);
+      first_page_ = last_page_ = sequence.batch_k;
+    }
+  }
+
+  FA_DEVICE KeyPlace look_up(uint32_t position) const {
+    uint32_t column, row;
+    page_size_.divmod(position, column, row);
+    return {pages_[column], static_cast<int>(row)};
+  }
+  FA_DEVICE KeyPlace bounded(KeyPlace place) const {
+    return {clamp_to(place.batch, first_page_, last_page_), place.row};
+  }
+
+ private:
+  ck_tile::mdiv page_size_;
+  const int32_t* pages_;
+  int first_page_, last_page_;
+};
+
+// One head's rows in a pool of pages.
+template <bool kFp8>
+struct PagedRows {
+  static constexpr int kElementBytes = kFp8 ? 1 : 2;
+
+  uint64_t base, page_bytes;
+  uint32_t row_bytes;
+
+  FA_DEVICE PagedRows(const Strided& tensor, int head)
+      : base(reinterpret_cast<uint64_t>(tensor.data) + tensor.offset(0, 0, head) * kElementBytes),
+        page_bytes(tensor.batch_stride * kElementBytes),
+        row_bytes(tensor.row_stride * kElementBytes) {}
+
+  FA_DEVICE Words<2> address(KeyPlace place) const {
+    const uint32_t page = place.batch, row = place.row;
+    return __builtin_bit_cast(Words<2>, base + page * page_bytes + uint64_t{row} * row_bytes);
+  }
+};
+
 // Finds the keys of each tile, one for each lane, in pages of any size or in none. A lane outside `keys` repeats the
-// nearest one inside, and the mask hides it. This is locate_key() in two halves, so that page numbers are
-// loaded a tile ahead.
+// nearest one inside, and the mask hides it. Page numbers are loaded a tile ahead.
 template <class Walk>
 class KeyCursor {
  public:
@@ -48,22 +98,12 @@ class KeyCursor {
       : lowest_(sequence.begin_k + keys.begin),
         highest_(sequence.begin_k + keys.end - 1),
         position_(cursor.shifted(sequence.begin_k)),
-        page_size_(page_size) {
-    const Geometry& geometry = problem.geometry;
-    if (geometry.block_table) {
-      table_ = geometry.block_table + sequence.index * geometry.block_table_stride;
-      first_page_ = 0;
-      last_page_ = geometry.entries_k - 1;
-    } else {
-      // Any readable word will do for the number of the only page, since it is clamped.
-      table_ = static_cast<const int32_t*>(problem.k.data);
-      first_page_ = last_page_ = sequence.batch_k;
-    }
+        table_(problem, page_size, sequence) {
     look_up();
   }
 
   FA_DEVICE KeyPlace next() {
-    const KeyPlace place{clamp_to(page_, first_page_, last_page_), static_cast<int>(row_)};
+    const KeyPlace place = table_.bounded(place_);
     // The old page number must be dead before the next is loaded, or copying the new one would wait for its load.
     pin_value(place.batch);
     pin_order();
@@ -74,20 +114,14 @@ class KeyCursor {
 
  private:
   FA_DEVICE void look_up() {
-    const uint32_t position = clamp_to<int>(position_.row() + lane_index(), lowest_, highest_);
-    uint32_t column;
-    page_size_.divmod(position, column, row_);
-    page_ = table_[column];
+    place_ = table_.look_up(clamp_to<int>(position_.row() + lane_index(), lowest_, highest_));
     pin_order();
   }
 
   int lowest_, highest_;
   RowCursor<Walk> position_;
-  ck_tile::mdiv page_size_;
-  const int32_t* table_;
-  int first_page_, last_page_;
-  int page_;  // of this lane's key in the next tile
-  uint32_t row_;
+  PageTable table_;
+  KeyPlace place_;  // of this lane's key in the next tile
 };
 
 // The rows of any type that a cursor's next() finds.
@@ -97,24 +131,14 @@ class GatherStream {
   using Source = GatheredTile<kFp8>;
 
   FA_DEVICE GatherStream(const Cursor& cursor, const Strided& tensor, int head, int width)
-      : cursor_(cursor),
-        base_(reinterpret_cast<uint64_t>(tensor.data) + tensor.offset(0, 0, head) * kElementBytes),
-        page_bytes_(tensor.batch_stride * kElementBytes),
-        row_bytes_(tensor.row_stride * kElementBytes),
-        width_(width) {}
+      : cursor_(cursor), rows_(tensor, head), width_(width) {}
 
-  FA_DEVICE Source next() {
-    const KeyPlace place = cursor_.next();
-    const uint32_t page = place.batch, row = place.row;
-    return {__builtin_bit_cast(Words<2>, base_ + page * page_bytes_ + uint64_t{row} * row_bytes_), width_};
-  }
+  FA_DEVICE Source next() { return {rows_.address(cursor_.next()), width_}; }
 
  private:
-  static constexpr int kElementBytes = kFp8 ? 1 : 2;
-
   Cursor cursor_;
-  uint64_t base_, page_bytes_;
-  uint32_t row_bytes_, width_;
+  PagedRows<kFp8> rows_;
+  uint32_t width_;
 };
 
 }  // namespace fa::amd

@@ -53,6 +53,16 @@ FA_DEVICE void unrolled(Body&& body) {
 FA_DEVICE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 FA_DEVICE float uniform(float value) { return bit_cast<float>(uniform(bit_cast<int>(value))); }
 
+// The same for a record of words, which a loop would otherwise carry in vector registers if any came from memory.
+template <class Record>
+FA_DEVICE Record uniform_record(const Record& record) {
+  struct Fields {
+    int words[sizeof(Record) / sizeof(int)];
+  } fields = __builtin_bit_cast(Fields, record);
+  unrolled<sizeof(Record) / sizeof(int)>([&](int word) FA_LAMBDA { fields.words[word] = uniform(fields.words[word]); });
+  return __builtin_bit_cast(Record, fields);
+}
+
 FA_DEVICE uint32_t thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 FA_DEVICE uint32_t from_lane(uint32_t value, uint32_t lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, value); }
 
@@ -88,6 +98,10 @@ template <class T>
 FA_DEVICE void refresh(T& value) {
   asm volatile("" : "+v"(value));
 }
+template <class T>
+FA_DEVICE void refresh_uniform(T& value) {
+  asm volatile("" : "+s"(value));
+}
 
 // The kernel's first parameter, read in place. Naming the parameter would load all of it on entry, and the fields that
 // only the epilogue needs would then spill.
@@ -100,7 +114,7 @@ FA_DEVICE const T& first_parameter() {
 template <class T>
 FA_DEVICE const T& reread_first_parameter() {
   auto address = __builtin_amdgcn_kernarg_segment_ptr();
-  asm volatile("" : "+s"(address));
+  refresh_uniform(address);
   return *(const T*)address;
 }
 

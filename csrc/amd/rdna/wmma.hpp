@@ -1,0 +1,80 @@
+// WMMA on 16-bit operands, its lane layouts on gfx11 and gfx12, and the rounding that feeds one GEMM into the next.
+//
+// wmma() adds A (16 x 16) times B (16 x 16) to an accumulator. With n = lane % 16 and half = lane / 16:
+//   A, B         a lane holds row n of A and column n of B. On gfx12 it has terms 8 * half to 8 * half + 7 of the sum.
+//                On gfx11 it has all 16, so the two halves hold the same.
+//   accumulator  a lane holds column n, and in its element e the row 8 * half + e.
+// gfx11 really puts row 2 * e + half there. OperandTile deals A's rows to the lanes in the order that makes up for it.
+#pragma once
+
+#include "amd/common/pack.hpp"
+// After the above, which prepares Composable Kernel's core.
+#include <ck_tile/ops/gemm/warp/warp_gemm_attribute_wmma_impl.hpp>
+#include <ck_tile/ops/gemm/warp/warp_gemm_attribute_wmma_impl_16bit_traits.hpp>
+
+namespace fa::rdna {
+
+using namespace amd;
+
+// The host pass of a compile sees gfx12's value, so launchers must not depend on it.
+#if defined(__GFX11__)
+constexpr bool kGfx11 = true;
+#else
+constexpr bool kGfx11 = false;
+#endif
+constexpr int kLanes = 32, kLdsBytes = 64 * 1024;
+constexpr int kWmmaRows = 16, kAccumulatorSize = 8;
+
+using Fragment = Words<kGfx11 ? 8 : 4>;
+using Accumulator = Vector<float, kAccumulatorSize>;
+
+// Unlike wave_index(), this lets the compiler work out a lane's addresses once, before a loop.
+FA_DEVICE uint32_t wave_of_lane() { return thread_index() / kLanes; }
+FA_DEVICE uint32_t lane_column() { return lane_index() % kWmmaRows; }
+FA_DEVICE uint32_t lane_half() { return lane_index() / kWmmaRows; }
+
+template <DType kDType>
+FA_DEVICE void wmma(Accumulator& sum, Fragment a, Fragment b) {
+  using Gemm = std::conditional_t<kDType == DType::kFp16, ck_tile::WarpGemmAttributeWmmaImpl_f32_16x16x16_f16_f16,
+                                  ck_tile::WarpGemmAttributeWmmaImpl_f32_16x16x16_bf16_bf16>;
+  Gemm{}(sum, __builtin_bit_cast(typename Gemm::AVecType, a), __builtin_bit_cast(typename Gemm::BVecType, b));
+}
+
+// Rounds an accumulator to the B operand of a GEMM that sums over its rows. On gfx11 the halves trade their rows.
+template <DType kDType>
+FA_DEVICE Fragment to_operand(const Accumulator& values) {
+  Fragment operand;
+  unrolled<4>([&](int word) FA_LAMBDA {
+    const uint32_t own = pack_operand<kDType>(values[2 * word], values[2 * word + 1]);
+    if constexpr (kGfx11) {
+      const uint32_t other = from_other_half(own);
+      operand[word] = lane_half() ? other : own;
+      operand[4 + word] = lane_half() ? own : other;
+    } else {
+      operand[word] = own;
+    }
+  });
+  return operand;
+}
+
+// sums[m] += sum over k of a.fragment(m, k) times b[k]: every GEMM here takes A from LDS, and has B in registers.
+// Fragments are read kAhead WMMAs early. Left alone, the compiler would read them all first, and run out of registers.
+template <DType kDType, int kAhead, int kRowTiles, int kDepthTiles>
+FA_DEVICE void gemm(Accumulator (&sums)[kRowTiles], const auto& a, const Fragment (&b)[kDepthTiles]) {
+  constexpr int kCount = kRowTiles * kDepthTiles;
+  Fragment fragments[kCount];
+  unrolled<kCount + kAhead>([&](auto index) FA_LAMBDA {
+    if constexpr (constexpr int kUsed = index() - kAhead; kUsed >= 0) {
+      // Needing the next fragment here makes one wait cover both.
+      if constexpr (kAhead >= 4 && kUsed % 2 == 0 && kUsed + 1 < kCount) {
+        pin_value(fragments[kUsed + 1]);
+        pin_order();
+      }
+      wmma<kDType>(sums[kUsed % kRowTiles], fragments[kUsed], b[kUsed / kRowTiles]);
+    }
+    if constexpr (index() < kCount) fragments[index] = a.fragment(index % kRowTiles, index / kRowTiles);
+    pin_order();
+  });
+}
+
+}  // namespace fa::rdna
