@@ -142,6 +142,7 @@ struct Problem {
   Strided qv;
 
   FA_INLINE bool has_boolean_mask() const { return mask.boolean() || block_mask.table; }
+  FA_INLINE bool masked() const { return mask.data || block_mask.table || slope_gradient.data; }
   FA_INLINE int group_size() const { return heads / heads_k; }
   FA_INLINE Features features() const {
     return (softcap > 0.f ? kSoftCap : 0) | (alibi_slopes.data ? kAlibi : 0) | (dropout.rng_state ? kDropout : 0) |

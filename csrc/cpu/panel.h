@@ -33,14 +33,20 @@ struct LaneRows {
     const Floats hidden = splat(-kInfinity);
     return keys < key_begin ? hidden : keys < key_end ? scores : hidden;
   }
-  FA_INLINE Floats score(Floats s, Ints keys) const {
+  // `added` is null, or this vector of a MaskPatch. A score that it hides stays so, whatever its key holds.
+  FA_INLINE Floats finished(Floats s, Ints keys, const float* added) const {
+    s *= variant.exponent_scale();
+    if (added) s = load(added) == -kInfinity ? load(added) : s + load(added);
+    return masked(s, keys);
+  }
+  FA_INLINE Floats score(Floats s, Ints keys, const float* added = nullptr) const {
     variant.apply([&](auto visit) FA_INLINE_LAMBDA { visit(s, at(keys)); });
-    return masked(s * variant.exponent_scale(), keys);
+    return finished(s, keys, added);
   }
   // Also multiplies `ds` by the variant's derivative.
-  FA_INLINE Floats score(Floats s, Floats& ds, Ints keys) const {
+  FA_INLINE Floats score(Floats s, Floats& ds, Ints keys, const float* added) const {
     variant.apply_with_gradient([&](auto visit) FA_INLINE_LAMBDA { visit(s, ds, at(keys)); });
-    return masked(s * variant.exponent_scale(), keys);
+    return finished(s, keys, added);
   }
   FA_INLINE At<VectorMath> at(Ints keys) const { return At<VectorMath>::of(sequence, head, query, keys, diagonal); }
 };

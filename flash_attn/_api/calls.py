@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_attn._api.dropout_mask import dropout_mask, sized_for_mask
-from flash_attn._dispatch.arguments import Length, Window, autocast, draw_seed, read_options, unpack
+from flash_attn._dispatch.arguments import Length, Window, autocast, autocast_mask, draw_seed, read_options, unpack
 from flash_attn._dispatch.autograd import attend
 from flash_attn._dispatch.options import Options
 from flash_attn._dispatch.shortcut import PlainOptions, attend_plainly, is_open, plain_options
@@ -48,6 +48,7 @@ def run(inputs: Sequence[Tensor], options: Options, return_attn_probs: bool) -> 
         return run_on_shards(run, inputs, options, return_attn_probs)
     if torch.compiler.is_compiling() or torch._C._is_any_autocast_enabled():
         inputs = autocast(*inputs)
+        options = autocast_mask(options, inputs[0])
     out, lse = attend(inputs, options)
     if not return_attn_probs:
         return out

@@ -91,7 +91,9 @@ def explain(
     alibi: bool = False,
     varlen: bool = False,
     page_size: int | None = None,
+    attn_mask: torch.dtype | bool | None = None,
     backward: bool = False,
+    bias_gradient: bool = False,
     **options: Any,
 ) -> Explanation:
     """Which kernels a call would get on an architecture, or why none. It needs neither tensors nor a GPU.
@@ -100,7 +102,9 @@ def explain(
         arch: "cpu", or a GPU's name, such as "sm90", "mi300x" or "gfx942:sramecc+:xnack-".
         head_dim_v, kv_dtype, seqlen_k, heads_k: by default, the same as the queries'.
         page_size: for keys that are reached through a block_table.
+        attn_mask: the mask's dtype. True stands for torch.bool.
         backward: asks about the backward pass instead of the forward.
+        bias_gradient: whether that pass also gives the gradient of a float attn_mask, or of the ALiBi slopes.
         options: any argument of torch.ops.flash_attn.fwd, such as causal, softcap, dropout_p, attention_chunk or
             quantization. True stands for a tensor.
     """
@@ -109,11 +113,14 @@ def explain(
         if value not in _DTYPES:
             return Explanation(reason=f"{name} is {value!r}; kernels exist only for {', '.join(map(str, _DTYPES))}")
     left, right = window_bounds(window_size)
-    implied = {"window_left": left, "window_right": right, "alibi_slopes": bool(alibi), "rng_state": True}
+    implied: dict[str, Any] = {"attn_mask": attn_mask}
+    implied |= {"window_left": left, "window_right": right, "alibi_slopes": bool(alibi), "rng_state": True}
     implied |= {"cu_seqlens_q": bool(varlen), "cu_seqlens_k": bool(varlen), "block_table": bool(page_size)}
     values = list(map(_option_value, TABLE, Options(**implied | options)))
     fields = {
         "backward": bool(backward),
+        "additive_mask": isinstance(attn_mask, torch.dtype) and attn_mask.is_floating_point,
+        "bias_gradient": bool(bias_gradient),
         "dtype": _DTYPES.index(dtype),
         "kv_dtype": _DTYPES.index(kv_dtype),
         "batch": batch,

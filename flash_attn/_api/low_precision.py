@@ -30,13 +30,18 @@ def flash_attn_fp8_func(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    attn_mask: Tensor | None = None,
 ) -> Any:
-    """flash_attn_func with FP8 GEMMs in both passes. Tensors go in and come out as fp16, bf16 or fp32."""
+    """flash_attn_func with FP8 GEMMs in both passes. Tensors go in and come out as fp16, bf16 or fp32.
+
+    With attn_mask the GEMMs are in 16 bits, and so are those of a backward pass that gives alibi_slopes a gradient.
+    """
     inputs = q, k, v
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return call(
         inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
-        seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, quantization="fp8",
+        seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attn_mask=attn_mask,
+        quantization="fp8",
     )  # fmt: skip
 
 
@@ -53,11 +58,20 @@ def flash_attn_qkvpacked_fp8_func(
     *,
     learnable_sink: Tensor | None = None,
     attention_chunk: int = 0,
+    attn_mask: Tensor | None = None,
 ) -> Any:
     """flash_attn_qkvpacked_func with FP8 GEMMs in both passes."""
     inputs = (qkv,)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return call(inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk, quantization="fp8")
+    return call(
+        inputs,
+        None,
+        tail,
+        sink=learnable_sink,
+        attention_chunk=attention_chunk,
+        attn_mask=attn_mask,
+        quantization="fp8",
+    )
 
 
 def flash_attn_varlen_fp8_func(
@@ -124,15 +138,13 @@ def _as_sdpa(
     inputs: list[Tensor],
     is_causal: bool,
     sm_scale: float | None,
-    attn_mask: None = None,
+    attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     scale: float | None = None,
     enable_gqa: bool = True,
 ) -> tuple[float, float | None]:
     """The dropout and the scale of a call to sageattn that was written for scaled_dot_product_attention."""
     (len_q, heads), (len_k, heads_k) = (tensor.shape[1:3] for tensor in inputs[:2])
-    if attn_mask is not None:
-        raise RuntimeError("attn_mask must be None: sageattn has only is_causal. Use scaled_dot_product_attention")
     if scale is not None and sm_scale is not None:
         raise RuntimeError("scale and sm_scale are the same argument; give only one")
     if not enable_gqa and heads != heads_k:
@@ -165,8 +177,8 @@ def sageattn(
         is_causal: aligned at the bottom right, as in flash_attn_func.
         sm_scale: head_dim ** -0.5 by default.
         qk_format: "int8", or "mxfp4" for four bits.
-        sdpa_keywords: attn_mask, dropout_p, scale and enable_gqa, for callers of scaled_dot_product_attention. A mask
-            is refused. So is is_causal with unequal lengths, which such callers mean at the top left.
+        sdpa_keywords: attn_mask, dropout_p, scale and enable_gqa, for callers of scaled_dot_product_attention. With a
+            mask the GEMMs are in 16 bits. is_causal with unequal lengths is refused: they mean it at the top left.
 
     Returns:
         out in the same layout, or (out, lse). The LSE is fp32 (batch, heads, seqlen_q).
@@ -185,7 +197,8 @@ def sageattn(
         inputs = [tensor.transpose(1, 2) for tensor in inputs]
     dropout_p, sm_scale = _as_sdpa(inputs, is_causal, sm_scale, **sdpa_keywords) if sdpa_keywords else (0.0, sm_scale)
     tail = dropout_p, sm_scale, is_causal, (-1, -1), 0.0, None, False, False
-    options = make_options(inputs, None, *tail, quantization=_SAGE_SCHEMES[qk_format])
+    attn_mask = sdpa_keywords.get("attn_mask")
+    options = make_options(inputs, None, *tail, quantization=_SAGE_SCHEMES[qk_format], attn_mask=attn_mask)
     results = run(inputs, options, bool(return_lse))
     out = results[0] if return_lse else results
     out = out.transpose(1, 2) if tensor_layout == "HND" else out

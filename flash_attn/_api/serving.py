@@ -71,6 +71,7 @@ def flash_attn_with_kvcache(
     k_descale: Descale = None,
     v_descale: Descale = None,
     gather_kv_indices: Tensor | None = None,
+    attn_mask: Tensor | None = None,
 ) -> Any:
     """Appends k and v to the caches in place, if they are given, and attends to the caches. It has no gradient.
 
@@ -93,6 +94,8 @@ def flash_attn_with_kvcache(
         num_splits: the parts into which the keys are split; 0 chooses. With 1, no result depends on its batch.
         gather_kv_indices: int32 (batch, seqlen_q, top), each query's own keys, as positions in its sequence. Those
             that are negative, past the sequence's end or masked count for nothing.
+        attn_mask: broadcasts to (batch, heads, seqlen_q, capacity). Its columns are the cache's positions, left padding
+            included. With block_table, the capacity is what one of its rows addresses.
 
     Returns:
         out (batch, seqlen_q, heads, head_dim_v), or (out, lse) with return_softmax_lse.
@@ -104,6 +107,7 @@ def flash_attn_with_kvcache(
         sink=learnable_sink, attention_chunk=attention_chunk, seqused_k=cache_seqlens, leftpad_k=cache_leftpad,
         block_table=block_table, cache_batch_idx=cache_batch_idx, num_splits=num_splits, q_descale=q_descale,
         k_descale=k_descale, v_descale=v_descale, gather_kv_indices=gather_kv_indices,
+        attn_mask=attn_mask,
     )  # fmt: skip
     new = k, v, None, rotary_cos, rotary_sin, None, bool(rotary_interleaved)
     out, lse = attend_to_cache(q, k_cache, v_cache, new, options)
@@ -147,13 +151,15 @@ def unified_attention(
         seqused_k: int32 (batch,), each request's keys.
         block_table: int32 (batch, pages per request).
         sinks, attention_chunk: flash_attn_func's learnable_sink and attention_chunk.
-        q_scales, output_scale, qq_bias: must be None.
+        qq_bias: a square float matrix for all requests and heads. Entry (i, j) is added to the score of a request's
+            query i with the key of its query j, and nothing outside the matrix. With -inf it is a tree of draft tokens.
+        q_scales, output_scale: must be None.
         quantization: "fp8", "sage" or "sage_mxfp4" multiplies in that format for the requests of more than 16 queries.
             The cache stays as it is.
         gather_kv_indices: int32 (total_q, top), as in flash_attn_with_kvcache.
         max_seqlen_q, max_seqlen_k: the longest lengths. They only help to choose kernels.
     """
-    unsupported = {"q_scales": q_scales, "output_scale": output_scale, "qq_bias": qq_bias}
+    unsupported = {"q_scales": q_scales, "output_scale": output_scale}
     for name, value in unsupported.items():
         if value is not None:
             raise NotImplementedError(f"unified_attention does not support {name}, which must be None")
@@ -164,6 +170,7 @@ def unified_attention(
         sink=sinks, attention_chunk=attention_chunk, cu_seqlens_q=cu_seqlens_q, max_seqlen_q=max_seqlen_q,
         max_seqlen_k=max_seqlen_k, seqused_k=seqused_k, block_table=block_table, q_descale=q_descale,
         k_descale=k_descale, v_descale=v_descale, quantization=quantization, gather_kv_indices=gather_kv_indices,
+        qq_bias=qq_bias,
     )  # fmt: skip
     (result,) = without_gradient(_NO_CACHE_GRADIENT, _overwrite, q, k, v, out, *options)
     return out if result is out else out.copy_(result)  # The copy hands the refusal on to the caller's tensor.

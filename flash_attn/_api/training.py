@@ -28,6 +28,7 @@ def flash_attn_func(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    attn_mask: Tensor | None = None,
 ) -> Any:
     """Exact attention, softmax(q k^T * softmax_scale) v, without ever storing the scores.
 
@@ -45,8 +46,8 @@ def flash_attn_func(
         window_size: (left, right) shows only the keys from c - left to c + right. A side that is negative or
             None is open.
         softcap: if positive, scores become softcap * tanh(score / softcap).
-        alibi_slopes: fp32 (heads,) or (batch, heads); adds -slope * |key - c| to each score.
-        deterministic: makes the gradient of q repeat bit for bit, as every other result always does.
+        alibi_slopes: fp32 (heads,) or (batch, heads); adds -slope * |key - c| to each score. It has a gradient.
+        deterministic: makes the gradients of q, attn_mask and alibi_slopes repeat bit for bit, as all else does.
         return_attn_probs: also returns the LSE and S_dmask.
         learnable_sink: (heads,) logits that join each softmax's denominator.
         attention_chunk: if positive, cuts the keys into chunks of this size, and shows only the chunk that holds c.
@@ -54,6 +55,8 @@ def flash_attn_func(
             The other queries see no key.
         q_descale, k_descale, v_descale: factors on the stored values: a number, or fp32 () or (batch, heads_k).
             Such a call has no gradient.
+        attn_mask: broadcasts to (batch, heads, seqlen_q, seqlen_k). If it is boolean, only the scores where it is True
+            count. If it is fp32 or has q's dtype, it is added to the scores after the soft cap, and has a gradient.
 
     Returns:
         out (batch, seqlen_q, heads, head_dim_v), or (out, lse, S_dmask). The LSE is fp32 (batch, heads, seqlen_q) and
@@ -63,7 +66,7 @@ def flash_attn_func(
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
     return call(
         inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk, seqused_q=seqused_q,
-        seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale,
+        seqused_k=seqused_k, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale, attn_mask=attn_mask,
     )  # fmt: skip
 
 
@@ -81,11 +84,12 @@ def flash_attn_kvpacked_func(
     *,
     learnable_sink: Tensor | None = None,
     attention_chunk: int = 0,
+    attn_mask: Tensor | None = None,
 ) -> Any:
     """flash_attn_func on kv (batch, seqlen_k, 2, heads_k, head_dim), whose gradient is written as one tensor."""
     inputs = q, kv
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return call(inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk)
+    return call(inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk, attn_mask=attn_mask)
 
 
 def flash_attn_qkvpacked_func(
@@ -101,11 +105,12 @@ def flash_attn_qkvpacked_func(
     *,
     learnable_sink: Tensor | None = None,
     attention_chunk: int = 0,
+    attn_mask: Tensor | None = None,
 ) -> Any:
     """flash_attn_func on qkv (batch, seqlen, 3, heads, head_dim), whose gradient is written as one tensor."""
     inputs = (qkv,)
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs
-    return call(inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk)
+    return call(inputs, None, tail, sink=learnable_sink, attention_chunk=attention_chunk, attn_mask=attn_mask)
 
 
 def flash_attn_varlen_func(

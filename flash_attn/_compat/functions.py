@@ -35,8 +35,10 @@ def _forward(
 class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, *_: Any) -> tuple[Tensor | None, ...]:
-        gradients = backward_pass(ctx, dout, dlse)[: ctx.count]
-        return *gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients))
+        gradients = backward_pass(ctx, dout, dlse)
+        # Of the other arguments only alibi_slopes can need a gradient, and it is the first tensor among the options.
+        others = [gradients[ctx.count] if needed else None for needed in ctx.needs_input_grad[ctx.count :]]
+        return *gradients[: ctx.count], *others
 
 
 class FlashAttnFunc(_Function):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from flash_attn._dispatch.options import DEFAULTS, TABLE, Option, Options
+from flash_attn._dispatch.options import DEFAULTS, TABLE, Option, Options, replaced
 
 Window = Sequence[int | None] | Tensor | None
 Length = int | Tensor | None
@@ -102,6 +102,17 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
         return tensors
     target = torch.get_autocast_dtype(device_type)
     return tuple(tensor.to(target) if tensor.dtype in eligible else tensor for tensor in tensors)
+
+
+def autocast_mask(options: Options, q: Tensor) -> Options:
+    """Under autocast, a mask of the other 16-bit type goes to fp32, which holds the extremes of both."""
+    mask = options.attn_mask
+    halves = torch.float16, torch.bfloat16
+    if mask is None or mask.dtype not in halves or mask.dtype == q.dtype:
+        return options
+    if mask.device.type not in ("cpu", "cuda") or not torch.is_autocast_enabled(mask.device.type):
+        return options
+    return replaced(options, [(_READERS["attn_mask"][0], mask.float())])
 
 
 def unpack(inputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from flash_attn._dispatch.arguments import autocast, unpack
-from flash_attn._dispatch.backward import OPTION_GRADIENTS, packed_gradients, private_bwd
+from flash_attn._dispatch.arguments import autocast, autocast_mask, unpack
+from flash_attn._dispatch.backward import BIASES, OPTION_GRADIENTS, bwd_with_bias, packed_gradients, private_bwd
 from flash_attn._dispatch.checkpointing import honour_aliases
 from flash_attn._dispatch.library import registry
 from flash_attn._dispatch.no_gradient import refuse_gradients
@@ -46,19 +46,18 @@ def forward_pass(
         out, lse = redispatch_in_function(_fwd, keyset, *inputs, *options)
     places = given_tensors(options)
     ctx.call = options, places, keyset is None
+    ctx.wanted = [getattr(options, name) is not None and getattr(options, name).requires_grad for name in BIASES]
     # Every tensor goes through save_for_backward, so that in-place changes are caught and saving hooks see it.
     ctx.save_for_backward(out, lse, *inputs, *[options[place] for place in places])
     ctx.set_materialize_grads(False)
     return out, lse
 
 
-def _refusal(options: Options, places: list[int]) -> str | None:
+def _refusal(places: list[int]) -> str | None:
     for place in places:
         option = TABLE[place]
         if option.gradient == "inference":
             return f"attention with {option.name} is for inference and has no gradient"
-        if option.gradient == "constant" and options[place].requires_grad:
-            return f"{option.name} requires a gradient, but attention has no gradient for it; detach it"
     return None
 
 
@@ -67,9 +66,12 @@ def _gradients_by_op(
 ) -> tuple[Tensor, ...]:
     """What packed_gradients gives, from the functional op."""
     *gradients, delta = private_bwd(dout, dlse, *unpack(inputs), out, lse, *options)
-    if len(inputs) < 3:
-        gradients[len(inputs) - 1 :] = [torch.stack(gradients[len(inputs) - 1 :], -3)]
-    return *gradients, delta
+    return *_packed(gradients, len(inputs)), delta
+
+
+def _packed(gradients: Sequence[Tensor], count: int) -> Sequence[Tensor]:
+    """dq, dk and dv as the gradients of `count` inputs."""
+    return gradients if count == 3 else (*gradients[: count - 1], torch.stack(list(gradients[count - 1 :]), -3))
 
 
 def backward_pass(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> list[Tensor | None]:
@@ -80,14 +82,22 @@ def backward_pass(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> list[Te
     if places:
         tensors, inputs = inputs, inputs[: -len(places)]
         options = replaced(options, zip(places, tensors[len(inputs) :], strict=True))
-        if reason := _refusal(options, places):
+        if reason := _refusal(places):
             stand_ins = refuse_gradients(dout, [tensor.shape for tensor in tensors], reason)
             return [x if tensor.is_floating_point() else None for x, tensor in zip(stand_ins, tensors, strict=True)]
-    watched = not direct or _is_watched(dout) or (dlse is not None and _is_watched(dlse))
-    compute = _gradients_by_op if watched else packed_gradients
-    *gradients, delta = compute(dout, dlse, inputs, out, lse, options)
-    formulas = [(OPTION_GRADIENTS.get(TABLE[place].name), options[place]) for place in places]
-    return [*gradients, *[formula and formula(value, lse, delta) for formula, value in formulas]]
+    found: dict[str, Tensor] = {}
+    if any(ctx.wanted):
+        dq, dk, dv, delta, *biases = bwd_with_bias(dout, dlse, *unpack(inputs), out, lse, ctx.wanted, *options)
+        gradients = _packed((dq, dk, dv), len(inputs))
+        found = {name: x for name, x, want in zip(BIASES, biases, ctx.wanted, strict=True) if want}
+    else:
+        watched = not direct or _is_watched(dout) or (dlse is not None and _is_watched(dlse))
+        compute = _gradients_by_op if watched else packed_gradients
+        *gradients, delta = compute(dout, dlse, inputs, out, lse, options)
+    for name, formula in OPTION_GRADIENTS.items():
+        if getattr(options, name) is not None:
+            found[name] = formula(getattr(options, name), lse, delta)
+    return [*gradients, *[found.get(TABLE[place].name) for place in places]]
 
 
 class FlashAttention(torch.autograd.Function):
@@ -114,8 +124,9 @@ register_autograd(_fwd, FlashAttention, _function_arguments)
 _AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
 
 
-def _fwd_autocast(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+def _fwd_autocast(q: Tensor, k: Tensor, v: Tensor, *values: Any) -> tuple[Tensor, Tensor]:
     inputs = autocast(q, k, v)
+    options = autocast_mask(Options(*values), inputs[0])
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS):
         return _fwd(*inputs, *options)
 

@@ -10,7 +10,7 @@ from flash_attn._dispatch.arguments import unpack
 from flash_attn._dispatch.fake import empty_alike, empty_lse
 from flash_attn._dispatch.library import registry
 from flash_attn._dispatch.no_gradient import register_no_gradient
-from flash_attn._dispatch.ops import backward_into
+from flash_attn._dispatch.ops import backward_into, backward_with_bias_into
 from flash_attn._dispatch.options import TABLE, Options, schema
 
 
@@ -19,7 +19,9 @@ def _sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     return (share * -delta).sum((0, 2) if lse.dim() == 3 else 1).to(sink.dtype)
 
 
-# For each option that the table calls differentiable: its gradient, from its value, the LSE and delta.
+# The options that the table calls differentiable. The kernels sum the gradients of these two.
+BIASES = "attn_mask", "alibi_slopes"
+# The others' follow from their value, the LSE and delta.
 OPTION_GRADIENTS = {"sink": _sink_gradient}
 
 
@@ -50,7 +52,36 @@ def _fake(dout: Tensor, dlse: Tensor | None, q: Tensor, k: Tensor, v: Tensor, *o
     return empty_alike(q), empty_alike(k), empty_alike(v), empty_lse(q)
 
 
-register_no_gradient(private_bwd, "flash_attn has no double backward: its gradients cannot be differentiated again")
+# Also returns the gradients of BIASES. One that is not wanted is empty.
+registry.define(
+    "_bwd_with_bias(Tensor dout, Tensor? dlse, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, bool[] wanted, "
+    f"{schema()}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+)
+bwd_with_bias = torch.ops.flash_attn._bwd_with_bias.default
+
+
+def _empty_bias_gradients(q: Tensor, wanted: Sequence[bool], options: Options) -> list[Tensor]:
+    biases = (getattr(options, name) for name in BIASES)
+    return [x.new_empty(x.shape) if want else q.new_empty(0) for x, want in zip(biases, wanted, strict=True)]
+
+
+@torch.library.impl("flash_attn::_bwd_with_bias", "CompositeExplicitAutograd", lib=registry)
+def _kernel_with_bias(dout: Tensor, dlse: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    q, k, v, out, lse, wanted, *values = rest
+    options = Options(*values)
+    gradients, biases = [empty_alike(x) for x in (q, k, v)], _empty_bias_gradients(q, wanted, options)
+    written = [x if want else None for x, want in zip(biases, wanted, strict=True)]
+    return *gradients, backward_with_bias_into(dout, dlse, (q, k, v, out, lse, *gradients), options, written), *biases
+
+
+@torch.library.register_fake("flash_attn::_bwd_with_bias", lib=registry)
+def _fake_with_bias(dout: Tensor, dlse: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    q, k, v, _, _, wanted, *values = rest
+    return *_fake(dout, dlse, q, k, v), *_empty_bias_gradients(q, wanted, Options(*values))
+
+
+for _op in (private_bwd, bwd_with_bias):
+    register_no_gradient(_op, "flash_attn has no double backward: its gradients cannot be differentiated again")
 
 # The public op takes the options that the backward pass reads. Its schema is fixed up to quantization.
 _READ = [option for option in TABLE if option.gradient in ("constant", "differentiable")]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from flash_attn._dispatch.backward import private_bwd
+from flash_attn._dispatch.backward import bwd_with_bias, private_bwd
 
 
 def _readable(tensor: Tensor | None) -> bool:
@@ -60,5 +60,5 @@ def count_flops(op: Any, backward: bool) -> None:
 
 for _op in (torch.ops.flash_attn.fwd, torch.ops.flash_attn._fwd_into, torch.ops.flash_attn._fwd_kvcache):
     count_flops(_op, backward=False)
-for _op in (private_bwd.overloadpacket, torch.ops.flash_attn._bwd_into):
+for _op in (private_bwd.overloadpacket, bwd_with_bias.overloadpacket, torch.ops.flash_attn._bwd_into):
     count_flops(_op, backward=True)

@@ -31,8 +31,8 @@ class Query(ctypes.Structure):
     _fields_ = [
         (name, ctypes.c_int64)
         for name in (
-            *("backward", "dtype", "kv_dtype", "batch", "seqlen_q", "seqlen_k", "heads", "heads_k"),
-            *("head_dim", "head_dim_v", "page_size"),
+            *("backward", "additive_mask", "bias_gradient", "dtype", "kv_dtype", "batch", "seqlen_q", "seqlen_k"),
+            *("heads", "heads_k", "head_dim", "head_dim_v", "page_size"),
         )
     ] + [("options", ctypes.POINTER(OptionValue))]
 

@@ -85,6 +85,14 @@ def backward_into(
     return launch(_bwd_into, dout, dlse, *inputs, out, lse, *gradients, *trimmed(options), writes=gradients)
 
 
+def backward_with_bias_into(
+    dout: Tensor, dlse: Tensor | None, tensors: Sequence[Tensor], options: Options, biases: Sequence[Tensor | None]
+) -> Tensor:
+    """The same for `tensors` from q to dv. It also overwrites the gradients of attn_mask and alibi_slopes."""
+    writes = *tensors[-3:], *[tensor for tensor in biases if tensor is not None]
+    return launch(_bwd_into, dout, dlse, *tensors, *options, *biases, writes=writes)
+
+
 def below_autograd(function: Callable[..., Any], *arguments: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return function(*arguments)

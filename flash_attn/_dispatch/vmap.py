@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flash_attn._dispatch.backward import private_bwd
+from flash_attn._dispatch.backward import bwd_with_bias, private_bwd
 from flash_attn._dispatch.library import registry
 from flash_attn._dispatch.options import DEFAULTS, TABLE, Options, operand_axes
 from flash_attn._dispatch.vmap_indices import pool_indices, ragged_options, with_gap
@@ -14,6 +14,7 @@ from flash_attn._dispatch.vmap_indices import pool_indices, ragged_options, with
 _fwd = torch.ops.flash_attn.fwd.default
 # Query heads and KV heads fold together, which keeps each group of query heads with its KV head.
 _BATCH, _HEADS, _TOKENS, _POOL = "b", "hk", "s", "p"
+_MASKS = "attn_mask", "block_mask", "partial_blocks", "qq_bias"
 _OPTION_AXES = [option.axes for option in TABLE]
 
 
@@ -83,6 +84,18 @@ def _with_sinks(sinks: _Argument, results: Sequence[Tensor], places: Sequence[in
     return ((out * share).to(out.dtype), total), (0, 0)
 
 
+def _one_by_one(op: Any, count: int, dims: Sequence[Any], values: Sequence[Any]) -> tuple:
+    mapped = list(zip(values, dims, strict=False))
+    calls = [op(*[x.select(dim, index) if type(dim) is int else x for x, dim in mapped]) for index in range(count)]
+    return tuple(map(torch.stack, zip(*calls, strict=True))), (0,) * len(calls[0])
+
+
+def _copies_a_mask(others: dict[str, _Argument]) -> bool:
+    """Whether a fold would, at the size to which it broadcasts: it does unless all sequences share the mask."""
+    masks = [x for name, x in others.items() if name in _MASKS and x.value is not None]
+    return any(x.dim is not None or (x.value.dim() == 4 and x.value.shape[0] > 1) for x in masks)
+
+
 def _map(op: Any, count: int, dims: Sequence[int | None], values: Sequence[Any], takes: str, gives: str) -> tuple:
     """`takes` and `gives` spell the op's tensors, by whether each is laid out like q, k or the LSE."""
     options = Options(*values[len(takes) :])
@@ -93,6 +106,8 @@ def _map(op: Any, count: int, dims: Sequence[int | None], values: Sequence[Any],
     arguments = *operands, *others.values()
     if any(x.value is not None and len(x.sample_shape) != len(x.axes) for x in operands):
         op(*[x.value if x.dim is None else x.value.select(x.dim, 0) for x in arguments])  # It names the wrong tensor.
+    if _copies_a_mask(others):
+        return _one_by_one(op, count, dims, values)
 
     q, k = (operands[takes.index(like)].sample_shape for like in "qk")
     ragged, pooled = options.cu_seqlens_q is not None, axes["k"][0] == _POOL
@@ -123,3 +138,9 @@ def _map_forward(info: Any, dims: Sequence[int | None], *values: Any) -> tuple:
 @torch.library.register_vmap("flash_attn::_bwd", lib=registry)
 def _map_backward(info: Any, dims: Sequence[int | None], *values: Any) -> tuple:
     return _map(private_bwd, info.batch_size, dims, values, takes="qlqkkql", gives="qkkl")
+
+
+@torch.library.register_vmap("flash_attn::_bwd_with_bias", lib=registry)
+def _map_backward_with_bias(info: Any, dims: Sequence[Any], *values: Any) -> tuple:
+    """Folded into one call, the samples would share the gradient of a bias that they share."""
+    return _one_by_one(bwd_with_bias, info.batch_size, dims, values)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flash_attn._reference.masks import apply_masks, patch_of
 from flash_attn._reference.philox import keep_mask
 
 _SCORES_PER_STEP = 1 << 24
@@ -72,6 +73,10 @@ class Attention:
     cache_batch_idx: Tensor | None = None
     qv: Tensor | None = None
     gather_kv_indices: Tensor | None = None
+    attn_mask: Tensor | None = None
+    block_mask: Tensor | None = None
+    partial_blocks: Tensor | None = None
+    qq_bias: Tensor | None = None
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "Attention":
@@ -156,15 +161,17 @@ class Attention:
             if self.softcap > 0:
                 squashed = torch.tanh(scores / self.softcap)
                 scores, cap_derivative = self.softcap * squashed, 1 - squashed.square()
-            diagonal = torch.arange(rows.start, rows.stop, device=q.device)[:, None] + (len_k - len_q)
-            distance = torch.arange(len_k, device=q.device) - diagonal
+            distance = _distances(rows, q, k)
             if self.alibi_slopes is not None:
                 scores -= head_factors(self.alibi_slopes, sequence.index, heads) * distance.abs()
+            padding = 0 if self.leftpad_k is None else max(int(self.leftpad_k[sequence.index]), 0)
+            apply_masks(self, scores, sequence.index, rows, padding, len_k - len_q)
             if self.window_left >= 0:
                 scores.masked_fill_(distance < -self.window_left, -torch.inf)
             if self.causal or self.window_right >= 0:
                 scores.masked_fill_(distance > (0 if self.causal else self.window_right), -torch.inf)
             if self.attention_chunk > 0:
+                diagonal = -distance[:, :1]
                 other_chunk = (diagonal + distance) // self.attention_chunk != diagonal // self.attention_chunk
                 scores.masked_fill_(other_chunk, -torch.inf)
             if self.gather_kv_indices is not None:
@@ -197,9 +204,18 @@ class Attention:
                 sequence_lse[:, rows] = total
 
     def backward(
-        self, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor, dq: Tensor, dk: Tensor, dv: Tensor
+        self,
+        dout: Tensor,
+        dlse: Tensor | None,
+        out: Tensor,
+        lse: Tensor,
+        dq: Tensor,
+        dk: Tensor,
+        dv: Tensor,
+        dmask: Tensor | None = None,
+        dslopes: Tensor | None = None,
     ) -> Tensor:
-        """Overwrites dq, dk and dv, and returns delta. It trusts out and lse, which may cover more keys than k."""
+        """Overwrites the gradients, and returns delta. It trusts out and lse, which may cover more keys than k."""
         products = (dout.double() * out.double()).sum(-1)
         for rows in self.unused_queries():
             products[rows] = 0
@@ -207,20 +223,38 @@ class Attention:
         lse = lse.masked_fill(lse.isinf(), torch.inf)  # Either infinity marks a row whose probabilities are 0.
         for gradient in (dq, dk, dv):
             gradient.zero_()
+        sum_dmask, sum_dslopes = (None if x is None else torch.zeros_like(x).double() for x in (dmask, dslopes))
         for sequence in self.sequences():
             q, k, v = self.operands(sequence)
             sequence_dout = dout[sequence.queries].double().transpose(0, 1)
             sum_dk, sum_dv = k.new_zeros(k.shape), v.new_zeros(v.shape)
             for rows, scores, cap_derivative, dropout in self.steps(sequence, q, k):
                 p = torch.exp(scores - _rows_of(lse, sequence)[:, rows, None])
+                p = p / p.sum(-1, keepdim=True).clamp(min=1)  # Under a huge bias, the LSE is only the largest score.
                 dp = sequence_dout[:, rows] @ v.mT * dropout
-                ds = p * (dp - _rows_of(delta, sequence)[:, rows, None]) * cap_derivative * self.scale
+                dscores = p * (dp - _rows_of(delta, sequence)[:, rows, None])
+                if sum_dmask is not None:
+                    patch = patch_of(sum_dmask, sequence.index, rows, slice(k.shape[1]))
+                    patch += dscores.sum_to_size(patch.shape)
+                if sum_dslopes is not None:
+                    own = sum_dslopes[sequence.index] if sum_dslopes.dim() == 2 else sum_dslopes
+                    own -= (dscores * _distances(rows, q, k).abs()).sum((1, 2))
+                ds = dscores * cap_derivative * self.scale
                 dq[sequence.queries][rows] = (ds @ k).transpose(0, 1)
                 sum_dk += ds.mT @ q[:, rows]
                 sum_dv += (p * dropout).mT @ sequence_dout[:, rows]
             for gradient, total in ((dk, sum_dk), (dv, sum_dv)):
                 gradient[sequence.keys] = total.unflatten(0, (gradient.shape[-2], -1)).sum(1).transpose(0, 1)
+        for result, summed in ((dmask, sum_dmask), (dslopes, sum_dslopes)):
+            if result is not None and summed is not None:
+                result.copy_(summed)
         return delta
+
+
+def _distances(rows: slice, q: Tensor, k: Tensor) -> Tensor:
+    """Of each key from the diagonal of each of these queries."""
+    diagonal = torch.arange(rows.start, rows.stop, device=q.device)[:, None] + (k.shape[1] - q.shape[1])
+    return torch.arange(k.shape[1], device=q.device) - diagonal
 
 
 def _rows_of(values: Tensor, sequence: Sequence) -> Tensor:

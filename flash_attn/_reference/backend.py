@@ -32,7 +32,8 @@ def _fwd_into(call: SimpleNamespace, lse: Tensor) -> None:
 
 
 def _bwd_into(call: SimpleNamespace, delta: Tensor) -> None:
-    delta.copy_(_attention(call).backward(call.dout, call.dlse, call.out, call.lse, call.dq, call.dk, call.dv))
+    gradients = call.dq, call.dk, call.dv, call.dmask, call.dslopes
+    delta.copy_(_attention(call).backward(call.dout, call.dlse, call.out, call.lse, *gradients))
 
 
 def _token_rows(x: Tensor, cu_seqlens: Tensor | None) -> Any:

@@ -43,6 +43,9 @@ def main():
     for dim in (0, 2, None):
         check(mesh, attend, (q, k, v), [dim] * 3, dim)
         check(mesh, attend, (q, k, v, sink), [dim] * 3 + [0 if dim == 2 else None], dim, communicates=dim == 0)
+    for shape, dim, mask_dim in (((4, 20, 28), 2, 0), ((4, 20, 28), 0, None), ((2, 1, 1, 28), 0, 0)):
+        tensors, dims = (q, k, v, torch.randn(shape)), [dim] * 3 + [mask_dim]
+        check(mesh, lambda *x: flash_attn_func(*x[:3], attn_mask=x[3]), tensors, dims, dim, mask_dim is None)
     check(mesh, lambda *x: flash_attn_func(*x, return_attn_probs=True)[1], (q, k, v), [2] * 3, 1)
     check(mesh, lambda *x: v3.flash_attn_func(*x, attention_chunk=8), (q, k, v), [0] * 3, 0)
     check(mesh, flash_attn.flash_attn_qkvpacked_func, [qkv], [3], 2)

@@ -242,10 +242,7 @@ def test_grad_of_an_inference_call_raises(backend, name):
 
 
 def test_options_that_get_no_gradient_say_so(backend):
-    require(backend, alibi=True)
     inputs, learned = dense(backend), torch.full((4,), 0.1, device=backend.device, requires_grad=True)
-    with pytest.raises(RuntimeError, match="alibi_slopes requires a gradient"):
-        flash_attn_func(*inputs, alibi_slopes=learned).sum().backward()
     with pytest.raises(RuntimeError, match="softmax_scale is a tensor that requires a gradient"):
         flash_attn_func(*inputs, softmax_scale=learned[0])
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="softcap is a tensor"):

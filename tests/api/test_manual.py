@@ -10,7 +10,17 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 @pytest.mark.native
 @pytest.mark.parametrize(
-    "page", ["api.md", "fused_ops.md", "integrations.md", "low_precision.md", "migrating.md", "modules.md", "v3.md"]
+    "page",
+    [
+        "api.md",
+        "fused_ops.md",
+        "integrations.md",
+        "low_precision.md",
+        "masks.md",
+        "migrating.md",
+        "modules.md",
+        "v3.md",
+    ],
 )
 def test_examples_run(page):
     examples = re.findall(r"^```python\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from flash_attn import explain, flash_attn_func, flash_attn_varlen_func
 from flash_attn._api.serving import attend_to_cache
 from flash_attn._dispatch.autograd import attend
-from flash_attn._dispatch.backward import OPTION_GRADIENTS
+from flash_attn._dispatch.backward import BIASES, OPTION_GRADIENTS
 from flash_attn._dispatch.options import TABLE, Options
 from flash_attn._dispatch.shortcut import attend_plainly, plain_options
 from flash_attn._kernels.manifest import all_instances
@@ -27,6 +27,7 @@ def integers(*values):
 
 RAGGED = {"cu_seqlens_q": integers(0, 40, 80), "cu_seqlens_k": integers(0, 56, 112)}
 DROPOUT = {"dropout_p": 0.2, "rng_state": torch.tensor([1, 2])}
+BLOCKS = {"block_mask": integers(2).view(1, 1, 1, 1), "partial_blocks": torch.ones(1, 64, 64, dtype=torch.bool).tril()}
 # Each option's value, and the call in which it makes a difference. None: it must make none.
 SAMPLES = {
     "softmax_scale": (-0.3, {}),
@@ -57,6 +58,10 @@ SAMPLES = {
     "cache_batch_idx": (integers(1, 1), {}),
     "qv": (torch.linspace(-300, 300, 2 * 40 * 4 * HEAD_DIM).sin().view(2, 40, 4, HEAD_DIM).to(DTYPE), {}),
     "gather_kv_indices": (integers(3, -1, 50, 7, 3).expand(2, 40, 5), {}),
+    "attn_mask": (torch.arange(56) % 3 > 0, {}),
+    "block_mask": (integers(1).view(1, 1, 1, 1), BLOCKS),
+    "partial_blocks": (torch.ones(1, 64, 64, dtype=torch.bool).triu(), BLOCKS),
+    "qq_bias": (3 * torch.eye(30), {}),
 }
 
 
@@ -232,7 +237,7 @@ def test_the_planner_sees_it(arch):
 
 
 def test_each_differentiable_option_has_a_formula():
-    assert {option.name for option in TABLE if option.gradient == "differentiable"} == set(OPTION_GRADIENTS)
+    assert {option.name for option in TABLE if option.gradient == "differentiable"} == {*BIASES, *OPTION_GRADIENTS}
 
 
 def test_the_public_schemas_only_grow():

@@ -185,7 +185,7 @@ def test_autograd_classes_match_the_functions(backend, varlen, packing):
     assert_same(actual, with_gradients(lambda *xs: function(*xs, *rest), *inputs))
 
 
-@pytest.mark.parametrize("name", ["q_scales", "output_scale", "qq_bias"])
+@pytest.mark.parametrize("name", ["q_scales", "output_scale"])
 def test_unified_attention_refuses_what_it_cannot_honour(name):
     x, one = torch.zeros(1, 1, 8), torch.ones(1, dtype=torch.int32)
     arguments = x, x[None], x[None], x, one, 1, one, 1, None, True, (-1, -1), one[None], 0.0, None, None, None

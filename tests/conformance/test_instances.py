@@ -6,13 +6,33 @@ import pytest
 
 from flash_attn import explain
 from flash_attn._kernels.manifest import DTYPES as GPU_DTYPES
-from flash_attn._kernels.manifest import GENERAL, PLAIN, Feature, all_instances
+from flash_attn._kernels.manifest import GENERAL, MASKED, PLAIN, Feature, all_instances
 from tests.support import backends
 from tests.support.case import DTYPES, Case
 from tests.support.checks import PASSES, check
 
 RARE_FEATURES = {"softcap": 3.0, "alibi": "batch", "dropout": 0.17}
 NEEDS = {"softcap": Feature.SOFT_CAP, "alibi": Feature.ALIBI, "dropout": Feature.DROPOUT}
+
+
+def with_masks(cases, features):
+    """The same shapes under the masks that a kernel takes. Only the slopes' gradient brings it a ragged batch."""
+    hides, adds, learns = (each in features for each in (Feature.TILE_MASK, Feature.BIAS, Feature.BIAS_GRADIENT))
+    # For each shape: a boolean mask, a bias, and their axes and layout.
+    masks = {
+        "whole_tiles": ("squares", "", "qk", "contiguous"),
+        "partial_tiles": ("", "own", "hqk", "contiguous"),
+        "causal_gqa": ("blocks", "fp32", "bhqk", "gaps"),
+        "narrow_heads": ("random", "", "bhqk", "transposed"),
+        "one_token": ("", "fp32", "bk", "contiguous"),
+        "many_items": ("blocks", "own", "hqk", "contiguous"),
+    }
+    result = {name: case.but(learned=True) for name, case in cases.items() if case.ragged and case.alibi and learns}
+    for name, (mask, bias, axes, layout) in masks.items():
+        mask, bias = (mask or "squares" * (not adds)) * hides, (bias or "own" * (not hides)) * adds
+        case = cases[name].but(mask=mask, bias=bias, mask_axes=axes, mask_layout=layout)
+        result[name] = case.but(learned=learns and bool(bias or case.alibi))
+    return result
 
 
 def shapes(base, block_q, block_k, features):
@@ -38,6 +58,8 @@ def shapes(base, block_q, block_k, features):
         "many_items": using("softcap").but(len_q=777, len_k=901, batch=5, heads=16, heads_k=8, causal=True),
         "many_ragged": using("alibi").but(len_q=(1531, 3, 260, 700), len_k=(1400, 513, 1, 2100), heads=12),
     }
+    if features & MASKED & ~GENERAL:
+        return with_masks(cases, features)
     if base.page_size:
         del cases["one_token"]
         cases = {name: case.but(len_q=case.lengths_q, len_k=case.lengths_k) for name, case in cases.items()}
@@ -53,6 +75,8 @@ def kernels_of(backend):
             base = Case(dtype, *size)
             name = f"{direction}_{base.but(softcap=float(general)).label.replace('-', '_')}"
             yield name, direction, base, 64, 48, GENERAL if general else PLAIN
+            if general and size == (64, 64):
+                yield name.replace("general", "masked"), direction, base, 64, 48, MASKED
         return
     for kernel in all_instances():
         if kernel.arch != backend.arch or kernel.role == "decode" or kernel.quantized or kernel.on_request:

@@ -115,7 +115,7 @@ def test_a_call_raises_the_planners_refusal(backend, scheme, call):
     [
         ({"tensor_layout": "BHSD"}, "tensor_layout.*BHSD"),
         ({"qk_format": "int4"}, "qk_format.*int4"),
-        ({"attn_mask": torch.ones(4, 4)}, "attn_mask must be None"),
+        ({"attn_mask": torch.ones(3, 3)}, "it must broadcast"),
         ({"dropout_p": 1.5}, "dropout_p"),
         ({"scale": 0.1, "sm_scale": 0.2}, "scale and sm_scale"),
         ({"enable_gqa": False}, "enable_gqa is False, but q has 2 heads and k has 1"),

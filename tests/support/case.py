@@ -41,6 +41,12 @@ class Case:
     kv_dtype: str = ""  # The same for k and v.
     chunk: int = 0  # attention_chunk.
     used_q: tuple[int, ...] | None = None  # seqused_q; the other rows of q and dout hold NaN.
+    mask: str = ""  # A boolean one, of a dense case: "random" or "squares" as attn_mask, or "blocks" as block_mask.
+    bias: str = ""  # A float attn_mask: "own" in the case's dtype, or "fp32". It combines with "blocks".
+    mask_axes: str = "bhqk"  # Along the others, both broadcast.
+    mask_layout: str = "contiguous"
+    mask_block: tuple[int, int] = (128, 128)
+    learned: bool = False  # Whether the bias and the slopes get gradients.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -96,7 +102,8 @@ class Case:
         """The part of a test's id that tells kernel instances apart, such as `bf16-d192v128-general`."""
         size = f"d{self.head_dim}" + (f"v{self.value_dim}" if self.value_dim != self.head_dim else "")
         dtypes = "-".join(filter(None, (self.quantization, self.q_dtype or self.dtype, self.kv_dtype)))
-        return f"{dtypes}-{size}-{'paged' if self.page_size else 'general' if self.general else 'plain'}"
+        kind = "masked" if self.mask or self.bias or self.learned else "general" if self.general else "plain"
+        return f"{dtypes}-{size}-{'paged' if self.page_size else kind}"
 
     def query(self, backward):
         """The keyword arguments of `flash_attn.explain`."""
@@ -124,6 +131,9 @@ class Case:
             "page_size": self.page_size or None,
             "deterministic": self.deterministic,
             "quantization": self.quantization,
+            "attn_mask": torch.float32 if self.bias else self.mask in ("random", "squares"),
+            "block_mask": self.mask == "blocks",
+            "bias_gradient": self.learned,
         }
 
     def __repr__(self):

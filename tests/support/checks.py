@@ -77,6 +77,19 @@ def run_backward(backend, inputs, out, lse, **overrides):
     return *gradients, delta
 
 
+def bias_targets(backend, inputs):
+    """{dmask or dslopes: NaN}, for the gradients that a case wants."""
+    biases = {"dmask": inputs.bias, "dslopes": inputs.slopes} if inputs.case.learned else {}
+    return {name: torch.full_like(x, torch.nan, device=backend.device) for name, x in biases.items() if x is not None}
+
+
+def bias_faults(found, exact, plain):
+    return [
+        accuracy_fault(name, actual, getattr(exact, name), getattr(plain, name), GRADIENT_FACTOR)
+        for name, actual in found.items()
+    ]
+
+
 def _zero_fault(name, actual, rows):
     """None if the marked (..., row) or (..., row, head) entries are exactly zero."""
     rows = rows.to(actual.device).reshape(*rows.shape, *[1] * (actual.dim() - rows.dim()))
@@ -123,8 +136,11 @@ def check(backend, direction, case, prepare=None):
         prepare(inputs)
     exact, plain = inputs.expected(backward)
     if backward:
-        *results, delta = run_backward(backend, inputs, exact.out, exact.lse)
+        biases = bias_targets(backend, inputs)
+        *results, delta = run_backward(backend, inputs, exact.out, exact.lse, **biases)
         faults = [*gradient_faults(inputs, results, exact, plain), delta_fault(inputs, delta, exact.out)]
+        faults += bias_faults(biases, exact, plain)
+        results += biases.values()
     else:
         results = run_forward(backend, inputs)
         faults = forward_faults(inputs, *results, exact, plain)

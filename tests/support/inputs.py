@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tests.support import oracle
+from tests.support import masks, oracle
 from tests.support.philox import keep_mask
 
 RNG_STATE = (0x0123456789ABCDEF, -0x0FEDCBA987654321)
@@ -20,6 +20,8 @@ class Results:
     dk: torch.Tensor | None = None
     dv: torch.Tensor | None = None
     dsink: torch.Tensor | None = None
+    dmask: torch.Tensor | None = None
+    dslopes: torch.Tensor | None = None
 
 
 def _boundaries(lengths, first):
@@ -52,6 +54,8 @@ class Inputs:
         # Powers of two, so that the oracle's scaled inputs stay exact in 16 bits.
         self.descales = 2 ** self._normal(3, case.sequences, case.kv_heads).round().clamp(-1, 1) * 1.0
         self.keep = None  # (sequences, heads, queries, keys); by default, the mask of RNG_STATE.
+        self.visible = masks.draw_visible(case, self._normal) if case.mask else None
+        self.bias = masks.draw_bias(case, self._normal) if case.bias else None
 
         self.live_k = torch.zeros(rows_k, dtype=torch.bool, device=self.device)
         for _, _, keys in self.groups():
@@ -95,7 +99,7 @@ class Inputs:
             [keep_mask(RNG_STATE, case.dropout, n, case.heads, len_q, len_k, self.device) for n in numbers]
         )
 
-    def _attend(self, q, k, v, sink, sequences, rounding):
+    def _attend(self, q, k, v, sequences, rounding, sink=None, mask=None, slopes=None):
         case = self.case
         if case.descales:
             factors = self.descales[:, sequences, None, :, None]
@@ -109,7 +113,9 @@ class Inputs:
             window=case.window,
             chunk=case.chunk,
             softcap=case.softcap,
-            slopes=self.slopes[sequences] if case.alibi == "batch" else self.slopes,
+            slopes=slopes[sequences] if case.alibi == "batch" else slopes,
+            mask=masks.part_of(self.visible, sequences, q.shape[1], k.shape[1]),
+            bias=masks.part_of(mask, sequences, q.shape[1], k.shape[1]),
             sink=sink,
             keep=self._keep(sequences, q.shape[1], k.shape[1]),
             dropout_p=case.dropout,
@@ -118,15 +124,16 @@ class Inputs:
 
     def evaluate(self, rounding, backward, dlse_error=0.0):
         work = oracle.working_dtype(rounding)
-        given = (self.q, self.k, self.v, *([self.sink] if self.case.sink else []))
-        leaves = [x.detach().to(work).requires_grad_(backward) for x in given]
-        q, k, v, sink = (*leaves, None)[:4]
+        given = {"q": self.q, "k": self.k, "v": self.v, "sink": self.sink, "mask": self.bias, "slopes": self.slopes}
+        named = {name: x.detach().to(work).requires_grad_(backward) for name, x in given.items() if x is not None}
+        q, k, v, *_ = leaves = list(named.values())
+        others, sink = dict(list(named.items())[3:]), named.get("sink")
         out = torch.zeros_like(self.dout, dtype=work)
         lse = torch.full(out.shape[:-1], -torch.inf, dtype=work, device=self.device)  # Token-major until the end.
         if sink is not None:
             lse = sink.expand_as(lse).clone()
         for sequences, queries, keys in self.groups():
-            part, part_lse = self._attend(q[queries], k[keys], v[keys], sink, sequences, rounding)
+            part, part_lse = self._attend(q[queries], k[keys], v[keys], sequences, rounding, **others)
             out[queries], lse[queries] = part, part_lse.transpose(1, 2)
         lse = lse.transpose(-1, -2)
         gradients = ()
@@ -135,7 +142,7 @@ class Inputs:
         elif backward:
             dlse = torch.zeros_like(lse) + dlse_error + (0.0 if self.dlse is None else self.dlse)
             gradients = torch.autograd.grad((out, lse), leaves, (self.live_dout.to(work), dlse.to(work)))
-        return Results(out.detach(), lse.detach(), *gradients)
+        return Results(out.detach(), lse.detach(), **{f"d{name}": x for name, x in zip(named, gradients, strict=False)})
 
     def expected(self, backward):
         """(exact, plain): the results in float64, and as plain PyTorch makes them in the case's dtype."""
@@ -174,6 +181,10 @@ class Inputs:
                 options[name] = max(lengths, default=0) if case.max_seqlen is None else case.max_seqlen
         if case.chunk:
             options["attention_chunk"] = case.chunk
+        if case.mask == "blocks":
+            options["block_mask"], options["partial_blocks"] = masks.as_blocks(case, self.visible.to(device))
+        if case.bias or case.mask not in ("", "blocks"):
+            options["attn_mask"] = masks.laid_out(case, (self.bias if case.bias else self.visible).to(device))
         if case.used_q is not None:
             options["seqused_q"] = integers(case.used_q)
         if case.used_k is not None:

@@ -44,13 +44,16 @@ def attention(
     softcap=0.0,
     slopes=None,
     sink=None,
+    mask=None,
+    bias=None,
     keep=None,
     dropout_p=0.0,
     rounding=None,
 ):
     """(out, lse) for q (B, Sq, H, D) and k, v (B, Sk, Hk, D); differentiable through both.
 
-    `slopes` is (H,) or (B, H), `sink` is (H,), and `keep` is dropout's (B, H, Sq, Sk) mask.
+    `slopes` is (H,) or (B, H), `sink` is (H,), and `keep` is dropout's (B, H, Sq, Sk) mask. The boolean `mask` and
+    the float `bias` broadcast to that shape.
     """
     work = working_dtype(rounding)
 
@@ -68,6 +71,10 @@ def attention(
     if slopes is not None:
         scores = scores - slopes.to(work).reshape(-1, heads, 1, 1) * _distance(len_q, len_k, q.device).abs()
     visible = visible_keys(len_q, len_k, causal, window, q.device, chunk)
+    if mask is not None:
+        visible = visible & mask
+    if bias is not None:
+        scores, visible = rounded(scores) + bias.to(work), visible & (bias != -torch.inf)
     scores = scores.masked_fill(~visible, -torch.inf)
 
     # The extra column holds the sink. Without one it keeps rows that see no key away from 0 / 0.
@@ -79,7 +86,7 @@ def attention(
     scores = torch.cat([scores, extra.expand(*scores.shape[:3], 1)], dim=-1)
     lse = scores.logsumexp(-1)
     if sink is None:
-        lse = lse.masked_fill(blind[:, 0], -torch.inf)
+        lse = lse.masked_fill(blind[..., 0], -torch.inf)
 
     weights = rounded(scores.softmax(-1)[..., :-1])
     if keep is not None:

@@ -47,6 +47,12 @@ struct BlockMask {
     const int stated = table[sequence * batch_stride + head * head_stride + int64_t{row} * row_stride + column];
     return stated < 0 || stated - kFirstPartial >= partial_count ? kHidden : stated;
   }
+  FA_INLINE bool shows(int sequence, int head, int query, int key) const {
+    const int block = entry(sequence, head, query / partial.queries, key / partial.columns);
+    if (block < kFirstPartial) return block == kWhole;
+    return partial.origin(block - kFirstPartial, 0)[int64_t{query % partial.queries} * partial.query_stride +
+                                                    int64_t{key % partial.columns} * partial.column_stride];
+  }
 };
 
 // A boolean mask as GPU kernels read it, in cells of 64 own rows by 64 streamed rows. See core/mask/mask_bits.h.

@@ -126,11 +126,10 @@ struct TileMasking {
   uint32_t unmasked_starts;
 
   TileMasking() = default;
-  FA_INLINE TileMasking(const Mask& mask, int first, int count) {
-    const Interval unmasked = mask.met_by_all<kStreams>(first, count);
-    unmasked_begin = unmasked.begin;
-    unmasked_starts = max_of(unmasked.size() - (kRows - 1), 0);
-  }
+  FA_INLINE TileMasking(const Mask& mask, int first, int count)
+      : TileMasking(mask.met_by_all<kStreams>(first, count)) {}
+  FA_INLINE explicit TileMasking(Interval unmasked)
+      : unmasked_begin(unmasked.begin), unmasked_starts(max_of(unmasked.size() - (kRows - 1), 0)) {}
 
   FA_INLINE bool needed(int first_row) const {
     return static_cast<uint32_t>(first_row - unmasked_begin) >= unmasked_starts;

@@ -60,13 +60,14 @@ FA_INLINE bool wants_bias_gradients(const Problem& problem) {
   return has_any(kFeatures, kBiasGradient) && (problem.bias_gradient.data || problem.slope_gradient.data);
 }
 
-// for_each_score(visit) must call visit(g, at) for each of a thread's scores of one (sequence, query head), where g is
-// P (dP - delta), and 0 if the score is hidden. Without a soft cap, g is the kernel's own dS.
+// for_each_score(visit) must call visit(g, at, s) for each of a thread's scores of one (sequence, query head), where g
+// is P (dP - delta), and 0 if the score is hidden. Without a soft cap, g is the kernel's own dS. s is q.k, before any
+// stage, which only a score function reads.
 template <class ForEachScore>
 FA_INLINE void add_bias_gradients(const Problem& problem, int sequence, int head, ForEachScore for_each_score) {
   if (const GradientSums& sums = problem.bias_gradient; sums.data) {
     add_terms(sums, sequence, head, [&](auto add) FA_INLINE_LAMBDA {
-      for_each_score([&](float g, const At<>& at) FA_INLINE_LAMBDA {
+      for_each_score([&](float g, const At<>& at, auto...) FA_INLINE_LAMBDA {
         const uint32_t query = at.query, key = at.key;
         if (g != 0.f && at.query < problem.mask.queries && at.key < problem.mask.columns) {
           add(uint64_t{query} * sums.query_stride + uint64_t{key} * sums.key_stride, g);
@@ -77,7 +78,7 @@ FA_INLINE void add_bias_gradients(const Problem& problem, int sequence, int head
   if (problem.slope_gradient.data) {
     float sum = 0.f;
     uint32_t place = 0;
-    for_each_score([&](float g, const At<>& at) FA_INLINE_LAMBDA {
+    for_each_score([&](float g, const At<>& at, auto...) FA_INLINE_LAMBDA {
       sum -= g * magnitude(at.distance);
       place = at.key + 4 * at.query;
     });

@@ -26,19 +26,23 @@ class AmxForward {
     for (int index = 0; index < panels; ++index) panels_[index].start(problem, tile, index * kRows, kRows);
     const KeyWalk<kKeys> walk(keys);
     for (int step = 0; step < walk.steps(); ++step) {
+      const uint32_t seeing = panels_that_see(problem, block_.within(walk.tile(step), keys), panels,
+                                              [&](int index) -> const Panel& { return panels_[index]; });
+      if (!seeing) continue;
       block_.stage(problem, tile, walk.tile(step), keys);
       lookahead_.clear();
       if (step + 1 < walk.steps()) lookahead_.add_keys(problem, tile, block_.within(walk.tile(step + 1), keys));
-      attend_to_block(problem, tile, keys, partials);
+      attend_to_block(problem, tile, keys, seeing, partials);
     }
     for (State* panel = panels_; panel < panels_ + panels; ++panel) {
-      if (!panel->attended) finish(problem, tile, *panel, partials);
+      if (!panel->finished) finish(problem, tile, *panel, partials);
     }
   }
 
  private:
   static constexpr int kRows = 2 * kLanes, kKeys = 256, kChunk = AmxOperands::kKeyStep;
   static constexpr int kPanels = AmxOperands::kTileRows / kRows;
+  static_assert(kPanels <= 32);
   using State = ForwardPanel<AmxOperands, kRows>;
   using Gemm = AmxPatch<StreamedKeys, true, true>;
 
@@ -48,14 +52,12 @@ class AmxForward {
     Interval keys;
   };
 
-  void attend_to_block(const Problem& problem, const Tile& tile, Interval keys, PartialRow* partials) {
+  void attend_to_block(const Problem& problem, const Tile& tile, Interval keys, uint32_t seeing, PartialRow* partials) {
     Visit visits[kPanels + 2] = {};
     Visit* end = visits;
-    for (State* panel = panels_; panel < panels_ + ceil_div(tile.rows, kRows); ++panel) {
-      const Interval seen = block_.keys.overlap(panel->keys_of_any);
-      if (!seen.empty()) *end++ = {panel, block_.aligned(seen)};
+    for (State* panel = panels_; seeing; ++panel, seeing >>= 1) {
+      if (seeing & 1) *end++ = {panel, block_.aligned(block_.keys.overlap(panel->keys_of_any))};
     }
-    if (end == visits) return;
     // Queries are staged only as they are first needed, so that they are still in the cache.
     const auto is_new = [](const Visit& visit) { return visit.panel && !visit.panel->attended; };
     if (is_new(visits[0])) visits[0].panel->stage_queries(problem, tile, rows_);
@@ -87,11 +89,12 @@ class AmxForward {
       const Interval chunk{key, key + kChunk};
       Visit next = chunk.end < keys.end ? Visit{&panel, {chunk.end, keys.end}} : following;
       const auto place = [&] { return p_ + (key - waiting) / 2 * kRows; };
-      if (fusable && plain.covers(key, kChunk)) {
+      const float* added = mask_.by_key(problem, panel, chunk);
+      if (fusable && !added && plain.covers(key, kChunk)) {
         if (exponentiate(problem, panel, panel.variant.exponent_scale(), kLargestSum, place(), next)) continue;
         next = {};
       }
-      if (panel.find_scores(chunk, scores_[buffer_], kStaleMaximumLimit, rescales_)) {
+      if (panel.find_scores(chunk, added, scores_[buffer_], kStaleMaximumLimit, rescales_)) {
         if (waiting < key) add_values(problem, {waiting, key}, panel);
         waiting = key;
         if (panel.attended) rescale_output(problem.head_dim_v, panel);
@@ -189,13 +192,14 @@ class AmxForward {
     panel.attended = true;
   }
 
-  FA_INLINE void finish(const Problem& problem, const Tile& tile, const State& panel, PartialRow* partials) {
+  FA_INLINE void finish(const Problem& problem, const Tile& tile, State& panel, PartialRow* partials) {
     panel.finish(problem, tile, partials ? partials + (&panel - panels_) * kRows : nullptr, rows_);
   }
 
   State panels_[kPanels];
   AmxKeyBlock<kKeys> block_;
   Lookahead<2 * (kKeys + kRows)> lookahead_;
+  MaskPatch mask_;
   int buffer_;
   alignas(64) float scores_[2][kChunk * kRows];
   float p_[kKeys / 2 * kRows];

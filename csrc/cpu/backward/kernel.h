@@ -2,7 +2,8 @@
 #pragma once
 
 #include "core/softmax.h"
-#include "cpu/panel.h"
+#include "cpu/backward/bias_gradient.h"
+#include "cpu/mask_patch.h"
 
 namespace fa::cpu {
 namespace {
@@ -22,12 +23,15 @@ class Backward {
       const int block = walk.tile(step);
       const bool owned = share.owns(block);
       if (!owned && !share.dq) continue;
+      const uint32_t seeing = panels_that_see(problem, block_.within(block, keys), panels,
+                                              [&](int index) -> const Panel& { return states_[index].panel; });
+      if (!seeing) continue;
       block_.stage(problem, tile, block, keys);
       if constexpr (Quantizer::kActive) quantizer.round_keys(problem, gradients, block_);
       const LeftOperand k = Operands::transposed(block_.k, block_.keys.size(), problem.head_dim, spare_k_);
       for (State* state = states_; state < states_ + panels; ++state) {
+        if (!(seeing >> (state - states_) & 1)) continue;
         const Interval seen = block_.keys.overlap(state->panel.keys_of_any);
-        if (seen.empty()) continue;
         find_scores(problem, tile, block_.aligned(seen), *state);
         if (owned) add_to_keys(problem, block_.aligned(seen), *state, sums);
         if (share.dq) add_to_queries(problem, block_.aligned(seen), k, *state);
@@ -128,10 +132,15 @@ class Backward {
                        {ds_, kPanelRows}, keys.size(), panel.columns, problem.head_dim_v);
     const bool drops = problem.dropout.rng_state;
     if (drops) panel.draw_dropout(problem, tile.sequence.index, keys, problem.dropout.keep_scale, kept_);
-    if (panel.plain(keys) && !drops) {
-      differentiate<true>(keys, state, false);
+    const float* added = mask_.by_key(problem, panel, keys);
+    if (wants_bias_gradients<kBiasGradient>(problem)) {
+      add_bias_gradients(problem, panel, keys, {p_, ds_, added, drops ? kept_ : nullptr, state.offset, state.delta},
+                         rows_);
+    }
+    if (panel.plain(keys) && !drops && !added) {
+      differentiate<true>(keys, state, false, nullptr);
     } else {
-      differentiate<false>(keys, state, drops);
+      differentiate<false>(keys, state, drops, added);
     }
   }
 
@@ -163,7 +172,7 @@ class Backward {
 
   // Turns Q K^T in p_ into P, and dP in ds_ into dS, in squares of kDepth keys and vectors of rows.
   template <bool kPlain>
-  void differentiate(Interval keys, const State& state, bool drops) {
+  void differentiate(Interval keys, const State& state, bool drops, const float* added) {
     const float scale = state.panel.variant.exponent_scale();
     for (int column = 0; column < state.panel.columns; column += kDepth * kLanes) {
       Floats offsets[kDepth], deltas[kDepth];
@@ -182,8 +191,9 @@ class Backward {
             const int at = row * kPanelRows + column + j * kLanes;
             const Floats kept = !kPlain && drops ? load(kept_ + at) : splat(1.f);
             Floats gradient = load(ds_ + at) * kept - deltas[j];
-            const Floats scores =
-                kPlain ? load(p_ + at) * scale : lanes[j].score(load(p_ + at), gradient, Ints{} + (keys.begin + row));
+            const Floats scores = kPlain ? load(p_ + at) * scale
+                                         : lanes[j].score(load(p_ + at), gradient, Ints{} + (keys.begin + row),
+                                                          added ? added + at : nullptr);
             const Floats undropped = Operands::probabilities(lesser_of(Floats{}, scores - offsets[j]));
             p[j] = undropped * kept;
             ds_of_rows[j][i] = ds[j] = undropped * gradient;
@@ -214,6 +224,7 @@ class Backward {
 
   State states_[Operands::kTileRows / kPanelRows];
   KeyBlock<Operands> block_;
+  MaskPatch mask_;
   alignas(64) float p_[kScoreFloats];
   float ds_[kScoreFloats];
   float packed_ds_[kScoreFloats / 2];

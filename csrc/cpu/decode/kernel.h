@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/forward/epilogue.h"
-#include "cpu/panel.h"
+#include "cpu/mask_patch.h"
 #include "cpu/simd/gemm.h"
 
 namespace fa::cpu {
@@ -28,6 +28,8 @@ class Decode {
     }
     const KeyWalk<kBlockKeys> walk(keys);
     for (int step = 0; step < walk.steps(); ++step) {
+      if (problem.has_boolean_mask() && MaskPatch::hides(problem, panel_, block_.within(walk.tile(step), keys)))
+        continue;
       block_.stage(problem, tile, walk.tile(step), keys);
       const int count = block_.keys.size(), k_pitch = row_pitch(problem.head_dim);
       clear(block_.k + count * k_pitch, (round_up(count, kLanes) - count) * k_pitch);
@@ -36,7 +38,9 @@ class Decode {
           store(scores_[row] + first, dot_products(q_[row], block_.k + first * k_pitch, k_pitch, problem.head_dim));
         }
       }
-      for (int row = 0; row < tile.rows; ++row) softmax(row, problem.head_dim_v);
+      const float* added = problem.masked() ? mask_.by_row(problem, panel_, block_.keys) : nullptr;
+      for (int row = 0; row < tile.rows; ++row)
+        softmax(row, added ? added + row * kBlockKeys : nullptr, problem.head_dim_v);
       multiply<Fp32Operands>({scores_[0], kBlockKeys, 1}, {block_.v, row_pitch(problem.head_dim_v)},
                              {out_[0], kMaxChannels, true}, tile.rows, problem.head_dim_v, count);
     }
@@ -62,13 +66,14 @@ class Decode {
     return sum_each(sums);
   }
 
-  void softmax(int row, int channels) {
+  void softmax(int row, const float* added, int channels) {
     const Interval keys = block_.keys;
     LaneRows lanes = panel_.one_row(row);
     lanes.key_end = Ints{} + min_of(panel_.key_end[row], keys.end);
     Floats maximum = splat(maximum_[row]);
     for (int first = 0; first < keys.size(); first += kLanes) {
-      const Floats scores = lanes.score(load(scores_[row] + first), lane_numbers() + (keys.begin + first));
+      const Floats scores = lanes.score(load(scores_[row] + first), lane_numbers() + (keys.begin + first),
+                                        added ? added + first : nullptr);
       maximum = greater_of(scores, maximum);
       store(scores_[row] + first, scores);
     }
@@ -89,6 +94,7 @@ class Decode {
   }
 
   Panel panel_;
+  MaskPatch mask_;
   KeyBlock<Fp32Operands> block_;
   alignas(64) float q_[kMaxRows][kMaxChannels];
   float out_[kMaxRows][kMaxChannels];

@@ -20,18 +20,21 @@ class Forward {
     for (int index = 0; index < panels; ++index) start(problem, tile, index * kPanelRows, panels_[index]);
     const KeyWalk<kBlockKeys> walk(keys);
     for (int step = 0; step < walk.steps(); ++step) {
+      const uint32_t seeing = panels_that_see(problem, block_.within(walk.tile(step), keys), panels,
+                                              [&](int index) -> const Panel& { return panels_[index]; });
+      if (!seeing) continue;
       block_.stage(problem, tile, walk.tile(step), keys);
       if constexpr (Quantizer::kActive) quantizer.round_keys(problem, block_);
       const LeftOperand v = Operands::transposed(block_.v, block_.keys.size(), problem.head_dim_v, spare_v_);
       for (int index = 0; index < panels; ++index) {
+        if (!(seeing >> index & 1)) continue;
         const Interval seen = block_.keys.overlap(panels_[index].keys_of_any);
-        if (seen.empty()) continue;
         attend(problem, tile, block_.aligned(seen), v, panels_[index]);
         if (panels_[index].ends_by(block_.keys.end, keys)) finish(index);
       }
     }
     for (int index = 0; index < panels; ++index) {
-      if (!panels_[index].attended) finish(index);
+      if (!panels_[index].finished) finish(index);
     }
   }
 
@@ -56,7 +59,7 @@ class Forward {
       multiply<Operands>({block_.k + skipped * pitch, pitch, 1}, {panel.q, kPanelRows}, {scores_, kPanelRows},
                          keys.size(), panel.columns, problem.head_dim);
     }
-    panel.find_scores(keys, scores_, 0.f, rescales_);
+    panel.find_scores(keys, mask_.by_key(problem, panel, keys), scores_, 0.f, rescales_);
     panel.exponentiate(problem, tile, keys, scores_, scores_, kept_);
     multiply<Operands>(v.from_step(skipped / Operands::kDepth), {scores_, kPanelRows},
                        {panel.out, kPanelRows, panel.attended, rescales_}, problem.head_dim_v, panel.columns,
@@ -66,6 +69,7 @@ class Forward {
 
   State panels_[Operands::kTileRows / kPanelRows];
   KeyBlock<Operands> block_;
+  MaskPatch mask_;
   alignas(64) float scores_[kScoreFloats];
   float kept_[kScoreFloats];
   float spare_v_[kBlockKeys / 2 * kMaxPitch];

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/forward/epilogue.h"
-#include "cpu/panel.h"
+#include "cpu/mask_patch.h"
 
 namespace fa::cpu {
 namespace {
@@ -17,13 +17,14 @@ struct ForwardPanel : Panel {
   float maximum[kRows], sum[kRows];
   float shift[kRows];  // only with a quantizer
   bool attended;       // until then, `out` holds nothing
+  bool finished;
 
   // Rounds the columns up to a multiple of `run`.
   void start(const Problem& problem, const Tile& tile, int first_row, int run) {
     describe(problem, tile, first_row, kRows, run);
     clear(sum, kRows);
     for (float& each : maximum) each = -kInfinity;
-    attended = false;
+    attended = finished = false;
   }
 
   FA_ONE_COPY void stage_queries(const Problem& problem, const Tile& tile, float* spare) {
@@ -35,11 +36,11 @@ struct ForwardPanel : Panel {
   FA_INLINE bool ends_by(int block_end, Interval keys) const { return block_end >= min_of(keys_of_any.end, keys.end); }
 
   // Turns Q K^T into scores, raises the maxima that they pass by more than `slack`, and returns whether it did.
-  // `rescales` gets the factors for the output so far.
-  bool find_scores(Interval keys, float* scores, float slack, float* rescales) {
+  // `rescales` gets the factors for the output so far. `added` is MaskPatch::by_key().
+  bool find_scores(Interval keys, const float* added, float* scores, float slack, float* rescales) {
     Ints grew{};
     for (int column = 0; column < columns; column += kLanes) {
-      const Floats old_maximum = load(maximum + column), peak = score_column(keys, column, scores + column);
+      const Floats old_maximum = load(maximum + column), peak = score_column(keys, added, column, scores + column);
       const Floats new_maximum = peak > old_maximum + slack ? peak : old_maximum;
       const Floats rescale = exp2_or_zero(old_maximum - offsets_for(new_maximum));
       grew |= new_maximum > old_maximum;
@@ -74,7 +75,8 @@ struct ForwardPanel : Panel {
   }
 
   // Fills `partials` if there are any, else out and lse.
-  FA_ONE_COPY void finish(const Problem& problem, const Tile& tile, PartialRow* partials, float* spare) const {
+  FA_ONE_COPY void finish(const Problem& problem, const Tile& tile, PartialRow* partials, float* spare) {
+    finished = true;
     if constexpr (kDepth == 2) {
       if (!partials) return write_pairs(problem, tile.sequence);
     }
@@ -92,12 +94,19 @@ struct ForwardPanel : Panel {
 
  private:
   // For one vector of rows. Returns their largest scores.
-  FA_INLINE Floats score_column(Interval keys, int column, float* at) const {
+  FA_INLINE Floats score_column(Interval keys, const float* added, int column, float* at) const {
+    if (added) return score_masked_column(keys, added + column, rows_from(column), at);
     const float scale = variant.exponent_scale();
     if (plain(keys)) return score_each(keys, at, [&](Floats s, int) { return s * scale; });
     const LaneRows lanes = rows_from(column);
     if (!variant.plain()) return score_each(keys, at, [&](Floats s, int key) { return lanes.score(s, Ints{} + key); });
     return score_each(keys, at, [&](Floats s, int key) { return lanes.masked(s * scale, Ints{} + key); });
+  }
+
+  FA_ONE_COPY static Floats score_masked_column(Interval keys, const float* added, const LaneRows& lanes, float* at) {
+    return score_each(keys, at, [&](Floats s, int key) {
+      return lanes.score(s, Ints{} + key, added + (key - keys.begin) * kPanelRows);
+    });
   }
 
   template <class Score>

@@ -1,5 +1,5 @@
 // From validated arguments to result tensors and to the pointers of a Problem.
-#include "host/args/arguments.h"
+#include "host/args/masks.h"
 #include "host/run/call.h"
 #include "host/run/sequences.h"
 
@@ -48,6 +48,7 @@ Tensor new_gradient(const Tensor& tensor) {
 
 void bind_options(Call& call, const AttentionArguments& arguments, Problem& problem) {
   point_at_options(call, arguments, problem);
+  bind_masks(call, arguments, problem);
   if (arguments.bind_score_function) arguments.bind_score_function(call, problem);
   Geometry& geometry = problem.geometry;
   order_boundaries(call, geometry.batch, geometry.cu_seqlens_q, geometry.cu_seqlens_k);

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <string_view>
 
-#include "host/args/arguments.h"
+#include "host/args/masks.h"
 #include "host/error.h"
 #include "host/plan/planner.h"
 
@@ -201,6 +201,7 @@ Problem validate(const AttentionArguments& arguments) {
   validate_tensors(arguments, problem);
   validate_geometry(arguments, problem.geometry);
   validate_head_values(arguments, problem);
+  validate_masks(arguments, problem);
   validate_scalars(arguments, problem);
   validate_rng_state(arguments, problem);
   validate_latent(arguments, problem);

@@ -5,6 +5,7 @@
 
 #include "host/error.h"
 #include "host/run/attend.h"
+#include "host/run/bias.h"
 #include "host/run/dispatch.h"
 #include "host/run/sequences.h"
 
@@ -51,11 +52,21 @@ void validate_backward(const AttentionArguments& arguments, const BackwardTensor
     require_like(name, *gradient, q, shape_of(*input), input->scalar_type());
     require_writable(name, *gradient);
   }
+  for (const auto& [name, gradient, input] : {std::tuple("dmask", &tensors.dmask, &arguments.attn_mask),
+                                              std::tuple("dslopes", &tensors.dslopes, &arguments.alibi_slopes)}) {
+    if (!*gradient) continue;
+    FA_REQUIRE(*input && (*input)->scalar_type() != ScalarType::Bool, name, " is the gradient of no float tensor");
+    require_like(name, **gradient, q, shape_of(**input), (*input)->scalar_type());
+    FA_REQUIRE((*gradient)->is_contiguous(), name, " must be contiguous");
+  }
 }
 
 // With no keys or no queries every gradient is zero, and so is out: delta is -dlse.
 void write_empty_gradients(const BackwardTensors& tensors, const Tensor& delta) {
   for (const Tensor* result : {&tensors.dq, &tensors.dk, &tensors.dv, &delta}) fill(*result, 0);
+  for (const OptionalTensor* result : {&tensors.dmask, &tensors.dslopes}) {
+    if (*result) fill(**result, 0);
+  }
   if (tensors.dlse) copy_into(delta, difference(delta, *tensors.dlse));
 }
 
@@ -73,13 +84,14 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
   if (checks_only()) return delta;
   Call call(arguments.q, arguments.sm_margin);
   bind_options(call, arguments, problem);
+  BiasGradients bias_gradients(call, tensors.dmask, tensors.dslopes, problem);
   const Plan plan = plan_backward(call.arch(), problem, precision, arguments.deterministic);
   require_runnable(plan);
   if (plan.narrows) {
     const AttentionArguments narrow = narrowed(arguments);
     const Tensor dq = fa::empty_like(narrow.q), dk = fa::empty_like(narrow.k), dv = fa::empty_like(narrow.v);
-    const Tensor narrow_delta =
-        differentiate(narrow, {narrowed(tensors.dout), tensors.dlse, narrowed(tensors.out), tensors.lse, dq, dk, dv});
+    const Tensor narrow_delta = differentiate(narrow, {narrowed(tensors.dout), tensors.dlse, narrowed(tensors.out),
+                                                       tensors.lse, dq, dk, dv, tensors.dmask, tensors.dslopes});
     copy_into(tensors.dq, dq), copy_into(tensors.dk, dk), copy_into(tensors.dv, dv);
     return narrow_delta;
   }
@@ -100,7 +112,10 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
   gradients.dv = call.write(tensors.dv, problem.head_dim_v);
   gradients.delta = call.write_rows(delta);
   gradients.deterministic = arguments.deterministic || precision.scheme != Scheme::kExact;
+  repair_swamped_rows(call, tensors.dout, problem, gradients);
+  bias_gradients.start(problem, gradients);
   run_backward(call, plan, problem, precision.scheme, gradients);
+  bias_gradients.finish(problem);
   fill_unused_queries(call, problem, gradients);
   call.finish();
   return delta;
@@ -114,14 +129,15 @@ void bwd_into(StableIValue* values, uint64_t, uint64_t) {
   OptionalTensor dlse;
   stack.take(dlse);
   AttentionArguments arguments(stack);
-  const BackwardTensors tensors{dout,
-                                dlse,
-                                stack.take_tensor(),
-                                stack.take_tensor(),
-                                stack.take_tensor(),
-                                stack.take_tensor(),
-                                stack.take_tensor()};
+  BackwardTensors tensors{dout,
+                          dlse,
+                          stack.take_tensor(),
+                          stack.take_tensor(),
+                          stack.take_tensor(),
+                          stack.take_tensor(),
+                          stack.take_tensor()};
   arguments.take_options(stack);
+  stack.take(tensors.dmask, tensors.dslopes);
   stack.give(differentiate(arguments, tensors));
 }
 

@@ -9,9 +9,10 @@ struct BackwardTensors {
   Tensor dout;
   OptionalTensor dlse;
   Tensor out, lse, dq, dk, dv;
+  OptionalTensor dmask = {}, dslopes = {};
 };
 
-// Validates the call, overwrites dq, dk and dv, and returns delta.
+// Validates the call, overwrites the gradients, and returns delta.
 Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors& tensors);
 
 }  // namespace fa

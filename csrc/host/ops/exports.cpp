@@ -59,6 +59,13 @@ Problem problem_of(const FlashAttnQuery& query, const Options& options) {
   validate_scalars(options, problem);
   Placeholders placeholders;
   point_at_options(placeholders, options, problem);
+  static char any_tensor;
+  if (options.attn_mask || options.qq_bias) problem.mask.data = &any_tensor;
+  if (options.qq_bias || query.additive_mask) problem.mask.type = MaskType::kFp32;
+  problem.block_mask.table = placeholders.read_array<int32_t>(options.block_mask);
+  if (query.backward && query.bias_gradient) {
+    (problem.mask.additive() ? problem.bias_gradient : problem.slope_gradient).data = &any_tensor;
+  }
 
   Geometry& geometry = problem.geometry;
   geometry.batch = geometry.entries_k = bounded(query.batch);

@@ -14,7 +14,7 @@ struct FlashAttnOption {
 
 // The parts of a call that decide its kernels. Dtypes count as in fa::DType.
 struct FlashAttnQuery {
-  int64_t backward;
+  int64_t backward, additive_mask, bias_gradient;
   int64_t dtype, kv_dtype;
   int64_t batch, seqlen_q, seqlen_k, heads, heads_k, head_dim, head_dim_v, page_size;
   const FlashAttnOption* options;  // one for each row of the option table

@@ -39,13 +39,19 @@ bool reads(const KernelInfo& kernel, DType kv_dtype) {
   return kernel.kv_dtype == kv_dtype || (is_amd(kernel.arch) && is_fp8(kernel.kv_dtype) && is_fp8(kv_dtype));
 }
 
+// A decode kernel has no plan: it reads a dense boolean mask as a bias.
+Features needed_of(const KernelInfo& kernel, const Problem& problem) {
+  const Features needed = problem.features();
+  return kernel.role == Role::kDecode && problem.mask.boolean() ? (needed & ~kTileMask) | kBias : needed;
+}
+
 // A quantized kernel's operands can be made from any dtype and from pages.
 bool serves(const KernelInfo& kernel, const Problem& problem) {
   const bool quantized = kernel.scheme != Scheme::kExact;
   const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
   if (has_any(kernel.features, kLatent) != problem.latent) return false;
   return takes_inputs && kernel.head_dim >= problem.head_dim && kernel.head_dim_v >= problem.head_dim_v &&
-         has_all(kernel.features | (quantized ? kPages : 0), problem.features());
+         has_all(kernel.features | (quantized ? kPages : 0), needed_of(kernel, problem));
 }
 
 // In arbitrary units. A taller tile wastes more rows, but shares out the fixed costs of each step and of each tile.
@@ -129,8 +135,12 @@ void consider_decode(Arch arch, const Problem& problem, int num_splits, Plan& pl
 std::string no_kernel(Arch arch, const char* pass, const Problem& problem) {
   std::string options;
   for (const OptionInfo& option : kOptionTable) {
-    if (has_any(problem.features(), option.feature))
+    if (has_any(problem.features() & ~(kBias | kTileMask), option.feature))
       options += join(options.empty() ? ", with " : " and ", option.name);
+  }
+  if (problem.masked()) {
+    options += join(options.empty() ? ", with " : " and ",
+                    problem.slope_gradient.data ? "the gradient of alibi_slopes" : "a mask");
   }
   return join(name_of(arch), " has no ", pass, " kernel for ", name_of(problem.dtype), " queries, ",
               name_of(problem.kv_dtype), " keys and head sizes ", problem.head_dim, " and ", problem.head_dim_v,
@@ -199,15 +209,22 @@ bool mostly_padding(const Problem& problem) {
   return (padded_rows - kMostGrowth * rows) * operand_width(problem.head_dim, problem.head_dim_v) > kHarmlessBytes;
 }
 
-// Replaces a quantized plan that is mostly padding by plan_exact(the problem in 16 bits), if that has kernels.
+// plan_exact(the problem in 16 bits). The quantized kernels have no masks, so masked calls get this too.
 template <class PlanExact>
-Plan unless_mostly_padding(const Plan& plan, Problem problem, PlanExact plan_exact) {
-  if (!plan.quantized || !mostly_padding(problem)) return plan;
+Plan in_16_bits(Problem problem, PlanExact plan_exact) {
   const bool narrows = problem.dtype == DType::kFp32;
   if (narrows) problem.dtype = DType::kBf16;
   if (problem.kv_dtype == DType::kFp32) problem.kv_dtype = DType::kBf16;
   Plan exact = plan_exact(problem);
   exact.narrows = narrows;
+  return exact;
+}
+
+// Replaces a quantized plan that is mostly padding by one in 16 bits, if that has kernels.
+template <class PlanExact>
+Plan unless_mostly_padding(const Plan& plan, const Problem& problem, PlanExact plan_exact) {
+  if (!plan.quantized || !mostly_padding(problem)) return plan;
+  const Plan exact = in_16_bits(problem, plan_exact);
   return exact.refusal.empty() ? exact : plan;
 }
 
@@ -225,7 +242,11 @@ Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int nu
   Plan plan;
   plan.refusal = refusal_for(arch, problem, precision);
   if (!plan.refusal.empty()) return plan;
+  const auto plan_exact = [&](const Problem& exact) {
+    return plan_forward(arch, exact, {Scheme::kExact, exact.dtype}, num_splits);
+  };
   if (precision.scheme != Scheme::kExact) {
+    if (problem.masked()) return arch == Arch::kCpu ? plan : in_16_bits(problem, plan_exact);
     plan_quantized_forward(arch, problem, precision.scheme, num_splits, plan);
   } else if (arch != Arch::kCpu) {
     plan_exact_forward(arch, problem, precision.q_dtype, num_splits, plan);
@@ -235,9 +256,7 @@ Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int nu
     plan.decode_over_k = round_up(max_of(problem.geometry.max_len_k, 1), kOperandRows);
   }
   if (num_splits == 1) return plan;
-  return unless_mostly_padding(plan, problem, [&](const Problem& exact) {
-    return plan_forward(arch, exact, {Scheme::kExact, exact.dtype}, num_splits);
-  });
+  return unless_mostly_padding(plan, problem, plan_exact);
 }
 
 std::string head_size_limits() {
@@ -264,12 +283,14 @@ Plan plan_backward(Arch arch, const Problem& problem, Precision precision, bool 
   if (plan.refusal.empty()) plan.refusal = gradient_refusal(problem, precision.scheme);
   if (!plan.refusal.empty() || arch == Arch::kCpu) return plan;
   if (precision.scheme != Scheme::kExact) {
+    // The FP8 functions promise deterministic gradients.
+    const auto plan_exact = [&](const Problem& exact) {
+      return plan_backward(arch, exact, {Scheme::kExact, exact.dtype}, true);
+    };
+    if (problem.masked()) return in_16_bits(problem, plan_exact);
     plan.quantized = choose(arch, problem, {Role::kQuantizedBackward, precision.scheme, deterministic});
     if (!plan.quantized) plan.refusal = no_products(arch, problem, precision.scheme);
-    // The FP8 functions promise deterministic gradients.
-    return unless_mostly_padding(plan, problem, [&](const Problem& exact) {
-      return plan_backward(arch, exact, {Scheme::kExact, exact.dtype}, true);
-    });
+    return unless_mostly_padding(plan, problem, plan_exact);
   }
   plan.backward = choose(arch, problem, {Role::kBackward, Scheme::kExact, deterministic});
   // A kernel of its own for dQ makes the pass deterministic, and is the quicker way where atomics are slow.

@@ -52,7 +52,8 @@ void run_quantized([[maybe_unused]] Call& call, [[maybe_unused]] const Plan& pla
 }
 
 void run_forward(Call& call, [[maybe_unused]] const Plan& plan, const Problem& problem, Scheme scheme, int num_splits) {
-  if (call.on_cpu() && scheme == Scheme::kExact) return cpu::forward(problem, num_splits, Call::threads());
+  if (call.on_cpu() && (scheme == Scheme::kExact || problem.masked()))
+    return cpu::forward(problem, num_splits, Call::threads());
   if (call.on_cpu()) return cpu::quantized_forward(problem, scheme, Call::threads());
 #if defined(FA_CUDA) || defined(FA_HIP)
   run_forward_on_gpu(call, plan, problem, num_splits);
@@ -61,7 +62,8 @@ void run_forward(Call& call, [[maybe_unused]] const Plan& plan, const Problem& p
 
 void run_backward(Call& call, [[maybe_unused]] const Plan& plan, const Problem& problem, Scheme scheme,
                   Gradients gradients) {
-  if (call.on_cpu() && scheme == Scheme::kExact) return cpu::backward(problem, gradients, Call::threads());
+  if (call.on_cpu() && (scheme == Scheme::kExact || problem.masked()))
+    return cpu::backward(problem, gradients, Call::threads());
   if (call.on_cpu()) return cpu::quantized_backward(problem, gradients, Call::threads());
 #if defined(FA_CUDA) || defined(FA_HIP)
   run_backward_on_gpu(call, plan, problem, gradients);

@@ -42,6 +42,8 @@ Problem narrowed_to_heads(Problem problem, int first, int count) {
                                      std::pair(&problem.v_descale, first)}) {
     if (values->data) values->data += head * values->head_stride;
   }
+  if (problem.mask.data) problem.mask.data = problem.mask.origin(0, first_q);
+  if (problem.block_mask.table) problem.block_mask.table += first_q * problem.block_mask.head_stride;
   problem.out = from_head(problem.out, first_q, element_bytes(problem.dtype));
   problem.lse.data = problem.lse.at(0, 0, first_q);
   return problem;

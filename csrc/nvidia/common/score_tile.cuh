@@ -5,6 +5,7 @@
 #pragma once
 
 #include "core/dropout.h"
+#include "core/mask/mask_bits.h"
 #include "core/mask/tile_walk.h"
 #include "core/variant/variant.h"
 #include "nvidia/common/ptx.cuh"
@@ -74,6 +75,32 @@ FA_DEVICE ValueBits<kBlocks> visible_bits(const Mask& mask, int first_row, int f
 #pragma unroll
     for (int word = 0; word < bits.kWords; ++word) {
       bits.word[half][word] = low_bits(end - 32 * word) & ~low_bits(begin - 32 * word);
+    }
+  }
+  return bits;
+}
+
+// The same from a plan's bits, for one (sequence, query head). The columns lie in one cell, or fill whole ones.
+template <int kBlocks>
+FA_DEVICE ValueBits<kBlocks> planned_bits(const MaskCells& cells, int sequence, int head, int first_row,
+                                          int first_column) {
+  static_assert(kBlocks % 8 == 0 || 8 % kBlocks == 0);
+  // Gathers this lane's two bits from each byte.
+  const auto own_bits = [](uint32_t word) { return (word >> lane_column() & 0x03030303) * 0x01041040 >> 24; };
+  const MaskBits mask(cells, sequence, head, first_row);
+  ValueBits<kBlocks> bits{};
+#pragma unroll
+  for (int cell = 0; cell < ceil_div(kBlocks, 8); ++cell) {
+    const int slot = mask.slot(cells, first_column + cell * MaskBits::kSide);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + lane_row(half);
+      if constexpr (kBlocks < 8) {
+        bits.word[half][0] = own_bits(MaskBits::word(cells, slot, row, first_column) >> (first_column & 31));
+      } else {
+        const uint64_t both = MaskBits::row(cells, slot, row);
+        bits.word[half][cell / 2] |= (own_bits(both) | own_bits(both >> 32) << 8) << cell % 2 * 16;
+      }
     }
   }
   return bits;

@@ -1,6 +1,7 @@
 // The step of a decode block's consumer warps: 16 packed rows against 16 keys.
 #pragma once
 
+#include "core/mask/unchanged_keys.h"
 #include "core/variant/variant.h"
 #include "nvidia/decode/gemm.cuh"
 
@@ -12,7 +13,8 @@ class WarpAttention {
  public:
   // Rows past the segment's last repeat it.
   FA_DEVICE WarpAttention(const Problem& problem, const Segment& segment, const Mask& mask, int first_row)
-      : masking_(mask, segment.query(0), segment.queries()),
+      : problem_(problem),
+        masking_(plain_keys(problem, segment, mask, first_row)),
         sequence_(segment.sequence.index),
         diagonal_(mask.diagonal()) {
 #pragma unroll
@@ -47,6 +49,7 @@ class WarpAttention {
     });
     for_each_score(scores, key, [](Row& row, float& score, int) { score *= row.variant.exponent_scale(); });
     if (masking_.needed(key)) {
+      if (problem_.mask.data) add_bias(scores, key);
       for_each_score(scores, key,
                      [](Row& row, float& score, int at) { score = row.keys.contains(at) ? score : -kInfinity; });
     }
@@ -73,7 +76,7 @@ class WarpAttention {
 
  private:
   struct Row {
-    Variant<Config::kFeatures> variant;
+    Variant<Config::kFeatures & ~kBias> variant;  // the bias would cost every call its registers
     Interval keys;
     int head, query;
     float maximum = -kInfinity;  // may be stale
@@ -87,6 +90,38 @@ class WarpAttention {
     for (int i = 0; i < 8; ++i) {
       action(rows_[i / 2 % 2], scores[i / 4].value[i % 4], key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
     }
+  }
+
+  // The keys that all the warp's rows see, and to which the call's mask adds nothing.
+  FA_DEVICE static Interval plain_keys(const Problem& problem, const Segment& segment, const Mask& mask,
+                                       int first_row) {
+    const Interval seen = mask.keys_of_all(segment.query(0), segment.queries());
+    if (!problem.mask.data) return seen;
+    struct Place {
+      int head, query;
+    };
+    Interval unchanged = unchanged_keys(
+        problem.mask, segment.sequence, {segment.tiles.begin * Config::kBlockK, segment.tiles.end * Config::kBlockK},
+        {first_row, min_of(first_row + kStepRows, segment.rows)},
+        [&](int row) { return Place{segment.head(row), segment.query(row)}; }, threadIdx.x % kWarpSize, kWarpSize);
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      unchanged = unchanged.overlap(
+          {__shfl_xor_sync(kAllLanes, unchanged.begin, distance), __shfl_xor_sync(kAllLanes, unchanged.end, distance)});
+    }
+    return seen.overlap(unchanged);
+  }
+
+  FA_DEVICE void add_bias(Accumulator (&scores)[2], int key) {
+    const auto add = [&](auto element) {
+      for_each_score(scores, key, [&](Row& row, float& score, int at) {
+        const float bias = BiasRows(problem_, sequence_, row.head).template at<decltype(element)>(row.query, at);
+        score = bias == -kInfinity ? bias : score + bias_log2(bias);
+      });
+    };
+    if (problem_.mask.type == MaskType::kBool) return add(uint8_t{});
+    if (problem_.mask.type == MaskType::kFp32) return add(float{});
+    add(uint16_t{});
   }
 
   FA_DEVICE void update_maxima(const Accumulator (&scores)[2]) {
@@ -110,6 +145,7 @@ class WarpAttention {
     }
   }
 
+  const Problem& problem_;
   DecodeGemms<Config> gemms_;
   Row rows_[2];
   const TileMasking<Streams::kKeys, kStepKeys> masking_;

@@ -19,7 +19,7 @@ class KeyLoader {
   static_assert(ValueTile::kRun == kRun && kBlockK % kRowsAtOnce == 0 && (kRounds <= kRun || !kPaged));
 
  public:
-  using Walk = TileWalk<Streams::kKeys, kBlockK, Order::kDescending>;
+  using Walk = WalkFor<Config::kFeatures, Streams::kKeys, kBlockK, Order::kDescending>;
   static constexpr int kBytes = KeyTile::kBytes + ValueTile::kBytes;
 
   const KeyTile keys;

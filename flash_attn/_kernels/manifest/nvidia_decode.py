@@ -62,7 +62,7 @@ def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int, pipeline: Pipel
         head_dim=head_dim,
         block_q=64,
         block_k=pipeline.block_k,
-        features=GENERAL | Feature.PAGES,
+        features=GENERAL | Feature.BIAS | Feature.PAGES,
         options={
             "stages": pipeline.stages,
             "resident_blocks": resident_blocks,

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..architectures import ARCHITECTURES
-from .instance import DTYPES, GENERAL, PLAIN, Feature, Instance
+from .instance import DTYPES, GENERAL, MASKED, PLAIN, Feature, Instance
 
 
 @dataclass(frozen=True)
@@ -83,14 +83,22 @@ def instance_of(arch: str, role: str, dtype: str, tile: Tile, features: Feature 
     return Instance(arch, "sm80", role, dtype, features=features, writes_dq=writes_dq, options=options, **sizes)
 
 
+def masked(tiles: tuple[Tile, ...]) -> Iterator[Tile]:
+    """A masked call with head sizes 192 and 128 takes the bucket of 256."""
+    return (tile for tile in tiles if tile.head_dim == tile.head_dim_v)
+
+
 def instances() -> Iterator[Instance]:
     for arch in TEAM_BACKWARD:
         for dtype in DTYPES:
             for pages in (PLAIN, Feature.PAGES):
                 yield from (instance_of(arch, "forward", dtype, tile, pages) for tile in PLAIN_FORWARD)
                 yield from (instance_of(arch, "forward", dtype, tile, pages | GENERAL) for tile in GENERAL_FORWARD)
+            yield from (instance_of(arch, "forward", dtype, tile, MASKED) for tile in masked(GENERAL_FORWARD))
             for team in TEAM_BACKWARD[arch]:
                 yield instance_of(arch, "backward", dtype, PAIRED_BACKWARD.get(team.head_dim, team))
                 yield instance_of(arch, "backward", dtype, team, GENERAL)
+            yield from (instance_of(arch, "backward", dtype, team, MASKED) for team in masked(TEAM_BACKWARD[arch]))
             yield instance_of(arch, "backward", dtype, NARROW_BACKWARD).alternative("narrow")
             yield from (instance_of(arch, "backward_dq", dtype, tile, GENERAL) for tile in DQ)
+            yield from (instance_of(arch, "backward_dq", dtype, tile, MASKED) for tile in masked(DQ))

@@ -40,7 +40,9 @@ struct KeyBlock {
   template <class Accumulate>
   FA_DEVICE void sweep(Accumulate accumulate) const {
     const Interval heads{item.head * problem.group_size(), (item.head + 1) * problem.group_size()};
-    const QuerySteps<kBlockQ> steps{heads, {mask(), first_key(), kBlockK}};
+    const Interval queries = mask().queries_of_any(first_key(), kBlockK);
+    const QuerySteps<Config> steps{heads,
+                                   {queries, problem.mask_plan.lists, item.sequence.index, heads.begin, item.tile}};
     if (!steps.walk.empty()) accumulate(steps);
   }
 

@@ -30,7 +30,8 @@ void launch_backward(const Problem& problem, const Gradients& gradients, const L
   const WorkOrder order = key_tile_order(problem, Config::kBlockK, launch.l2_bytes / 2);
   const auto sums = gradients.deterministic ? DqSums<Config>{} : DqSums<Config>::cleared(problem, launch);
   launch_kernel<backward_kernel<Config>, Config::kWarps * kWarpSize, Kernel::kSharedBytes>(
-      "the backward kernel", order.count(), launch, problem, gradients, sums, order);
+      "the backward kernel", order.count(), launch, with_mask_plan<Config>(problem, Streams::kQueries, launch),
+      gradients, sums, order);
   if (sums.data) launch_round_dq(problem, gradients.dq, sums, launch);
 }
 

@@ -40,16 +40,20 @@ struct QueryOrigins {
 };
 
 // Walks the query tiles once for each head.
-template <int kBlockQ>
+template <class Config>
 struct QuerySteps {
+  static constexpr bool kListed = has_any(Config::kFeatures, kTileMask);
+
   Interval heads;
-  TileWalk<Streams::kQueries, kBlockQ> walk;
+  WalkFor<Config::kFeatures, Streams::kQueries, Config::kBlockQ> walk;
 
   FA_DEVICE QueryStep first() const { return {heads.begin, walk.first_row(0), 0}; }
   FA_DEVICE bool has(QueryStep step) const { return step.head < heads.end; }
-  FA_DEVICE bool opens_head(QueryStep step) const { return step.query == walk.first_row(0); }
+  FA_DEVICE bool opens_head(QueryStep step) const {
+    return kListed ? step.number == 0 : step.query == walk.first_row(0);
+  }
   FA_DEVICE QueryStep after(QueryStep step) const {
-    const bool wraps = step.query == walk.first_row(walk.steps() - 1);
+    const bool wraps = kListed ? step.number == walk.steps() - 1 : step.query == walk.first_row(walk.steps() - 1);
     return {step.head + wraps, wraps ? walk.first_row(0) : walk.row_after(step.number, step.query),
             wraps ? 0 : step.number + 1};
   }

@@ -43,7 +43,7 @@ class PairBackward {
 
   FA_DEVICE void run() {
     const Problem& problem = block_.problem;
-    block_.sweep([&](QuerySteps<kBlockQ> steps) { accumulate(steps); });
+    block_.sweep([&](QuerySteps<Config> steps) { accumulate(steps); });
     block_.store(sums_, pair_row(), 0, leads() ? block_.gradients.dv : block_.gradients.dk,
                  leads() ? 1.f : problem.scale, leads() ? problem.head_dim_v : problem.head_dim);
   }
@@ -64,7 +64,7 @@ class PairBackward {
     return {shared_ + kStagesAt + stage * kStageBytes + ScoreTile::kBytes, shared_address(shared_) + kDoutAt};
   }
 
-  FA_DEVICE void accumulate(const QuerySteps<kBlockQ> steps) {
+  FA_DEVICE void accumulate(const QuerySteps<Config> steps) {
     const Problem& problem = block_.problem;
     const auto start_dout = [&](QueryStep step) {
       queries(0).start_dout(problem, block_.gradients, block_.origins, step, steps.has(step));

@@ -42,7 +42,7 @@ class TeamBackward {
 
   FA_DEVICE void run() {
     const Problem& problem = block_.problem;
-    block_.sweep([&](QuerySteps<kBlockQ> steps) { accumulate(steps); });
+    block_.sweep([&](QuerySteps<Config> steps) { accumulate(steps); });
     block_.store(dv_, team_row(), value_channel(), block_.gradients.dv, problem.dropout.keep_scale, problem.head_dim_v);
     block_.store(dk_, team_row(), key_channel(), block_.gradients.dk, problem.scale, problem.head_dim);
   }
@@ -61,7 +61,7 @@ class TeamBackward {
     return {memory, shared_address(memory) + Stage::kQueryBytes};
   }
 
-  FA_DEVICE void accumulate(const QuerySteps<kBlockQ> steps) {
+  FA_DEVICE void accumulate(const QuerySteps<Config> steps) {
     const Problem& problem = block_.problem;
     block_.start(keys_, problem.k, problem.head_dim);
     block_.start(values_, problem.v, problem.head_dim_v);
@@ -79,7 +79,7 @@ class TeamBackward {
 #pragma unroll 1
     for (int stage = 0; steps.has(step); stage ^= kStages - 1) {
       if (Scores::kHasFeatures && steps.opens_head(step)) variant = {problem, block_.item.sequence.index, step.head};
-      add_dk_and_dv(step, stage, variant, masking);
+      add_dk_and_dv(step, stage, variant, masking, steps.walk.partial(step.number));
       // This barrier publishes dS and frees the stage. With two stages it also delivers the next one.
       const QueryStep next = steps.after(step);
       if constexpr (kStages == 2) {
@@ -103,11 +103,13 @@ class TeamBackward {
     wait_for_copies<0>();
   }
 
-  FA_DEVICE void add_dk_and_dv(QueryStep step, int stage, const Variant<Config::kFeatures>& variant, Masking masking) {
+  FA_DEVICE void add_dk_and_dv(QueryStep step, int stage, const Variant<Config::kFeatures>& variant, Masking masking,
+                               bool partial) {
     const Stage tiles = queries(stage);
     const int column = member() * kColumns, first_query = step.query + column;
-    const Scores scores{block_.problem, block_.item.sequence,       variant, step.head, block_.first_key() + team_row(),
-                        first_query,    masking.needed(first_query)};
+    const Scores scores{
+        block_.problem, block_.item.sequence,        variant, step.head, block_.first_key() + team_row(),
+        first_query,    masking.needed(first_query), partial};
     // S = K Q^T and dP = V dO^T.
     typename Scores::Tile p = {}, ds = {};
     gemm_k_major<kDType>(p, keys_, rows_from(tiles.queries(), column));

@@ -1,7 +1,7 @@
 // From a warp's S = Q K^T and dP = dO V^T to P and dS, with queries as the rows or, when transposed, as the columns.
 #pragma once
 
-#include "core/softmax.h"
+#include "core/variant/bias_gradient.h"
 #include "nvidia/sm80/gemm.cuh"
 
 namespace fa::sm80 {
@@ -17,6 +17,7 @@ struct ScoreGradient {
   int head;
   int first_row, first_column;
   bool masked;
+  bool partial = false;  // in a boolean mask's plan
 
   FA_DEVICE void hide(Tile& scores) const {
     rarely(masked, [&] {
@@ -25,6 +26,12 @@ struct ScoreGradient {
         visible_bits<kBlocks, kTransposed>(mask, row_of(strip), first_column).keep_or_fill(scores[strip], -kInfinity);
       });
     });
+    if (has_any(Config::kFeatures, kTileMask) && partial) {
+      unrolled<kStrips>([&](int strip) {
+        planned_bits<kBlocks>(problem.mask_plan.cells, sequence.index, head, row_of(strip), first_column)
+            .keep_or_fill(scores[strip], -kInfinity);
+      });
+    }
   }
 
   // Without features, after hide(). offset and delta give the value for the query of (strip, block, index).
@@ -61,10 +68,8 @@ struct ScoreGradient {
       float& gradient = ds[strip][block].value[index];
       gradient = fmaf(gradient, problem.dropout.keep_scale, -delta(strip, block, index));
     });
-    unrolled<kStrips>([&](int strip) {
-      apply_variant<kTransposed>(variant, p[strip], ds[strip],
-                                 lane_position<kTransposed>(sequence, head, row_of(strip), first_column));
-    });
+    if (kTransposed && wants_bias_gradients<Config::kFeatures>(problem)) learn(p, ds, offset);
+    unrolled<kStrips>([&](int strip) { apply_variant<kTransposed>(variant, p[strip], ds[strip], position(strip)); });
     hide(p);
     for_each([&](int strip, int block, int index) {
       float& score = p[strip][block].value[index];
@@ -74,6 +79,30 @@ struct ScoreGradient {
     if (drops) unrolled<kStrips>([&](int strip) { survivors[strip].keep_or_fill(p[strip], 0.f); });
   }
 
+  // Adds to the gradients of the bias and the slopes. `dp` is dP - delta. P is found apart from the usual way, which
+  // would otherwise have to keep that tile beside dS.
+  template <class Offset>
+  FA_DEVICE void learn(const Tile& products, const Tile& dp, Offset offset) const {
+    Tile terms;
+    for_each([&](int strip, int block, int index) {
+      terms[strip][block].value[index] = products[strip][block].value[index];
+    });
+    unrolled<kStrips>([&](int strip) { apply_variant<kTransposed>(variant, terms[strip], position(strip)); });
+    hide(terms);
+    exponentiate(terms, offset);
+    add_bias_gradients(problem, sequence.index, head, [&](auto visit) {
+      unrolled<kStrips>([&](int strip) {
+        for_each_score<kBlocks, kTransposed>(position(strip), [&](int block, int index, const At<>& at) {
+          visit(terms[strip][block].value[index] * dp[strip][block].value[index], at,
+                products[strip][block].value[index]);
+        });
+      });
+    });
+  }
+
+  FA_DEVICE At<> position(int strip) const {
+    return lane_position<kTransposed>(sequence, head, row_of(strip), first_column);
+  }
   FA_DEVICE float probability_of(float score, float offset) const {
     return probability(fmaf(score, variant.exponent_scale(), -offset));
   }

@@ -23,8 +23,9 @@ void launch_backward_dq(const Problem& problem, const Gradients& gradients, cons
   using Kernel = QueryGradient<Config>;
   static_assert(Kernel::kSharedBytes + kAsideBytes <= Config::kSharedLimit);
   const WorkOrder order = query_tile_order(problem, Config::kBlockQ, launch.l2_bytes / 2);
-  launch_kernel<backward_dq_kernel<Config>, Kernel::kThreads, Kernel::kSharedBytes>("the dq kernel", order.count(),
-                                                                                    launch, problem, gradients, order);
+  launch_kernel<backward_dq_kernel<Config>, Kernel::kThreads, Kernel::kSharedBytes>(
+      "the dq kernel", order.count(), launch, with_mask_plan<Config>(problem, Streams::kKeys, launch), gradients,
+      order);
 }
 
 }  // namespace fa::sm80

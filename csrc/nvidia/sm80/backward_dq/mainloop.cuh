@@ -41,7 +41,8 @@ struct QueryGradient {
   }
 
   FA_DEVICE void accumulate(uint32_t shared, Interval seen) {
-    const typename Loader::Walk walk(seen);
+    const typename Loader::Walk walk(seen, problem.mask_plan.lists, sequence.index, head, first_query / kBlockQ);
+    if (has_any(Config::kFeatures, kTileMask) && walk.empty()) return;
     const TileMasking<Streams::kKeys, kBlockK> masking(mask, first_query + warp_row, kWarpRows);
     const int last_key = walk.first_row(walk.steps() - 1);
     const int batch = sequence.batch_q, row = sequence.begin_q + first_query, rows = sequence.len_q - first_query;
@@ -69,6 +70,7 @@ struct QueryGradient {
     for (int step = 0;; ++step) {
       const bool more = first_key != last_key, masked = masking.needed(first_key);
       const int next_key = walk.row_after(step, first_key);
+      const bool partial = walk.partial(step);
 
       // dP = dO V^T. Then wait for K, and load the next V.
       typename Scores::Tile p = {}, ds = {};
@@ -78,7 +80,7 @@ struct QueryGradient {
 
       // S = Q K^T, P = exp(S - LSE) and dS = P (dP - delta).
       gemm_k_major<kDType>(p, queries, loader.keys);
-      const Scores scores{problem, sequence, variant, head, first_query + warp_row, first_key, masked};
+      const Scores scores{problem, sequence, variant, head, first_query + warp_row, first_key, masked, partial};
       if constexpr (Scores::kHasFeatures) {
         scores.with_features(p, ds, offset, delta);
       } else {

@@ -20,8 +20,8 @@ void launch_forward(const Problem& problem, const Launch& launch) {
   using Kernel = Forward<Config>;
   static_assert(Kernel::kSharedBytes + kAsideBytes <= Config::kSharedLimit);
   const WorkOrder order = query_tile_order(problem, Config::kBlockQ, launch.l2_bytes / 2);
-  launch_kernel<forward_kernel<Config>, Kernel::kThreads, Kernel::kSharedBytes>("the forward kernel", order.count(),
-                                                                                launch, problem, order);
+  launch_kernel<forward_kernel<Config>, Kernel::kThreads, Kernel::kSharedBytes>(
+      "the forward kernel", order.count(), launch, with_mask_plan<Config>(problem, Streams::kKeys, launch), order);
 }
 
 }  // namespace fa::sm80

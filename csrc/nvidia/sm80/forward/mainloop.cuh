@@ -15,6 +15,7 @@ class Forward {
   static constexpr int kBlockQ = Config::kBlockQ, kBlockK = Config::kBlockK;
   static constexpr int kWarpRows = kBlockQ / Config::kWarps, kStrips = kWarpRows / kStripRows;
   static constexpr int kBlocks = kBlockK / 8;
+  static constexpr bool kListed = has_any(Config::kFeatures, kTileMask);
 
  public:
   static constexpr int kThreads = Config::kWarps * kWarpSize;
@@ -44,7 +45,8 @@ class Forward {
   FA_DEVICE void attend(uint32_t shared, const WorkItem& item, Interval seen) {
     const Sequence& sequence = item.sequence;
     const int first_query = item.tile * kBlockQ;
-    const typename Loader::Walk walk(seen);
+    const typename Loader::Walk walk(seen, problem_.mask_plan.lists, sequence.index, item.head, item.tile);
+    if (kListed && walk.empty()) return;
     const KeyRanges& ranges = set_aside(
         KeyRanges{walk, walk.first_row(walk.steps() - 1), {Mask(problem_.window, sequence), first_query, kBlockQ}});
     Loader loader(shared, problem_, sequence, item.head, seen);
@@ -59,7 +61,10 @@ class Forward {
 
 #pragma unroll 1
     for (int step = 0;; ++step) {
-      const auto next_key = [&] { return ranges.walk.row_after(step, first_key); };
+      // A list is read before the GEMM, which hides the latency. An interval needs no register for it.
+      const bool partial = ranges.walk.partial(step);
+      const int listed_key = kListed ? ranges.walk.first_row(step + 1) : 0;
+      const auto next_key = [&] { return kListed ? listed_key : ranges.walk.row_after(step, first_key); };
       loader.look_up(next_key());
 
       // S = Q K^T. Then wait for V, and load the next K.
@@ -70,7 +75,7 @@ class Forward {
       if (more) loader.start_keys(next_key());
 
       // The softmax, and O += P V. Then wait for the next K, and load its V.
-      exponentiate(scores, first_key, ranges.masking.needed(first_key));
+      exponentiate(scores, first_key, ranges.masking.needed(first_key), partial);
       gemm_mn_major<kDType>(out_, rounded<kDType>(scores), loader.values);
       if (!more) break;
       wait_for_tile();
@@ -80,13 +85,19 @@ class Forward {
   }
 
   // From S to P. The output so far is rescaled to match.
-  FA_DEVICE void exponentiate(Accumulator (&scores)[kStrips][kBlocks], int first_key, bool masked) {
+  FA_DEVICE void exponentiate(Accumulator (&scores)[kStrips][kBlocks], int first_key, bool masked, bool partial) {
     unrolled<kStrips>([&](int strip) {
       apply_variant(variant_, scores[strip], lane_position(item_.sequence, item_.head, strip_query(strip), first_key));
     });
     if (masked) {
       unrolled<kStrips>([&](int strip) {
         visible_bits<kBlocks>(mask(), strip_query(strip), first_key).keep_or_fill(scores[strip], -kInfinity);
+      });
+    }
+    if (partial) {
+      unrolled<kStrips>([&](int strip) {
+        planned_bits<kBlocks>(problem_.mask_plan.cells, item_.sequence.index, item_.head, strip_query(strip), first_key)
+            .keep_or_fill(scores[strip], -kInfinity);
       });
     }
     softmax_.update(scores, variant_.exponent_scale(), out_);

@@ -115,7 +115,7 @@ Action add_64_bits(Space space) {
   return [space](Warp& warp, const Instruction& in) {
     warp.for_each_lane([&](int lane) {
       u8* at = warp.locate(space, warp.address(in.operands[0], lane), 8, lane, true);
-      const u64 sum = load_unaligned<u64>(at) + warp[in.operands[1]][lane];
+      const u64 sum = load_unaligned<u64>(at) + warp.wide(in.operands[1], lane);
       std::memcpy(at, &sum, 8);
     });
   };

@@ -1,0 +1,42 @@
+// A panel's terms of the gradients of a float mask and of ALiBi's slopes.
+#pragma once
+
+#include "core/variant/bias_gradient.h"
+#include "cpu/panel.h"
+
+namespace fa::cpu {
+namespace {
+
+// The first four are [key][row], and the last two by row.
+struct ScoreTerms {
+  const float *products, *dp;
+  const float *added, *kept;  // a MaskPatch and dropout's factors, or null
+  const float *offset, *delta;
+};
+
+// `spare` has room for kScoreFloats.
+FA_ONE_COPY inline void add_bias_gradients(const Problem& problem, const Panel& panel, Interval keys,
+                                           const ScoreTerms& terms, float* spare) {
+  for (int column = 0; column < panel.columns; column += kLanes) {
+    const LaneRows lanes = panel.rows_from(column);
+    for (int key = keys.begin, at = column; key < keys.end; ++key, at += kPanelRows) {
+      const Floats scores =
+          lanes.score(load(terms.products + at), Ints{} + key, terms.added ? terms.added + at : nullptr);
+      const Floats p = exp2_or_zero(lesser_of(Floats{}, scores - load(terms.offset + column)));
+      const Floats dp = terms.kept ? load(terms.dp + at) * load(terms.kept + at) : load(terms.dp + at);
+      store(spare + at, p * (dp - load(terms.delta + column)));
+    }
+  }
+  for (int row = 0; row < panel.rows; ++row) {
+    const Interval seen = keys.overlap({panel.key_begin[row], panel.key_end[row]});
+    fa::add_bias_gradients(problem, panel.sequence_index, panel.head[row], [&](auto visit) {
+      for (int key = seen.begin; key < seen.end; ++key) {
+        visit(spare[(key - keys.begin) * kPanelRows + row],
+              At<>::of(panel.sequence_index, panel.head[row], panel.query[row], key, panel.diagonal));
+      }
+    });
+  }
+}
+
+}  // namespace
+}  // namespace fa::cpu
