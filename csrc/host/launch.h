@@ -22,7 +22,24 @@ struct Launch {
   int multiprocessors;
   int64_t l2_bytes;
   Workspace* workspace;
+  int sm_margin = 0;   // left free; `multiprocessors` does not count them
+  int num_splits = 1;  // the caller's, for a forward kernel
 };
+
+struct ForwardOrder;
+struct ForwardTile;
+struct WorkOrder;
+
+// If only the device knows the lengths, starts the kernel that writes a work list, and returns the order with it.
+WorkOrder listed(WorkOrder order, const Problem& problem, const Launch& launch);
+
+// A forward kernel's work, for a card that runs `resident_blocks` on each multiprocessor, and whose cache has
+// `cache_bytes` for K and V. The KV heads that run together are a multiple of `heads_k_together`.
+ForwardOrder forward_order(const Problem& problem, const ForwardTile& tile, int resident_blocks, int64_t cache_bytes,
+                           const Launch& launch, int heads_k_together = 1);
+
+// Follows the forward kernel, and ends the items that were split.
+void merge_split_items(const Problem& problem, const ForwardOrder& order, const Launch& launch);
 
 // Throws std::runtime_error if the latest launch or runtime call on this thread failed.
 void check_launch(const char* what);

@@ -93,9 +93,13 @@ def _ours(inputs: Inputs) -> Call:
     return _flash_call(flash_attn, inputs, **options)
 
 
+def flash_attention_3() -> Any:
+    return importlib.import_module(_installed(FA3_MODULES) or FA3_MODULES[0])
+
+
 def _flash_attention_3(inputs: Inputs) -> Call:
     _allow_only(inputs.case, "lengths", "window", "softcap", "deterministic", "fp8_inputs")
-    return _flash_call(importlib.import_module(_installed(FA3_MODULES) or FA3_MODULES[0]), inputs)
+    return _flash_call(flash_attention_3(), inputs)
 
 
 def _aiter(inputs: Inputs) -> Call:

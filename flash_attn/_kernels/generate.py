@@ -6,8 +6,8 @@ from .architectures import ARCHITECTURES, OTHER_NVIDIA, supported_cards
 from .manifest import Feature, Instance
 
 BANNER = "// Generated from flash_attn/_kernels/manifest. Do not edit.\n"
-FLAGS = ("deterministic", "writes_dq", "finds_delta", "wide_dq")
-SIZES = ("head_dim", "head_dim_v", "block_q", "block_k")
+FLAGS = ("deterministic", "writes_dq", "finds_delta", "wide_dq", "splits_keys", "persistent")
+SIZES = ("head_dim", "head_dim_v", "block_q", "block_k", "packs")
 
 
 def instance_source(instance: Instance, features: Feature | None = None) -> str:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from flash_attn import explain
-from flash_attn._kernels.manifest import ARCHS
+from flash_attn._kernels.manifest import ARCHS, all_instances
 
 CACHE = {"batch": 8, "seqlen_k": 8192, "heads": 32, "heads_k": 8}
 
@@ -14,14 +14,12 @@ CACHE = {"batch": 8, "seqlen_k": 8192, "heads": 32, "heads_k": 8}
     ("query", "roles"),
     [
         ({"seqlen_q": 1}, ["decode"]),
-        ({"seqlen_q": 16, "page_size": 1, "varlen": True}, ["decode"]),
+        ({"seqlen_q": 2, "page_size": 1, "varlen": True}, ["decode"]),
         ({"seqlen_q": 1, "kv_dtype": torch.float8_e4m3fnuz, "softcap": 1.0}, ["decode"]),
         ({"seqlen_q": 1, "dropout_p": 0.1}, ["forward"]),
         ({"seqlen_q": 512}, ["forward"]),
         ({"seqlen_q": 512, "varlen": True}, ["forward"]),
-        ({"seqlen_q": 512, "num_splits": 4}, ["decode"]),
         ({"seqlen_q": 512, "page_size": 16, "varlen": True}, ["forward", "decode"]),
-        ({"seqlen_q": 64, "batch": 1, "page_size": 16}, ["decode"]),
         ({"seqlen_q": 64, "batch": 1, "page_size": 16, "num_splits": 1}, ["forward"]),
     ],
     ids=str,
@@ -31,6 +29,24 @@ def test_roles(arch, query, roles):
     if [kernel.built for kernel in kernels] == [True] and "decode" in roles and "decode" not in kernels[0].name:
         pytest.skip("this build's filter leaves out the decode kernel")
     assert [kernel.name.split("_")[1] for kernel in kernels] == roles
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(
+    "query",
+    [
+        {"seqlen_q": 512, "num_splits": 4},
+        {"seqlen_q": 64, "batch": 1, "heads": 4, "heads_k": 1, "page_size": 16},
+        {"seqlen_q": 64, "batch": 1, "heads": 4, "heads_k": 1},
+    ],
+    ids=str,
+)
+def test_few_tiles_or_num_splits_get_a_kernel_that_splits_keys(arch, query):
+    (kernel,) = explain(arch, **CACHE | query).kernels
+    (instance,) = (instance for instance in all_instances() if instance.name == kernel.name)
+    if kernel.built and "decode" not in explain(arch, **CACHE | query | {"seqlen_q": 1}).kernels[0].name:
+        pytest.skip("this build's filter leaves out the decode kernel")
+    assert instance.role == "decode" or instance.splits_keys
 
 
 @pytest.mark.parametrize(("seqlen_q", "num_splits", "rows"), [(1, 0, 16), (4, 0, 16), (5, 0, 64), (1, 1, 64)])

@@ -271,10 +271,12 @@ struct RowEnd {
   float* lse;
   uint16_t* out;
 
+  FA_INLINE RowEnd(const Problem& problem, const Sequence& sequence, int query, int head)
+      : finisher(problem, sequence.index, head),
+        lse(problem.lse.at(sequence.batch_q, sequence.begin_q + query, head)),
+        out(problem.out.at<uint16_t>(sequence.batch_q, sequence.begin_q + query, head)) {}
   FA_INLINE RowEnd(const Problem& problem, const Segment& segment, int row)
-      : finisher(problem, segment.sequence.index, segment.head(row)),
-        lse(problem.lse.at(segment.sequence.batch_q, segment.sequence.begin_q + segment.query(row), segment.head(row))),
-        out(segment.row_in<uint16_t>(problem.out, row)) {}
+      : RowEnd(problem, segment.sequence, segment.query(row), segment.head(row)) {}
 
   FA_INLINE RowTarget finish(float offset, float sum, bool writes_lse) const {
     const RowResult result = finisher(offset, sum);

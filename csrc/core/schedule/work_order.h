@@ -1,10 +1,11 @@
 // Numbers a call's (sequence, head, tile) work items so that neighbours share cached data and long items come first.
 //
 // Sequence s of a ragged batch owns the tile slots from first_slot(s) on: boundary(s) / block, plus one spare slot for
-// each earlier sequence. That needs no prefix sum and no trust in max_seqlen; a binary search inverts it.
+// each earlier sequence. That needs no prefix sum and no trust in max_seqlen; a binary search inverts it. Kernels with
+// many items for each slot take a work list instead.
 #pragma once
 
-#include "core/sequence.h"
+#include "core/schedule/work_list.h"
 
 namespace fa {
 
@@ -44,20 +45,31 @@ struct WorkOrder {
   bool tiles_keys;     // key tiles run first to last and query tiles last to first: longest first, when causal
   // The last pairs of a dense batch instead run `band` tiles of one pair at a time, and band by band.
   int last_pairs = 0, band = 1;
+  WorkList* list = nullptr;  // optional; the host's listed() adds it
 
-  // The host refuses a call for which this passes 2^31 - 1.
+  // With a list, the last indices have no work. The host refuses a call for which this passes 2^31 - 1.
   FA_INLINE int64_t count() const { return slots.count() * heads; }
 
   // The longest item of the last group would outlast the others on `blocks` blocks. So it grows until it has work to
   // fill that time, and bands keep a pair's tiles together in the cache.
   void end_evenly(int blocks) {
     const int tiles = slots.per_dense_sequence();
-    if (slots.cu_seqlens || tiles < 12) return;
+    if (slots.cu_seqlens || list || tiles < 12) return;
     last_pairs = static_cast<int>(min_of<int64_t>(ceil_div(2 * blocks, tiles), int64_t{slots.batch} * heads));
     band = clamp_to(tiles / 4, 4, 8);
   }
 
   FA_INLINE WorkItem locate(const Problem& problem, uint32_t index) const {
+    return list && index >= list->items ? WorkItem{} : locate_within(problem, index);
+  }
+
+  // With a list, the index must be below its items.
+  FA_INLINE WorkItem locate_within(const Problem& problem, uint32_t index) const {
+    if (list) {
+      const ListedSlot slot = list->slots()[index / static_cast<uint32_t>(heads)];
+      const Place place = in_strips(index - slot.first_slot * heads, heads, heads_together, slot.tiles);
+      return {slot.sequence, static_cast<int>(place.across), tile_at(place.along, slot.tiles), true};
+    }
     int number = 0;
     uint32_t tiles = slots.per_dense_sequence();
     uint32_t pairs = slots.batch * heads;
@@ -79,15 +91,19 @@ struct WorkOrder {
     }
     number += pair / heads;
 
-    WorkItem item{locate_sequence(problem.geometry, number), static_cast<int>(pair % heads),
-                  static_cast<int>(tiles_keys ? step : tiles - 1 - step), false};
-    item.live = tiles_keys
-                    ? item.tile * slots.block < item.sequence.owned_k
-                    : item.tile * slots.block < item.sequence.len_q && !left_to_decode(problem, number, item.sequence);
+    WorkItem item{locate_sequence(problem.geometry, number), static_cast<int>(pair % heads), tile_at(step, tiles),
+                  false};
+    item.live = item.tile * slots.block < tiled_rows(problem, number, item.sequence);
     return item;
   }
 
+  FA_INLINE int tiled_rows(const Problem& problem, int number, const Sequence& sequence) const {
+    return tiles_keys ? sequence.owned_k : left_to_decode(problem, number, sequence) ? 0 : sequence.len_q;
+  }
+
  private:
+  FA_INLINE int tile_at(uint32_t step, uint32_t tiles) const { return tiles_keys ? step : tiles - 1 - step; }
+
   struct Place {
     uint32_t across, along;
   };

@@ -21,9 +21,9 @@ struct KernelInfo {
   DType dtype, kv_dtype;  // in a quantized role, both are the encoding that the card multiplies
   Features features;
   int head_dim, head_dim_v;
-  int block_q, block_k;
-  bool deterministic, writes_dq, finds_delta, wide_dq, on_request;
-  // For decode kernels: the blocks that fit on a multiprocessor, and as many as it needs to keep up with memory.
+  int block_q, block_k, packs;
+  bool deterministic, writes_dq, finds_delta, wide_dq, splits_keys, persistent, on_request;
+  // The blocks that fit on a multiprocessor, and as many as a decode kernel needs to keep up with memory.
   int resident_blocks, saturating_blocks;
   Launcher launcher = {};
 

@@ -3,9 +3,9 @@
 #include <cstdlib>
 #include <tuple>
 
-#include "core/mask/mask.h"
 #include "host/args/option_table.h"
 #include "host/error.h"
+#include "host/plan/cost.h"
 #include "host/plan/tuning.h"
 
 namespace fa {
@@ -54,17 +54,6 @@ bool serves(const KernelInfo& kernel, const Problem& problem) {
          has_all(kernel.features | (quantized ? kPages : 0), needed_of(kernel, problem));
 }
 
-// In arbitrary units. A taller tile wastes more rows, but shares out the fixed costs of each step and of each tile.
-double forward_time(const KernelInfo& kernel, const Problem& problem) {
-  constexpr double kStepCostInRows = 128, kTileCostInSteps = 1.5;
-  Sequence longest{};
-  longest.len_q = problem.geometry.max_len_q;
-  longest.len_k = problem.geometry.max_len_k;
-  const int tiles = ceil_div(longest.len_q, kernel.block_q);
-  const Interval keys = Mask(problem.window, longest).keys_of_any((tiles - 1) * kernel.block_q / 2, kernel.block_q);
-  return tiles * (1.0 * keys.size() / kernel.block_k + kTileCostInSteps) * (kernel.block_q + kStepCostInRows);
-}
-
 struct Wanted {
   Role role;
   Scheme scheme = Scheme::kExact;
@@ -84,7 +73,7 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
   };
   const auto cost = [&](const KernelInfo& kernel) {
     const auto misfit = std::pair(kernel.block_q < rows, rows > 0 ? std::abs(kernel.block_q - rows) : 0);
-    return std::tuple(!tuned(kernel), forward ? forward_time(kernel, problem) : 0, misfit);
+    return std::tuple(!tuned(kernel), forward ? forward_time(kernel, problem, wanted.tuned ? 0 : 1) : 0, misfit);
   };
   const KernelInfo* best = nullptr;
   for (const KernelInfo* kernel : kernels_of(arch, wanted.role)) {
@@ -105,31 +94,57 @@ const KernelInfo* choose_prefill(Arch arch, const Problem& problem, Scheme schem
 
 bool reads_a_cache(const Geometry& geometry) { return geometry.seqused_k || geometry.block_table; }
 
-// Tiles of so few query rows leave most of a GPU idle, which matters once each has this many keys to go through.
-bool needs_split_keys(const Problem& problem) {
-  constexpr int64_t kFewRows = 4096, kManyKeys = 1024;
-  const Geometry& geometry = problem.geometry;
-  const int64_t tokens = int64_t{geometry.cu_seqlens_q ? 1 : geometry.batch} * geometry.rows_q;
-  return reads_a_cache(geometry) && geometry.max_len_k >= kManyKeys && tokens <= kFewRows / max_of(problem.heads, 1);
+const KernelInfo* choose_decode(Arch arch, const Problem& problem, int len_q) {
+  return choose(arch, problem,
+                {Role::kDecode, Scheme::kExact, false, int64_t{max_of(len_q, 1)} * problem.group_size()});
 }
 
-// With num_splits = 1, which kernel gets a sequence must depend on nothing but that sequence's own length.
+// The decode kernel is made for a few queries, and the forward kernel for more. The other one takes over where it is
+// clearly quicker, which it never is for a call of a few microseconds.
+bool suits_decode(const KernelInfo& decode, const KernelInfo& prefill, const Problem& problem, int num_splits) {
+  constexpr double kDoubt = 5;
+  constexpr int kManyKeys = 1024;
+  const Geometry& geometry = problem.geometry;
+  const bool few_queries = geometry.max_len_q <= kDecodeLenQ;
+  if (num_splits == 1) return few_queries;
+  if (num_splits > 1 && !prefill.splits_keys) return true;
+  // Short requests stay exact. And only split keys spread a long request that the host cannot see.
+  if (few_queries && (prefill.scheme != Scheme::kExact || (reads_a_cache(geometry) && !prefill.splits_keys)))
+    return true;
+  if (!few_queries && (geometry.max_len_k < kManyKeys || geometry.max_len_k < 2 * geometry.max_len_q)) return false;
+  const double gain = forward_time(prefill, problem, num_splits) - decode_time(decode, problem, num_splits);
+  return gain > (few_queries ? -kDoubt : kDoubt);
+}
+
+// In a ragged batch, the decode kernel takes the requests up to the length at which it suits a batch of their like.
+// With num_splits = 1, which kernel gets a request must depend on nothing but that request's own length.
+void share_with_decode(Arch arch, Problem alike, int num_splits, Plan& plan) {
+  Geometry& geometry = alike.geometry;
+  geometry.cu_seqlens_q = nullptr;
+  for (int len_q = kDecodeLenQ; len_q > 0; len_q /= 2) {
+    geometry.rows_q = geometry.max_len_q = len_q;
+    const KernelInfo* decode = choose_decode(arch, alike, len_q);
+    if (!decode || !suits_decode(*decode, *plan.prefill(), alike, num_splits)) continue;
+    plan.decode = decode;
+    plan.decode_len_q = len_q;
+    return;
+  }
+}
+
 void consider_decode(Arch arch, const Problem& problem, int num_splits, Plan& plan) {
   const Geometry& geometry = problem.geometry;
   const bool countable = int64_t{geometry.rows_q} * problem.group_size() <= kMaxLength;
   if (problem.dropout.rng_state || !countable) return;
-  const bool alone = !plan.prefill() || geometry.max_len_q <= kDecodeLenQ || num_splits > 1 ||
-                     (num_splits == 0 && needs_split_keys(problem));
-  const bool mixed = geometry.cu_seqlens_q && (reads_a_cache(geometry) || num_splits == 1);
-  if (!alone && !mixed) return;
-  const int len_q = alone && num_splits != 1 ? max_of(geometry.max_len_q, 1) : kDecodeLenQ;
-  const KernelInfo* decode =
-      choose(arch, problem, {Role::kDecode, Scheme::kExact, false, int64_t{len_q} * problem.group_size()});
+  const KernelInfo* decode = choose_decode(arch, problem, num_splits == 1 ? kDecodeLenQ : geometry.max_len_q);
   // A build with a kernel filter may hold the forward kernel only. A quantized one would be a less exact stand-in.
   if (!decode || (!decode->launcher.built() && plan.forward && plan.forward->launcher.built())) return;
-  plan.decode = decode;
-  plan.decode_len_q = kDecodeLenQ;
-  if (alone) plan.forward = plan.quantized = nullptr;
+  if (!plan.prefill() || suits_decode(*decode, *plan.prefill(), problem, num_splits)) {
+    plan.decode = decode;
+    plan.decode_len_q = kDecodeLenQ;
+    plan.forward = plan.quantized = nullptr;
+  } else if (geometry.cu_seqlens_q && (reads_a_cache(geometry) || num_splits == 1)) {
+    share_with_decode(arch, problem, num_splits, plan);
+  }
 }
 
 std::string no_kernel(Arch arch, const char* pass, const Problem& problem) {

@@ -51,7 +51,7 @@ bool& checks_only() {
   return on;
 }
 
-Call::Call(const Tensor& anchor, int64_t sm_margin) : anchor_(anchor), sm_margin_(sm_margin) {
+Call::Call(const Tensor& anchor, int64_t sm_margin) : anchor_(anchor) {
   launch_.workspace = this;
   if (anchor.is_cpu() && !runtime::emulated()) return;
   if (anchor.is_cuda()) {
@@ -63,7 +63,8 @@ Call::Call(const Tensor& anchor, int64_t sm_margin) : anchor_(anchor), sm_margin
   launch_.stream = runtime::current_stream(launch_.device);
   FA_REQUIRE(sm_margin < card.multiprocessors, "sm_margin is ", sm_margin, "; it must be less than the card's ",
              card.multiprocessors, " multiprocessors");
-  launch_.multiprocessors = card.multiprocessors - static_cast<int>(sm_margin);
+  launch_.sm_margin = static_cast<int>(sm_margin);
+  launch_.multiprocessors = card.multiprocessors - launch_.sm_margin;
   launch_.l2_bytes = card.l2_bytes;
   held_.reserve(16);
 }

@@ -23,7 +23,7 @@ class Call final : public Workspace {
   Arch arch() const { return arch_; }
   bool on_cpu() const { return arch_ == Arch::kCpu; }
   const Launch& launch() const { return launch_; }
-  bool leaves_multiprocessors() const { return sm_margin_ > 0; }
+  bool leaves_multiprocessors() const { return launch_.sm_margin > 0; }
   static cpu::Threads threads();
 
   // The head size that kernels see: a GPU's is rounded up to whole 16-byte pieces of `dtype`, and to 8.
@@ -62,7 +62,6 @@ class Call final : public Workspace {
   Tensor new_staging(const Tensor& tensor, int width) const;
 
   Tensor anchor_;
-  int64_t sm_margin_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   Arch arch_ = Arch::kCpu;
   Launch launch_{};

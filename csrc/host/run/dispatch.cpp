@@ -11,9 +11,11 @@ namespace {
 #if defined(FA_CUDA) || defined(FA_HIP)
 
 void run_forward_on_gpu(Call& call, const Plan& plan, const Problem& problem, int num_splits) {
-  if (!plan.decode) return plan.forward->launcher.forward(problem, call.launch());
+  Launch launch = call.launch();
+  launch.num_splits = num_splits;
+  if (!plan.decode) return plan.forward->launcher.forward(problem, launch);
   const Split split = new_split(*plan.decode, problem, num_splits, !plan.prefill(), call);
-  if (plan.forward) plan.forward->launcher.forward(problem, call.launch());
+  if (plan.forward) plan.forward->launcher.forward(problem, launch);
   plan.decode->launcher.decode(problem, split, call.launch());
   if (split.partials) portable::merge_parts(problem, split, call.launch());
 }

@@ -59,9 +59,10 @@ struct ValueBits {
 // `count` low bits, for any count.
 FA_DEVICE uint32_t low_bits(int count) { return __funnelshift_lc(~0u, 0u, max(count, 0)); }
 
-// The visible scores of the warp's rows from `first_row` on, and the columns from `first_column` on.
+// The visible scores of the warp's rows from `first_row` on, and the columns from `first_column` on. The rows
+// repeat if `row_bits` drops the high bits of their numbers.
 template <int kBlocks, bool kTransposed = false>
-FA_DEVICE ValueBits<kBlocks> visible_bits(const Mask& mask, int first_row, int first_column) {
+FA_DEVICE ValueBits<kBlocks> visible_bits(const Mask& mask, int first_row, int first_column, int row_bits = ~0) {
   const auto lane_columns_before = [&](int column) {
     const int distance = column - first_column - lane_column();
     return 2 * (distance >> 3) + min(distance & 7, 2);
@@ -69,7 +70,7 @@ FA_DEVICE ValueBits<kBlocks> visible_bits(const Mask& mask, int first_row, int f
   ValueBits<kBlocks> bits;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int row = first_row + lane_row(half);
+    const int row = first_row + (lane_row(half) & row_bits);
     const Interval columns = kTransposed ? mask.queries_of(row) : mask.keys_of(row);
     const int begin = lane_columns_before(columns.begin), end = lane_columns_before(columns.end);
 #pragma unroll

@@ -83,14 +83,14 @@ class WorkQueue {
     wanted_.init(1);
   }
 
-  // For each item that serves(sequence) accepts, describe(work) completes a slot; load(work) then fetches its resident
-  // rows.
+  // For each item that serves(sequence) accepts, describe(work) or describe(work, item) completes a slot; load(work)
+  // then fetches its resident rows.
   template <class AnySchedule, class Describe, class Load, class Serves = EverySequence>
   FA_DEVICE void run_scheduler(const AnySchedule& schedule, const Problem& problem, Describe describe, Load load,
                                Serves serves = {}) {
     uint32_t number = 0;
     for (uint32_t index = schedule.first(); index < schedule.count; index = schedule.after(index)) {
-      const WorkItem item = schedule.locate(problem, index);
+      const auto item = schedule.locate(problem, index);
       if (!item.live) continue;
       if constexpr (!std::is_same_v<Serves, EverySequence>) {
         if (!serves(item.sequence)) continue;
@@ -99,7 +99,11 @@ class WorkQueue {
       work.sequence = item.sequence;
       work.head = item.head;
       work.first_row = item.tile * schedule.order.slots.block;
-      describe(work);
+      if constexpr (std::is_invocable_v<Describe, Work&>) {
+        describe(work);
+      } else {
+        describe(work, item);
+      }
       published_[number % kSlots].arrive();
       load(work);
       wanted_.wait(number++ % 2);

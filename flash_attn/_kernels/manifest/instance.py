@@ -55,6 +55,9 @@ class Instance:
     writes_dq: bool = False  # A backward that needs no dQ accumulator.
     finds_delta: bool = False  # A backward that needs no pass before it.
     wide_dq: bool = False  # An FP8 backward whose product for dQ is in bf16.
+    packs: int = 0  # A forward tile may hold several heads, each with a multiple of this many queries.
+    splits_keys: bool = False  # A forward that can end an item as a part, for the merge.
+    persistent: bool = False  # Its grid is bounded by the multiprocessors that it is given, so it honours sm_margin.
     options: Mapping[str, int | bool] = field(default_factory=dict, hash=False)  # `num_warps` becomes `kNumWarps`.
     tag: str = ""  # Tells apart instances whose names would otherwise be equal.
     on_request: bool = False  # An alternative tile, built only for tuning.

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "nvidia/sm90/forward/epilogue.cuh"
-#include "nvidia/sm90/forward/head_packing.cuh"
+#include "nvidia/sm90/forward/schedule.cuh"
 
 namespace fa::sm90 {
 
 struct ForwardArguments {
   CUtensorMap q, k, v;
   Problem problem;
-  Schedule schedule;
-  HeadPacking packing;
+  ForwardOrder order;
+  uint32_t* counter;
   int page_box_rows;  // that one TMA copy takes from a page; 0 if the pages are gathered row by row
 };
 
@@ -19,6 +19,7 @@ template <int kBlockK>
 struct ForwardWork : TileWork<Streams::kKeys, kBlockK> {
   Interval seen;       // the keys that some query sees
   int first_dead_row;  // of the last tile of V, if the tensor holds anything from there on
+  int slot;            // as in ForwardItem
 };
 
 // One consumer warp's part of an item. A producer warp works these out, a lane for each, since every instruction that a

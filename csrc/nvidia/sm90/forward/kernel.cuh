@@ -11,22 +11,17 @@ template <class Config>
 __global__ __launch_bounds__(ForwardStorage<Config>::kThreads,
                              1) void forward_kernel(const __grid_constant__ ForwardArguments arguments) {
   using Storage = ForwardStorage<Config>;
-  run_roles<Storage>(
-      [&](Storage& shared, int warp) { produce_forward(arguments, shared, warp); },
-      [&](Storage& shared, int warp) { ForwardConsumer<Config>(arguments.problem, shared, warp).run(); });
+  run_roles<Storage>([&](Storage& shared, int warp) { produce_forward(arguments, shared, warp); },
+                     [&](Storage& shared, int warp) { ForwardConsumer<Config>(arguments, shared, warp).run(); });
 }
 
 template <class Config>
 void launch_forward(const Problem& problem, const Launch& launch) {
   using Storage = ForwardStorage<Config>;
-  const HeadPacking packing = choose_packing(problem, Config::kBlockQ);
-  const int queries = packing.queries.value;
-  // The heads of a tile are scheduled as if they were one.
-  Problem packed = problem;
-  packed.heads /= packing.heads;
-  const Schedule schedule = schedule_of(query_tile_order(packed, queries, cache_share(launch)), problem, launch);
+  const ForwardOrder order = forward_order(problem, ForwardTile::of<Config>(), 1, cache_share(launch), launch);
+  const int queries = order.packing.queries.value;
   const CUtensorMap q = query_map(problem, problem.q, problem.head_dim, queries, Config::kBlockQ / queries);
-  ForwardArguments arguments{q, {}, {}, problem, schedule, packing};
+  ForwardArguments arguments{q, {}, {}, problem, order, counter_for(order, problem, launch)};
   if constexpr (!has_any(Config::kFeatures, kPages)) {
     arguments.k = key_map(problem, problem.k, problem.head_dim, Config::kBlockK);
     arguments.v = key_map(problem, problem.v, problem.head_dim_v, Config::kBlockK);
@@ -36,7 +31,8 @@ void launch_forward(const Problem& problem, const Launch& launch) {
     arguments.page_box_rows = rows;
   }
   launch_kernel<forward_kernel<Config>, Storage::kThreads, sizeof(Storage)>(
-      "the forward kernel", arguments.schedule.blocks(launch), launch, arguments);
+      "the forward kernel", min_of<int64_t>(checked_grid(order.count(), 1), launch.multiprocessors), launch, arguments);
+  merge_split_items(problem, order, launch);
 }
 
 }  // namespace fa::sm90

@@ -11,13 +11,12 @@ template <class Config>
 FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorage<Config>& shared) {
   using QTile = typename ForwardStorage<Config>::QTile;
   const Problem& problem = arguments.problem;
-  const HeadPacking& packing = arguments.packing;
   prefetch_map(arguments.q);
   PipelineState<Config::kQStages> state;
-  const auto describe = [&](ForwardWork<Config::kBlockK>& work) {
-    const Sequence& sequence = work.sequence;
-    work.head *= packing.heads;
-    work.seen = Mask(problem.window, sequence).keys_of_any(work.first_row, packing.queries.value);
+  const auto describe = [&](ForwardWork<Config::kBlockK>& work, const ForwardItem& item) {
+    const Sequence& sequence = item.sequence;
+    work.slot = item.slot;
+    work.seen = item.keys;
     work.stream(work.seen);
     const bool ends_tensor =
         sequence.begin_k + sequence.len_k == problem.geometry.rows_k && problem.geometry.rows_k > 0;
@@ -29,7 +28,7 @@ FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorag
     fetch_tile(shared.q[state.stage], arguments.q, origin, shared.q_pipeline.producer_acquire(state));
     state.advance();
   };
-  shared.queue.run_scheduler(arguments.schedule, problem, describe, load);
+  shared.queue.run_scheduler(ForwardSchedule{arguments.order, arguments.counter}, problem, describe, load);
 }
 
 template <class Config>
@@ -37,17 +36,19 @@ FA_DEVICE void divide_items(const ForwardArguments& arguments, ForwardStorage<Co
   using Storage = ForwardStorage<Config>;
   const Problem& problem = arguments.problem;
   const int warp = min(lane_index(), Storage::kWarps - 1);
-  const WarpRows rows = arguments.packing.rows_of(warp);
+  const PackedRow rows = arguments.order.packing.row(warp * kWarpRows);
+  const int queries = min(arguments.order.packing.queries.value, kWarpRows);
   for (uint32_t number = 0; !shared.queue.wait_for(number).walk.empty(); ++number) {
-    const WorkTile& work = shared.queue[number];
+    const auto& work = shared.queue[number];
     const WorkTile tile{work.sequence, work.head + rows.head, work.first_row + rows.query};
     if (lane_index() == warp) {
       WarpWork<Config>& own = shared.warp_work[number % Storage::kWarpWorkStages][warp];
       own.head = tile.head;
       own.first_query = tile.first_row;
-      own.masking = {Mask(problem.window, tile.sequence), tile.first_row, kWarpRows};
+      own.masking = {Mask(problem.window, tile.sequence), tile.first_row, queries};
       own.variant = {problem, tile.sequence.index, tile.head};
       own.epilogue = epilogue_params(problem, tile);
+      own.epilogue.slot = work.slot;
       if (!rows.live) own.epilogue.rows = 0;
     }
     __syncwarp();

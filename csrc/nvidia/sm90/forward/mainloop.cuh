@@ -19,8 +19,12 @@ class ForwardConsumer {
   using ScoreTile = Accumulator[kScoreBlocks];
 
  public:
-  FA_DEVICE ForwardConsumer(const Problem& problem, Storage& shared, int warp)
-      : problem_(problem), shared_(shared), warp_(warp), group_(warp / kGroupWarps) {}
+  FA_DEVICE ForwardConsumer(const ForwardArguments& arguments, Storage& shared, int warp)
+      : problem_(arguments.problem),
+        order_(arguments.order),
+        shared_(shared),
+        warp_(warp),
+        group_(warp / kGroupWarps) {}
 
   FA_DEVICE void run() {
     if (group_ == 0) ping_pong_signal(0);
@@ -32,18 +36,21 @@ class ForwardConsumer {
     if (items_ == 0) return;
 
     // Drain: the last P V, and its epilogue.
-    const EpilogueParams epilogue = own().epilogue;
+    Epilogue<Config> epilogue{problem_, order_, own().epilogue, warp_};
     shared_.v_pipeline.consumer_wait(v_state_);
     start_pv_gemm();
-    float out_scale[2];
-    finish_rows(problem_, epilogue, softmax_, scale_, out_scale);
+    epilogue.finish_rows(work(), softmax_, scale_);
     wait_for_gemms<0>(out_, p_);
-    store_out<kDType>(problem_, epilogue, out_, out_scale);
+    epilogue.store(out_);
   }
 
  private:
   FA_DEVICE const auto& work() const { return shared_.queue[items_ - 1]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
+  // The bits of a row's number within the warp that count its queries. The others count packed heads.
+  FA_DEVICE int query_bits() const {
+    return Config::kPacks == 1 && order_.packing.queries.value < kWarpRows ? order_.packing.queries.value - 1 : ~0;
+  }
   FA_DEVICE const WarpWork<Config>& own(int items_ago = 0) const {
     return shared_.warp_work[(items_ - 1 - items_ago) % Storage::kWarpWorkStages][warp_];
   }
@@ -64,7 +71,7 @@ class ForwardConsumer {
   FA_DEVICE void first_step() {
     const bool has_values = items_ > 1;
     // Shared memory answers slowly while GEMMs run, so these reads come before them.
-    const EpilogueParams epilogue = own(1).epilogue;
+    Epilogue<Config> epilogue{problem_, order_, own(1).epilogue, warp_};
     const float next_scale = own().variant.exponent_scale();
     const int first_dead_row = work().first_dead_row;
     const Mask mask = this->mask();
@@ -76,10 +83,9 @@ class ForwardConsumer {
     if (Config::kQInRegisters) release_queries();
 
     // Under these GEMMs, end the old item's rows. Then take the new rows' maxima.
-    float out_scale[2] = {};
-    if (has_values) finish_rows(problem_, epilogue, softmax_, scale_, out_scale);
+    if (has_values) epilogue.finish_rows(shared_.queue[items_ - 2], softmax_, scale_);
     scale_ = next_scale;
-    take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask, first_row, first_key_); });
+    take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask, first_row, first_key_, query_bits()); });
     softmax_.start(scores, scale_);
 
     // Wait for P V, release V, and exponentiate.
@@ -90,7 +96,7 @@ class ForwardConsumer {
     end_step(sums, false);
 
     // Store the old item's output.
-    if (has_values) store_out<kDType>(problem_, epilogue, out_, out_scale);
+    if (has_values) epilogue.store(out_);
 
     // Zero the rows of V that lie past the sequence.
     if (uniform(first_dead_row) < kBlockK) {
@@ -103,7 +109,8 @@ class ForwardConsumer {
     // Issue S = Q K^T for this tile and O += P V for the one before. Wait for S, and release K.
     ScoreTile scores;
     start_gemms(scores, true);
-    take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask(), own().first_query, first_key_); });
+    take_scores(scores,
+                [&] { return visible_bits<kScoreBlocks>(mask(), own().first_query, first_key_, query_bits()); });
 
     // Exponentiate the first keys into spare registers, while P V still reads the old P.
     TileSums sums;
@@ -200,6 +207,7 @@ class ForwardConsumer {
   }
 
   const Problem& problem_;
+  const ForwardOrder& order_;
   Storage& shared_;
   const int warp_, group_;
   const int next_group_ = group_ + 1 == Storage::kGroups ? 0 : group_ + 1;

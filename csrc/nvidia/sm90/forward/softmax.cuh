@@ -75,9 +75,11 @@ class OnlineSoftmax {
     sum_[1] += sums.of_row(1);
   }
 
-  // The whole warp calls this.
+  // The whole warp calls these.
+  FA_DEVICE float row_offset(int half, float scale) const { return maximum_[half] * scale; }
+  FA_DEVICE float row_sum(int half) const { return quad_sum(sum_[half]); }
   FA_DEVICE void finish(float scale, const RowFinisher& finisher, RowResult (&rows)[2]) const {
-    finish_two_rows(finisher, {maximum_[0] * scale, maximum_[1] * scale}, {quad_sum(sum_[0]), quad_sum(sum_[1])}, rows);
+    finish_two_rows(finisher, {row_offset(0, scale), row_offset(1, scale)}, {row_sum(0), row_sum(1)}, rows);
   }
 
  private:
