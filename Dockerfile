@@ -2,7 +2,8 @@
 ARG BASE_IMAGE=rocm/pytorch:rocm7.2.4_ubuntu24.04_py3.12_pytorch_release_2.10.0
 
 FROM ${BASE_IMAGE} AS builder
-ARG GPU_ARCHS="gfx90a;gfx942;gfx950"
+# Every Instinct and Radeon that has kernels.
+ARG GPU_ARCHS=amd
 ARG MAX_JOBS=""
 ARG REVISION=unknown
 # Some bases keep torch in the system's Python.

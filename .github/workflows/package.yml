@@ -22,7 +22,7 @@ jobs:
           - name: cuda
             arguments: >-
               --build-arg BASE_IMAGE=pytorch/pytorch:2.10.0-cuda13.0-cudnn9-devel
-              --build-arg GPU_ARCHS=sm80,sm86,sm90
+              --build-arg GPU_ARCHS=nvidia
     env:
       ARGUMENTS: ${{ matrix.arguments }}
       IMAGE: flash-attn-${{ matrix.name }}

@@ -15,6 +15,7 @@ SCHEMES = ("fp8", "sage", "sage_mxfp4")  # The values of `quantization`.
 
 # In the order of fa::DType.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+_IN_16_BITS = "This call runs in 16 bits; docs/low_precision.md says which calls do, and why."
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Explanation:
 
     kernels: tuple[Kernel, ...] = ()
     reason: str | None = None
+    note: str | None = None  # where the kernels are not of the kind that the call asks for
 
     @property
     def supported(self) -> bool:
@@ -44,7 +46,7 @@ class Explanation:
         return self.supported
 
     def __str__(self) -> str:
-        return self.reason or "\n".join(map(str, self.kernels))
+        return self.reason or "\n".join(str(line) for line in (*self.kernels, self.note) if line)
 
 
 def arch_of(device: torch.device) -> str:
@@ -140,4 +142,5 @@ def explain(
             return Explanation(reason=rest.removeprefix("flash_attn: "))
         name, block_q, block_k, built = rest.split()
         kernels.append(Kernel(name, int(block_q), int(block_k), built == "1"))
-    return Explanation(tuple(kernels))
+    unquantized = options.get("quantization") and not any("quantised" in kernel.name for kernel in kernels)
+    return Explanation(tuple(kernels), note=_IN_16_BITS if unquantized and arch != "cpu" else None)

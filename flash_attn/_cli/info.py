@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
             deterministic=options.deterministic,
             backward=name == "backward",
         )
-        print(f"{name:<12} " + ("; ".join(map(str, answer.kernels)) or f"no kernel: {answer.reason}"))
+        print(f"{name:<12} " + ("; ".join(str(answer).splitlines()) if answer else f"no kernel: {answer.reason}"))
     return 0
 
 

@@ -57,6 +57,7 @@ SCENARIOS = [
     Scenario("FP8 training", precision="fp8"),
     Scenario("FP8 training, features", score_features=True, dropout_p=0.25, varlen=True, precision="fp8"),
     Scenario("Sage", precision="sage"),
+    Scenario("Sage, features", score_features=True, window_left=100, varlen=True, precision="sage"),
     Scenario("Sage, MXFP4", precision="sage_mxfp4"),
 ]
 

@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> int:
             return 1
         finally:
             worker.stop()
-    # Kernel names start with the table's architecture, which for some NVIDIA cards is not the card's own.
+    # Kernel names start with the table's architecture, which for a Radeon and some NVIDIA cards is not the card's own.
     raced = {name for tasks in contests.values() for _, rivals in tasks for name in rivals}
     table = min(raced).partition("_")[0]
     still_valid = set(library.build_info().kernels) - raced

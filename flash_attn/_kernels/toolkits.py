@@ -13,7 +13,7 @@ from .architectures import ARCHITECTURES, OTHER_NVIDIA
 from .settings import BuildError, switched_on
 from .torch_setup import TorchSetup
 
-OLDEST_CUDA = (12, 3)
+OLDEST_CUDA, BLACKWELL_CUDA = (12, 4), (12, 8)
 SYSTEM_CUDA, SYSTEM_ROCM = Path("/usr/local/cuda"), Path("/opt/rocm")
 _CPU_ALONE = "or set GPU_ARCHS=cpu to build for the CPU alone"
 
@@ -29,20 +29,37 @@ class Toolkit:
     links_runtime: bool = True
     ptx_only: bool = False
 
-    def arch_flags(self, archs: Sequence[str]) -> list[str]:
+    def arch_flags(self, archs: Sequence[str], cards: Sequence[str] = ()) -> list[str]:
+        """Compiles a source as written for `archs`, into machine code for those of `cards` that run one of them.
+
+        Without `cards`, the machine code is for `archs` themselves.
+        """
         if self.vendor == "hip":
             return [f"--offload-arch={ARCHITECTURES[arch].target}" for arch in archs]
-        on_hopper = switched_on("FLASH_ATTN_AMPERE_ON_HOPPER") and not self.ptx_only
+        if self.ptx_only:
+            return [*(_gencode(arch, f"compute_{_ptx_number(arch)}") for arch in archs), "--no-compress"]
+        if switched_on("FLASH_ATTN_AMPERE_ON_HOPPER"):  # A file can hold only one image for sm_90.
+            return [_gencode(max(archs), "sm_90a" if max(archs) == "sm90" else "sm_90")]
         flags = []
-        for arch in [max(archs)] if on_hopper else archs:  # A file can hold only one image for sm_90.
-            # wgmma exists only in the variant of sm90 that no later card can run.
-            wgmma = ARCHITECTURES[arch].family == "sm90"
-            number = arch.removeprefix("sm") + ("a" if wgmma else "")
-            codes = [] if self.ptx_only else ["sm_90" if on_hopper and not wgmma else f"sm_{number}"]
-            if self.ptx_only or (arch == OTHER_NVIDIA and not on_hopper):
-                codes.append(f"compute_{number}")
-            flags += [f"-gencode=arch=compute_{number},code={code}" for code in codes]
-        return [*flags, "--no-compress"] if self.ptx_only else flags
+        for card in (ARCHITECTURES[name] for name in cards or archs):
+            source = next((arch for arch in card.lineage() if arch in archs), None)
+            # An older nvcc does not know Blackwell, which must then make do with PTX.
+            too_new = int(card.target[2:]) >= 100 and tuple(map(int, self.version.split("."))) < BLACKWELL_CUDA
+            if source and not too_new:
+                flags.append(_gencode(source, f"sm_{_ptx_number(card.target)}"))
+        # The driver compiles PTX for the cards that a build did not name.
+        fallbacks = {OTHER_NVIDIA, *(each.fallback for each in ARCHITECTURES.values())}
+        flags += [_gencode(arch, f"compute_{_ptx_number(arch)}") for arch in archs if arch in fallbacks]
+        return list(dict.fromkeys(flags))
+
+
+def _ptx_number(arch: str) -> str:
+    """wgmma exists only in the variant of sm90 that no later card can run."""
+    return "90a" if arch == "sm90" else arch.removeprefix("sm")
+
+
+def _gencode(arch: str, code: str) -> str:
+    return f"-gencode=arch=compute_{_ptx_number(arch)},code={code}"
 
 
 def find_host_compiler() -> list[str]:
@@ -66,7 +83,7 @@ def find_cuda() -> Toolkit:
     number = _defined_number(header, "CUDART_VERSION")
     version = (number // 1000, number % 1000 // 10)
     if version < OLDEST_CUDA:
-        raise BuildError(f"{home} holds CUDA {version[0]}.{version[1]}; set CUDA_HOME to version 12.3 or later")
+        raise BuildError(f"{home} holds CUDA {version[0]}.{version[1]}; set CUDA_HOME to version 12.4 or later")
     compiler = find_host_compiler()[-1:] if os.environ.get("CXX") else []
     # A static runtime ties the library to no CUDA release of torch's; it finds the driver when first used.
     link_flags = [f"-L{runtime.parent}", "-lcudart_static", "-ldl", "-lrt"]

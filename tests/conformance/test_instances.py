@@ -79,7 +79,7 @@ def kernels_of(backend):
                 yield name.replace("general", "masked"), direction, base, 64, 48, MASKED
         return
     for kernel in all_instances():
-        if kernel.arch != backend.arch or kernel.role == "decode" or kernel.quantized or kernel.on_request:
+        if not backend.runs(kernel) or kernel.role == "decode" or kernel.quantized or kernel.on_request:
             continue
         deterministic = kernel.deterministic or kernel.role == "backward_dq"
         base = Case(kernel.dtype, kernel.head_dim, kernel.head_dim_v, deterministic=deterministic)

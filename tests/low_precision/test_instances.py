@@ -23,7 +23,7 @@ def kernels_of(backend):
             yield name, direction, Case(head_dim=size, quantization=scheme), 64, 48, GENERAL if general else PLAIN
         return
     for kernel in all_instances():
-        if kernel.arch == backend.arch and kernel.quantized and not kernel.on_request:
+        if backend.runs(kernel) and kernel.quantized and not kernel.on_request:
             base = Case(head_dim=kernel.head_dim, quantization=kernel.dtype)
             direction = kernel.role.removeprefix("quantized_")
             yield kernel.name, direction, base, kernel.block_q, kernel.block_k, kernel.features

@@ -46,3 +46,13 @@ def test_a_rows_bits_do_not_depend_on_how_sharp_its_neighbours_are(backend):
     among_sharp = run_passes(backend, inputs)
     assert_identical("out", among_sharp["out"][:, ::2], among_flat["out"][:, ::2])
     assert_identical("lse", among_sharp["lse"][..., ::2], among_flat["lse"][..., ::2])
+
+
+@pytest.mark.parametrize("sharpness", [0, 0.25, 1, 8])
+def test_the_largest_values_overflow_no_partial_sum(backend, sharpness):
+    """sm89 sums a tile's P V in fp16."""
+    inputs = Inputs(Case(head_dim=64, len_q=128, len_k=256, heads=1, q_dtype="e4m3", kv_dtype="e4m3"))
+    inputs.q.copy_((inputs.q.float() * sharpness).to(torch.float8_e4m3fn))
+    inputs.v.fill_(448)
+    out, exact = run_passes(backend, inputs)["out"], inputs.evaluate(None, backward=False).out
+    torch.testing.assert_close(out.to(exact), exact, rtol=2**-4, atol=0)

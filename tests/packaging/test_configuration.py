@@ -28,14 +28,16 @@ def machine(monkeypatch):
     ("variable", "value", "archs"),
     [
         ("GPU_ARCHS", "gfx950;gfx942:sramecc+:xnack-", ("gfx942", "gfx950")),
-        ("GPU_ARCHS", "sm_90a, sm89", ("sm86", "sm90")),
-        ("GPU_ARCHS", "sm120", ("sm86",)),
+        ("GPU_ARCHS", "sm_90a, sm89", ("sm86", "sm89", "sm90")),
+        ("GPU_ARCHS", "amd", ("gfx90a", "gfx942", "gfx950", "gfx11", "gfx12")),
+        ("GPU_ARCHS", "RX9070XT;gfx1200", ("gfx12",)),
+        ("GPU_ARCHS", "sm120", ("sm86", "sm89")),
         ("GPU_ARCHS", "MI300X;mi355x", ("gfx942", "gfx950")),
-        ("GPU_ARCHS", "h100,rtx-4090", ("sm86", "sm90")),
+        ("GPU_ARCHS", "h100,rtx-4090", ("sm86", "sm89", "sm90")),
         ("GPU_ARCHS", "cpu", ()),
         ("GPU_ARCHS", "native", ("sm80",)),
         ("PYTORCH_ROCM_ARCH", "gfx908;gfx90a;gfx1030;gfx1100;gfx1151", ("gfx90a", "gfx11")),
-        ("TORCH_CUDA_ARCH_LIST", "7.5 8.6 9.0a 12.0+PTX", ("sm86", "sm90")),
+        ("TORCH_CUDA_ARCH_LIST", "7.5 8.6 9.0a 12.0+PTX", ("sm86", "sm89", "sm90")),
         ("TORCH_CUDA_ARCH_LIST", "Ampere+PTX", ("sm80", "sm86")),
     ],
 )
@@ -50,7 +52,8 @@ def test_the_environment_overrides_the_gpus_present(machine, monkeypatch, variab
     [
         ([], [], "cpu", ()),
         (["gfx942"] * 8, [], "cuda", ("gfx942",)),  # The torch of an isolated build.
-        (["gfx1036"], ["sm89"], "cuda", ("sm86",)),
+        (["gfx1036"], ["sm89"], "cuda", ("sm86", "sm89")),
+        (["gfx1036", "gfx1201", "gfx1103"], [], "hip", ("gfx11", "gfx12")),
         (["gfx90a"], ["sm90"], "hip", ("gfx90a",)),
         ([], ["sm90"], "cpu", ("sm90",)),
     ],

@@ -77,10 +77,12 @@ def test_only_what_changed_is_compiled(project, arch, family):
 
     library = project / "flash_attn/_ops.so"
     assert compiled("d32") == {"host/plain", "cpu/reader", small.name}
-    assert missing_instances(library.read_bytes(), [small, large]) == [large.name]
+    assert missing_instances(library.read_bytes(), [small, large], [arch]) == [
+        f"{large.name} has no machine code for {arch}"
+    ]
     assert compiled("d32") == set()
     assert compiled("") == {large.name}
-    assert missing_instances(library.read_bytes(), [small, large]) == []
+    assert missing_instances(library.read_bytes(), [small, large], [arch]) == []
     header = project / "csrc/core/value.h"
     header.write_text(header.read_text().replace("= 1", "= 2"))
     assert compiled("d64") == {"cpu/reader", large.name}

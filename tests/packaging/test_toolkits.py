@@ -134,3 +134,27 @@ def test_the_metadata_needs_no_recent_packaging_and_keeps_a_vendors_torch(tmp_pa
     (torch,) = (each.specifier for each in map(Requirement, distribution.requires) if each.name == "torch")
     versions = ["2.9.1", "2.10.0a0+b558c98.nv25.11", "2.10.0.dev20251101+rocm7.1", "2.10.0"]
     assert list(torch.filter(versions, prereleases=True)) == versions[1:]
+
+
+@pytest.mark.parametrize(
+    ("version", "archs", "cards", "codes"),
+    [
+        (
+            "13.0",
+            ["sm86"],
+            ["sm86", "sm89", "sm90", "sm103", "sm120", "sm121"],
+            "86:sm_86 86:sm_89 86:sm_100 86:sm_120 86:compute_86",
+        ),
+        ("13.0", ["sm89"], ["sm86", "sm120"], "89:sm_120 89:compute_89"),
+        (
+            "13.0",
+            ["sm86", "sm89", "sm90"],
+            ["sm86", "sm90", "sm120"],
+            "86:sm_86 90a:sm_90a 89:sm_120 86:compute_86 89:compute_89",
+        ),
+        ("12.6", ["sm86"], ["sm89", "sm120"], "86:sm_89 86:compute_86"),
+    ],
+)
+def test_each_nvidia_card_gets_machine_code_of_its_own(version, archs, cards, codes):
+    flags = toolkits.Toolkit("cuda", version, ROOT, [], [], []).arch_flags(archs, cards)
+    assert [flag.removeprefix("-gencode=arch=compute_").replace(",code=", ":") for flag in flags] == codes.split()

@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from flash_attn import explain
+from flash_attn._kernels.architectures import AMD_ARCHS, ARCHITECTURES, NVIDIA_ARCHS, cards_of
 from flash_attn._kernels.manifest import all_instances
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
@@ -12,15 +13,7 @@ COMMAND = "python -m tests.planner.support_matrix"
 
 EMULATED = "Compiled machine code run by the [emulator](emulator.md); never on AMD hardware"
 ON_HOPPER = "On Hopper with `FLASH_ATTN_BACKEND={}`, and [emulated](ptx_emulator.md); never on these cards"
-ARCHITECTURES = {
-    "gfx90a": ("AMD MI210, MI250, MI250X", EMULATED),
-    "gfx942": ("AMD MI300A, MI300X, MI325X", EMULATED),
-    "gfx950": ("AMD MI350X, MI355X", EMULATED),
-    "sm80": ("NVIDIA A100, A30", ON_HOPPER.format("sm80")),
-    "sm86": ("NVIDIA A10, A40, L4, L40, RTX 30 and 40; newer cards through PTX", ON_HOPPER.format("sm86")),
-    "sm90": ("NVIDIA H100, H200", "On hardware"),
-    "cpu": ("Any 64-bit CPU", "On x86-64 hardware"),
-}
+COLUMNS = (*AMD_ARCHS, *NVIDIA_ARCHS, "cpu")
 
 FP8 = {"page_size": 16, "seqlen_q": 1, "seqlen_k": 4096}
 FEATURES = {
@@ -54,7 +47,9 @@ def table(header, rows):
 
 
 def passes(arch, query):
-    forward, backward = (explain(arch, **query, backward=backward).supported for backward in (False, True))
+    forward, backward = (explain(arch, **query, backward=backward) for backward in (False, True))
+    if forward.note:
+        return "in 16 bits"
     return "both" if forward and backward else "forward" if forward else "no"
 
 
@@ -65,21 +60,32 @@ def fp8_inputs(arch, dtype):
 
 def by_architecture(title, rows, cell):
     """`rows` maps a label to the value that `cell(arch, value)` describes."""
-    cells = [(label, *(cell(arch, value) for arch in ARCHITECTURES)) for label, value in rows.items()]
-    return table((title, *(f"`{arch}`" for arch in ARCHITECTURES)), cells)
+    cells = [(label, *(cell(arch, value) for arch in COLUMNS)) for label, value in rows.items()]
+    return table((title, *(f"`{arch}`" for arch in COLUMNS)), cells)
 
 
 def buckets(arch):
     sizes = {
         (kernel.head_dim, kernel.head_dim_v)
         for kernel in all_instances()
-        if kernel.arch == arch and kernel.role == "forward" and not kernel.on_request
+        if kernel.arch in ARCHITECTURES[arch].lineage() and kernel.role == "forward" and not kernel.on_request
     }
-    return ", ".join(str(qk) if qk == v else f"{qk}/{v}" for qk, v in sorted(sizes)) or "any"
+    return ", ".join(str(qk) if qk == v else f"{qk}/{v}" for qk, v in sorted(sizes))
+
+
+def devices(arch):
+    rows = [ARCHITECTURES[name] for name in cards_of(arch)]
+    names = [", ".join(row.cards.upper().split()) + f" (`{row.name}`)" * (len(rows) > 1) for row in rows]
+    return f"{'AMD' if arch in AMD_ARCHS else 'NVIDIA'} {'; '.join(names)}"
+
+
+def proof(arch):
+    return EMULATED if arch in AMD_ARCHS else "On hardware" if arch == "sm90" else ON_HOPPER.format(arch)
 
 
 def render():
-    cards = [(f"`{arch}`", names, buckets(arch), proof) for arch, (names, proof) in ARCHITECTURES.items()]
+    cards = [(f"`{arch}`", devices(arch), buckets(arch), proof(arch)) for arch in COLUMNS[:-1]]
+    cards.append(("`cpu`", "Any 64-bit CPU", "any", "On x86-64 hardware"))
     return f"""# What runs where
 
 This page is generated from the planner by `{COMMAND}`.
@@ -89,7 +95,7 @@ This page is generated from the planner by `{COMMAND}`.
 {table(("Architecture", "Devices", "Head-size buckets", "How it is verified"), cards)}
 
 A call runs in the smallest bucket that holds its head sizes; 192/128 means 192 for Q and K with 128 for V. Any other
-card gets an error that names it.
+NVIDIA card from `sm80` on runs the kernels of `sm86`. All other cards get an error that names them.
 
 ## Features
 

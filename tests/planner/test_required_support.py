@@ -15,20 +15,12 @@ from tests.support.backends import Backend
 from tests.support.case import FP8_DTYPES
 
 HALVES = (torch.float16, torch.bfloat16)
-REQUIRED_DTYPES = {
-    "cpu": (*HALVES, torch.float32),
-    "gfx90a": HALVES,
-    "gfx942": HALVES,
-    "gfx950": HALVES,
-    "sm80": HALVES,
-    "sm86": HALVES,
-    "sm90": HALVES,
-}
+REQUIRED_DTYPES = {"cpu": (*HALVES, torch.float32), **dict.fromkeys(ARCHS, HALVES)}
 REQUIRED_FP8_CACHES = {
     "cpu": (torch.float8_e4m3fn, torch.float8_e4m3fnuz),
     "gfx942": (torch.float8_e4m3fnuz,),
     "gfx950": (torch.float8_e4m3fn,),
-    "sm90": (torch.float8_e4m3fn,),
+    **dict.fromkeys(("gfx11", "gfx12", "sm89", "sm90"), (torch.float8_e4m3fn,)),
 }
 # Exactly these: an architecture must refuse the others.
 REQUIRED_SCHEMES = {
@@ -36,11 +28,18 @@ REQUIRED_SCHEMES = {
     "gfx90a": (),
     "gfx942": ("fp8", "sage"),
     "gfx950": SCHEMES,
+    "gfx11": ("sage",),
+    "gfx12": (),
     "sm80": (),
     "sm86": (),
+    "sm89": ("fp8", "sage"),
     "sm90": ("fp8", "sage"),
 }
-MULTIPLIED_ENCODING = {"gfx942": torch.float8_e4m3fnuz, "gfx950": torch.float8_e4m3fn, "sm90": torch.float8_e4m3fn}
+TRAINS_IN_FP8 = ("cpu", "gfx942", "gfx950", "sm90")
+MULTIPLIED_ENCODING = {
+    "gfx942": torch.float8_e4m3fnuz,
+    **dict.fromkeys(("gfx950", "sm89", "sm90"), torch.float8_e4m3fn),
+}
 HEAD_SIZES = [(size, size) for size in (1, 59, 64, 72, 128, 160, 192, 256)] + [(192, 128), (32, 256), (256, 8)]
 SCORE_FEATURES = [{}, {"softcap": 30.0}, {"alibi": True}, {"softcap": 1.0, "alibi": True}]
 SHAPES = [{}, {"causal": True, "heads_k": 2}, {"varlen": True, "window_size": (100, 0)}, {"seqlen_q": 1, "seqlen_k": 9}]
@@ -59,7 +58,7 @@ def assert_all_supported(arch, dtypes, calls):
 
 
 def test_the_table_names_every_architecture():
-    assert set(REQUIRED_DTYPES) == set(REQUIRED_SCHEMES) == {"cpu", *ARCHS}
+    assert set(REQUIRED_SCHEMES) == {"cpu", *ARCHS}
 
 
 @pytest.mark.parametrize("kind", REQUIRED_CALLS)
@@ -80,10 +79,15 @@ def test_required_fp8_caches(arch):
 def test_required_schemes(arch, scheme):
     calls = [*REQUIRED_CALLS["forward"], {"page_size": 16}]
     calls += [{"page_size": 16, "kv_dtype": cache} for cache in FP8_DTYPES.values()]
-    calls += REQUIRED_CALLS["backward"] + REQUIRED_CALLS["deterministic"] if scheme == "fp8" else []
+    calls += (
+        REQUIRED_CALLS["backward"] + REQUIRED_CALLS["deterministic"]
+        if scheme == "fp8" and arch in TRAINS_IN_FP8
+        else []
+    )
     assert_all_supported(arch, (*HALVES, torch.float32), [call | {"quantization": scheme} for call in calls])
-    (kernel,) = explain(arch, quantization=scheme).kernels
-    assert "quantised_forward" in kernel.name
+    answer = explain(arch, quantization=scheme)
+    (kernel,) = answer.kernels
+    assert ("quantised_forward" in kernel.name) == ("runs in 16 bits" not in str(answer)) == (arch != "gfx11")
 
 
 @pytest.mark.parametrize("call", [{}, {"page_size": 16, "varlen": True}, {"page_size": 16, "seqlen_q": 1}])
@@ -93,15 +97,21 @@ def test_required_schemes(arch, scheme):
 )
 def test_missing_products_are_refused_with_the_nearest_alternative(arch, scheme, call):
     products = {"fp8": "FP8", "sage": "INT8", "sage_mxfp4": "MXFP4"}[scheme]
-    nearest = "qk_format='int8'" if "sage" in REQUIRED_SCHEMES[arch] else "flash_attn_func"
+    nearest = "qk_format='int8'" if "sage" in REQUIRED_SCHEMES[arch] and arch != "gfx11" else "flash_attn_func"
     assert re.search(f"{arch}.*{products}.*{nearest}", explain(arch, quantization=scheme, **call).reason)
 
 
 @pytest.mark.parametrize("arch", REQUIRED_SCHEMES)
 def test_only_fp8_has_a_backward(arch):
-    assert explain(arch, quantization="fp8", backward=True).supported == ("fp8" in REQUIRED_SCHEMES[arch])
+    assert explain(arch, quantization="fp8", backward=True).supported == (arch in TRAINS_IN_FP8)
     for scheme in ("sage", "sage_mxfp4"):
         assert "no gradient" in explain(arch, quantization=scheme, backward=True).reason
+
+
+def test_a_card_with_only_an_fp8_forward_says_so():
+    assert re.search(
+        "sm120.*forward pass only.*flash_attn_func", explain("RTX 5090", quantization="fp8", backward=True).reason
+    )
 
 
 @pytest.mark.parametrize("encoding", FP8_DTYPES.values(), ids=FP8_DTYPES)

@@ -32,6 +32,12 @@ class Backend:
     def marks(self):
         return [pytest.mark.gpu] if self.is_gpu else []
 
+    def runs(self, instance):
+        from flash_attn._kernels.architectures import find_architecture
+
+        architecture = find_architecture(self.arch)
+        return architecture is not None and instance.arch in architecture.lineage()
+
     def require(self, **query):
         """The names of the kernels for a call, in `flash_attn.explain`'s words. Skips the test if they cannot run."""
         import flash_attn  # Not at the top: the tests of the tools run without the library.
@@ -54,7 +60,7 @@ class Backend:
 
 
 def _gpu_arch():
-    if os.environ.get("FLASH_ATTN_BACKEND") in ("sm80", "sm86"):
+    if os.environ.get("FLASH_ATTN_BACKEND") in ("sm80", "sm86", "sm89"):
         return os.environ["FLASH_ATTN_BACKEND"]
     card = torch.cuda.get_device_properties(0)
     return card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm{card.major}{card.minor}"

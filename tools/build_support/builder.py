@@ -88,6 +88,7 @@ class Build:
             "revision": revision(),
             "vendor": self.targets.vendor,
             "archs": self.targets.archs,
+            "cards": self.targets.cards,
             "kernel_filter": os.environ.get("FLASH_ATTN_KERNELS") or None,
             "kernels": len(self.instances),
             "torch": self.torch.version,

@@ -131,16 +131,17 @@ def portable_sources(toolkit: Toolkit) -> list[Path]:
 def _add_device_files(graph: Graph, toolkit: Toolkit, targets: Targets, instances: Sequence[Instance]) -> list[Path]:
     objects = []
     for unit in units_of(instances):
-        flags = [*instance_flags(toolkit, unit.first), *toolkit.arch_flags([unit.first.arch]), "-c"]
+        flags = [*instance_flags(toolkit, unit.first), *toolkit.arch_flags([unit.first.arch], targets.cards), "-c"]
         objects.append(graph.add_device(object_path(unit), [source_path(unit)], flags))
     for instance in instances:
-        flags, arch = instance_flags(toolkit, instance), toolkit.arch_flags([instance.arch])
+        flags, arch = instance_flags(toolkit, instance), toolkit.arch_flags([instance.arch], targets.cards)
         sources, code = [source_path(instance)], code_path(instance, toolkit.vendor)
         if toolkit.vendor == "hip":
             graph.add_hip_device_only(code, sources, [*flags, *arch, *HIP_DEVICE_ONLY])
         else:
             graph.add_device(code, sources, [*flags, arch[0], "-cubin"])
-    flags = [*portable_flags(toolkit), *toolkit.arch_flags(targets.archs), "-c"]
+    # An sm89 card would take sm86's machine code, whose quantizer is empty, rather than its own PTX.
+    flags = [*portable_flags(toolkit), *toolkit.arch_flags(targets.archs, (*targets.archs, *targets.cards)), "-c"]
     return objects + [graph.add_device(_object_for(path), [path], flags) for path in portable_sources(toolkit)]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from flash_attn._kernels.architectures import ARCHITECTURES, ARCHS, find_architecture, supported_cards
+from flash_attn._kernels.architectures import ARCHITECTURES, ARCHS, Architecture, find_architecture, supported_cards
 from flash_attn._kernels.manifest import Instance
 from flash_attn._kernels.settings import switched_on
 
@@ -21,15 +21,21 @@ KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 @dataclass(frozen=True)
 class Targets:
     archs: tuple[str, ...]  # Empty for a build with the CPU back end alone.
+    cards: tuple[str, ...] = ()  # The architectures that were asked for, each of which gets machine code.
 
     @property
     def vendor(self) -> str:
         return ARCHITECTURES[self.archs[0]].runtime if self.archs else "cpu"
 
 
+def _architecture(card: str) -> Architecture | None:
+    """A card may be named as in torch's lists, such as `8.9+PTX`."""
+    return find_architecture(re.sub(r"^(\d+)\.(\d[af]?)", r"sm\1\2", card.removesuffix("+ptx")))
+
+
 def kernel_archs(card: str) -> list[str]:
-    """The architectures whose instances a card runs. It may be named as in torch's lists, such as `8.9+PTX`."""
-    architecture = find_architecture(re.sub(r"^(\d+)\.(\d[af]?)", r"sm\1\2", card.removesuffix("+ptx")))
+    """The architectures whose instances a card runs."""
+    architecture = _architecture(card)
     return architecture.lineage() if architecture else []
 
 
@@ -92,12 +98,17 @@ def _split(value: str) -> list[str]:
     return re.sub(r"[;,]", " ", value.lower()).split()
 
 
+def _cards_of_vendor(vendor: str) -> list[str]:
+    return [name for name, each in ARCHITECTURES.items() if each.vendor == vendor and each.cards]
+
+
 def _from_gpu_archs(names: list[str]) -> Targets:
-    names = [name for name in names if name != "cpu"]
+    names = [card for name in names if name != "cpu" for card in _cards_of_vendor(name) or [name]]
     if "native" in names:
         raise BuildError("GPU_ARCHS: 'native' cannot be combined with other names")
     if unknown := [name for name in names if not kernel_archs(name)]:
-        raise BuildError(f"GPU_ARCHS: there are no kernels for {unknown[0]!r}; known: cpu, native, {supported_cards()}")
+        known = f"cpu, native, amd, nvidia, {supported_cards()}"
+        raise BuildError(f"GPU_ARCHS: there are no kernels for {unknown[0]!r}; known: {known}")
     return _supported_among(names, "GPU_ARCHS") if names else Targets(())
 
 
@@ -114,4 +125,5 @@ def _supported_among(names: list[str], origin: str) -> Targets:
         raise BuildError(f"{origin} mixes AMD and NVIDIA ({', '.join(archs)}); one build serves one vendor")
     if skipped:
         note(f"skipping {skipped} from {origin}: there are no kernels for it")
-    return Targets(archs)
+    cards = set(map(_architecture, names))
+    return Targets(archs, tuple(name for name, each in ARCHITECTURES.items() if each in cards))

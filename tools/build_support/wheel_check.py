@@ -9,8 +9,10 @@ import sys
 import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
+from itertools import product
 from pathlib import Path
 
+from flash_attn._kernels.architectures import ARCHITECTURES
 from flash_attn._kernels.manifest import Instance, all_instances
 
 from .builder import BUILD_INFO
@@ -51,17 +53,16 @@ def code_images(library: bytes) -> Iterator[tuple[str, bytes]]:
                 yield f"sm{capability}", library[position - size : position]
 
 
-def missing_instances(library: bytes, instances: Iterable[Instance]) -> list[str]:
-    """A kernel's mangled name contains its instance's, after the length."""
-    images = list(code_images(library))
-    return [
-        instance.name
-        for instance in instances
-        if not any(
-            arch == instance.architecture.target and f"{len(instance.name)}{instance.name}".encode() in code
-            for arch, code in images
-        )
-    ]
+def missing_instances(library: bytes, instances: Iterable[Instance], cards: Iterable[str]) -> list[str]:
+    """Names those without machine code for a card that runs them."""
+    images, missing = list(code_images(library)), []
+    for instance, card in product(instances, (ARCHITECTURES[name] for name in cards)):
+        mangled = f"{len(instance.name)}{instance.name}".encode()
+        if instance.arch in card.lineage() and not any(
+            arch == card.target and mangled in code for arch, code in images
+        ):
+            missing.append(f"{instance.name} has no machine code for {card.name}")
+    return missing
 
 
 def check_wheel(wheel: Path, partial: bool = False) -> list[str]:
@@ -80,8 +81,9 @@ def check_wheel(wheel: Path, partial: bool = False) -> list[str]:
         for instance in all_instances()
         if instance.arch in info["archs"] and not instance.on_request and re.search(pattern, instance.name)
     ]
-    faults += [f"{name} has no machine code" for name in missing_instances(content, wanted)]
-    megabytes, limit = len(content) / 10**6, MEGABYTES_PER_ARCH * max(1, len(info["archs"]))
+    faults += missing_instances(content, wanted, info["cards"])
+    targets = {ARCHITECTURES[card].target for card in info["cards"]}
+    megabytes, limit = len(content) / 10**6, MEGABYTES_PER_ARCH * max(1, len(targets))
     if megabytes > limit:
         faults.append(f"the library has {megabytes:.0f} MB, over its budget of {limit}")
     print(f"{wheel.name}: {len(wanted)} instances for {', '.join(info['archs']) or 'no GPU'}, {megabytes:.1f} MB")

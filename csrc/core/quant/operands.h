@@ -32,17 +32,19 @@ FA_INLINE constexpr int rotated_row_bytes(Scheme scheme, int width) {
   return scheme == Scheme::kSageMxfp4 ? width / 2 : width;
 }
 
-enum class RowOrder : int32_t { kWgmma, kMfma };
+// Of NVIDIA, CDNA and RDNA.
+enum class RowOrder : int32_t { kWgmma, kMfma, kWmma };
 
 // Rows are permuted so that the scores in a lane's accumulator are, with no shuffle, its fragment for the next GEMM.
 FA_INLINE constexpr int permuted_row(RowOrder order, int row) {
+  if (order == RowOrder::kWmma) return (row & 0x67) | (row & 8) << 1 | (row & 16) >> 1;
   return order == RowOrder::kWgmma ? (row & 0x71) | (row & 6) << 1 | (row & 8) >> 2
                                    : (row & 0x63) | (row & 4) << 2 | (row & 24) >> 1;
 }
 
-// permuted_row() moves three bits round in a circle, so twice is its inverse.
+// permuted_row() swaps two bits, and is its own inverse; or moves three round in a circle, so twice is its inverse.
 FA_INLINE constexpr int unpermuted_row(RowOrder order, int place) {
-  return permuted_row(order, permuted_row(order, place));
+  return permuted_row(order, order == RowOrder::kWmma ? place : permuted_row(order, place));
 }
 
 static_assert(permuted_row(RowOrder::kWgmma, unpermuted_row(RowOrder::kWgmma, 0x32)) == 0x32 &&
@@ -75,7 +77,6 @@ struct QuantizedOperand {
 struct OperandFormat {
   Scheme scheme;
   DType fp8;  // the encoding that the card multiplies
-  RowOrder order;
   int width;
 };
 

@@ -162,7 +162,17 @@ std::string no_kernel(Arch arch, const char* pass, const Problem& problem) {
               options);
 }
 
+// gfx11 has no FP8, and multiplies INT8 no faster than 16 bits.
+bool int8_saves_nothing(Arch arch) {
+  const auto& kernels = kernels_of(arch, Role::kForward);
+  return !kernels.empty() && kernels.front()->arch == Arch::kGfx11;
+}
+
 std::string no_products(Arch arch, const Problem& problem, Scheme scheme) {
+  if (choose(arch, problem, {Role::kQuantizedForward, scheme})) {
+    return join("the ", name_of(arch), " kernels have FP8 products in the forward pass only, so '", name_of(scheme),
+                "' quantization has no gradient. Train in 16 bits: flash_attn_func and its kin, or quantization=None");
+  }
   const bool has_sage = choose(arch, problem, {Role::kQuantizedForward, Scheme::kSage});
   const char* products = scheme == Scheme::kFp8 ? "FP8" : scheme == Scheme::kSage ? "INT8 and FP8" : "MXFP4";
   return join("the ", name_of(arch), " kernels have no ", products, " products, which '", name_of(scheme),
@@ -190,12 +200,20 @@ void plan_quantized_forward(Arch arch, const Problem& problem, Scheme scheme, in
   }
 }
 
+// A build for sm86 alone runs on sm89 too, where it widens FP8 inputs as it does on its own cards.
+bool built_for_fallback(const KernelInfo& quantized, Problem problem) {
+  if (quantized.launcher.built()) return false;
+  problem.kv_dtype = problem.dtype;
+  const KernelInfo* exact = choose(quantized.arch, problem, {Role::kForward});
+  return exact && exact->arch != quantized.arch && exact->launcher.built();
+}
+
 // FP8 inputs are multiplied as they are if the card can. Otherwise a kernel widens the keys as it reads them; where
 // only the decode kernel does that, a pass that needs more than it offers gets widened copies.
 void plan_exact_forward(Arch arch, Problem problem, DType q_dtype, int num_splits, Plan& plan) {
   if (is_fp8(q_dtype) && q_dtype == problem.kv_dtype) {
     const KernelInfo* kernel = choose_prefill(arch, problem, Scheme::kFp8, num_splits == 1);
-    if (kernel && kernel->dtype == q_dtype) plan.quantized = kernel;
+    if (kernel && kernel->dtype == q_dtype && !built_for_fallback(*kernel, problem)) plan.quantized = kernel;
   }
   if (!plan.quantized) plan.forward = choose_prefill(arch, problem, Scheme::kExact, num_splits == 1);
   const Geometry& geometry = problem.geometry;
@@ -262,6 +280,7 @@ Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int nu
   };
   if (precision.scheme != Scheme::kExact) {
     if (problem.masked()) return arch == Arch::kCpu ? plan : in_16_bits(problem, plan_exact);
+    if (precision.scheme == Scheme::kSage && int8_saves_nothing(arch)) return in_16_bits(problem, plan_exact);
     plan_quantized_forward(arch, problem, precision.scheme, num_splits, plan);
   } else if (arch != Arch::kCpu) {
     plan_exact_forward(arch, problem, precision.q_dtype, num_splits, plan);

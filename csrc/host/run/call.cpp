@@ -18,9 +18,11 @@ Arch arch_to_use(const runtime::Card& card) {
   const char* forced = std::getenv("FLASH_ATTN_BACKEND");
   const std::string_view backend = forced ? forced : "";
   if (backend.empty() || backend == "reference") return *card.arch;
-  FA_REQUIRE(!is_amd(*card.arch) && (backend == "sm80" || backend == "sm86"), "FLASH_ATTN_BACKEND is '", backend,
-             "' on ", card.name, "; it must be unset or reference, or sm80 or sm86 on an NVIDIA card");
-  return backend == "sm80" ? Arch::kSm80 : Arch::kSm86;
+  for (Arch arch : {Arch::kSm80, Arch::kSm86, Arch::kSm89}) {
+    if (!is_amd(*card.arch) && backend == name_of(arch)) return arch;
+  }
+  fail("FLASH_ATTN_BACKEND is '", backend, "' on ", card.name,
+       "; it must be unset or reference, or sm80, sm86 or sm89 on an NVIDIA card");
 }
 
 // A tensor's sizes and strides, read once: each query of the tensor itself is a call into torch.

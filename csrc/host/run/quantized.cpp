@@ -54,15 +54,13 @@ Side key_side(const Problem& problem, const Launch& launch) {
   return {"keys", key_slots(problem.geometry, kOperandRows).count() * kOperandRows, problem.heads_k, launch};
 }
 
-OperandFormat format_of(const KernelInfo& kernel) {
-  return {kernel.scheme, kernel.dtype, is_amd(kernel.arch) ? RowOrder::kMfma : RowOrder::kWgmma, kernel.head_dim};
-}
+OperandFormat format_of(const KernelInfo& kernel) { return {kernel.scheme, kernel.dtype, kernel.head_dim}; }
 
 // Hopper's kernel has one warp to spare for transposing V, which keeps ahead if each key serves many queries.
-bool can_transpose_v(const OperandFormat& format, const Problem& problem) {
+bool can_transpose_v(const KernelInfo& kernel, const Problem& problem) {
   constexpr int kLeastQueriesPerKey = 1024;
   const Geometry& geometry = problem.geometry;
-  return format.order == RowOrder::kWgmma && !geometry.cu_seqlens_q && !geometry.cu_seqlens_k &&
+  return kernel.arch == Arch::kSm90 && !geometry.cu_seqlens_q && !geometry.cu_seqlens_k &&
          int64_t{geometry.rows_q} * problem.group_size() >= kLeastQueriesPerKey;
 }
 
@@ -141,7 +139,7 @@ void run_quantized_forward(const KernelInfo& kernel, const Problem& problem, DTy
     portable::gather_statistics(quantizer, {format.scheme == Scheme::kSageMxfp4, centers_keys(problem), true}, launch);
   }
   if (!paged) {
-    operands.kernel_transposes_v = operands.in_place && can_transpose_v(format, problem);
+    operands.kernel_transposes_v = operands.in_place && can_transpose_v(kernel, problem);
     if (!operands.kernel_transposes_v) fill(quantizer, operands, nullptr, launch);
     return kernel.launcher.quantized_forward(problem, operands, launch);
   }

@@ -22,6 +22,12 @@ FA_DEVICE void unrolled(Visit visit) {
   for (int index = 0; index < kCount; ++index) visit(index);
 }
 
+// Calls visit(value) for a lane's row `row`, which is half row % 2 of strip row / 2.
+template <int kStrips, int kBlocks, class Visit>
+FA_DEVICE void for_each_in_row(Accumulator (&tile)[kStrips][kBlocks], int row, Visit visit) {
+  unrolled<2 * kBlocks>([&](int column) { visit(tile[row / 2][column / 2].value[row % 2 * 2 + column % 2]); });
+}
+
 // Runs `body` if `wanted`. ptxas would turn an `if` into predicated instructions, which cost issue slots even when they
 // are off; around a loop it must branch.
 template <class Body>

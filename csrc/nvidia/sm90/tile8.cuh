@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/quant/operands.h"
+#include "nvidia/common/e4m3.cuh"
 #include "nvidia/sm90/tma.cuh"
 #include "nvidia/sm90/work_queue.cuh"
 
@@ -13,12 +14,6 @@ using RowMajorTile = Tile<kRows, kWidth / 2>;
 // A row of this tile is one channel of kOperandRows rows of the operand.
 template <int kWidth>
 using TransposedTile = Tile<kWidth, kOperandRows / 2>;
-
-// For working out how many heads fit in L2: the operands stream a byte for each channel, whatever the inputs' dtype.
-inline Problem in_bytes(Problem problem) {
-  problem.dtype = problem.kv_dtype = DType::kE4m3;
-  return problem;
-}
 
 // For a tensor of bytes.
 inline Strided in_pairs(const Strided& tensor) {

@@ -1,21 +1,13 @@
 // Warpgroup GEMMs of 8-bit operands. An instruction sums 32 terms: the same 32 bytes of a row as in 16 bits, so
 // tiles and descriptors carry over. Both operands must be K-major.
-//
-// Of A in registers, lane l holds the four terms from 4 * (l % 4) on of each run of 16, in the words
-//   (row l / 4, run 0), (row l / 4 + 8, run 0), (row l / 4, run 1), (row l / 4 + 8, run 1)
-// An accumulator holds its columns in pairs instead; permuted_row() puts B's terms in the matching order.
 #pragma once
 
+#include "nvidia/common/e4m3.cuh"
 #include "nvidia/sm90/wgmma.cuh"
 
 namespace fa::sm90 {
 
 constexpr int kWgmma8Depth = 32;
-
-// The sums of an INT8 GEMM, or the bits of an E4M3 GEMM's floats where that borrows the same registers.
-struct IntegerAccumulator {
-  int32_t value[4];
-};
 
 // clang-format off
 #define FA_INTEGER_BLOCK(i) "+r"(d[i].value[0]), "+r"(d[i].value[1]), "+r"(d[i].value[2]), "+r"(d[i].value[3])
@@ -47,7 +39,7 @@ FA_DEVICE void pin(IntegerAccumulator (&d)[kBlocks]) {
   for (int block = 0; block < kBlocks; ++block) asm volatile("" : FA_INTEGER_BLOCK(block)::"memory");
 }
 
-FA_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+using nvidia::pin;
 
 // The assembler tends to give each new D registers of its own. To keep a D that is `reused` in place, the GEMM is
 // made to look as if it might add to it, by a flag that is false only at run time. D must be the very same variable.
@@ -95,33 +87,6 @@ FA_DEVICE void gemm_in_parts(D (&partials)[kAtOnce], Start start, Add add) {
     add(part, partial);
     if (part + kAtOnce < kParts) start(part + kAtOnce, partial);
   }
-}
-
-// Rounds to nearest, and saturates.
-FA_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fourth) {
-  uint32_t word;
-  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-      "mov.b32 %0, {low, high}; }"
-      : "=r"(word)
-      : "f"(first), "f"(second), "f"(third), "f"(fourth));
-  return word;
-}
-
-// Rounds value(block, index), for all of a tile, into the A operands of the next GEMM.
-template <int kSteps, class Value>
-FA_DEVICE void pack_e4m3_tile(Fragment (&operands)[kSteps], Value value) {
-#pragma unroll
-  for (int word = 0; word < 4 * kSteps; ++word) {
-    const int block = word / 2 * 2, index = word % 2 * 2;
-    const float four[] = {value(block, index), value(block, index + 1), value(block + 1, index),
-                          value(block + 1, index + 1)};
-    operands[word / 4].word[word % 4] = pack_e4m3(four[0], four[1], four[2], four[3]);
-  }
-}
-
-template <int kSteps>
-FA_DEVICE void clear_e4m3(Fragment (&operands)[kSteps], int block, int index) {
-  operands[block / 4].word[(block & 2) + index / 2] &= ~(0xffu << 8 * (block % 2 * 2 + index % 2));
 }
 
 }  // namespace fa::sm90

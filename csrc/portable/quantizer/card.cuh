@@ -18,10 +18,14 @@
 #define FA_PARAMETER const __grid_constant__
 #endif
 
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
+#define FA_AMD_FP8
+#endif
+
 namespace fa::portable {
 
 // Cards without FP8 products never launch the quantizer, so its kernels are left empty for them.
-#if defined(__gfx942__) || defined(__gfx950__) || __CUDA_ARCH__ >= 900
+#if defined(FA_AMD_FP8) || __CUDA_ARCH__ >= 890
 constexpr bool kCardHasFp8 = true;
 #else
 constexpr bool kCardHasFp8 = false;
@@ -37,6 +41,14 @@ constexpr bool kCardHasMxfp4 = false;
 constexpr DType kCardFp8 = DType::kE4m3Fnuz;
 #else
 constexpr DType kCardFp8 = DType::kE4m3;
+#endif
+
+#if defined(__GFX12__)
+constexpr RowOrder kCardRowOrder = RowOrder::kWmma;
+#elif defined(__HIP__)
+constexpr RowOrder kCardRowOrder = RowOrder::kMfma;
+#else
+constexpr RowOrder kCardRowOrder = RowOrder::kWgmma;
 #endif
 
 template <class Element, int kCount>
@@ -95,9 +107,9 @@ FA_QUANTIZER uint32_t pick_bytes(uint32_t low, uint32_t high) {
 
 // As narrow_fp8(kCardFp8, ...), for values that are NaN or within the encoding's range.
 FA_QUANTIZER uint32_t narrow_four(float a, float b, float c, float d) {
-#if defined(__gfx942__) || defined(__gfx950__)
+#if defined(FA_AMD_FP8)
   return __builtin_amdgcn_cvt_pk_fp8_f32(c, d, __builtin_amdgcn_cvt_pk_fp8_f32(a, b, 0, false), true);
-#elif __CUDA_ARCH__ >= 900
+#elif __CUDA_ARCH__ >= 890
   uint16_t low, high;
   uint32_t word;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b), "f"(a));
@@ -125,10 +137,10 @@ FA_QUANTIZER FourFloats widen_four_by_bits(DType dtype, uint32_t word) {
 
 // From kCardFp8.
 FA_QUANTIZER FourFloats widen_four(uint32_t word) {
-#if defined(__gfx942__) || defined(__gfx950__)
+#if defined(FA_AMD_FP8)
   const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(word, false), high = __builtin_amdgcn_cvt_pk_f32_fp8(word, true);
   return {{low[0], low[1], high[0], high[1]}};
-#elif __CUDA_ARCH__ >= 900
+#elif __CUDA_ARCH__ >= 890
   uint32_t low, high;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(low) : "h"(static_cast<uint16_t>(word)));
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(high) : "h"(static_cast<uint16_t>(word >> 16)));

@@ -14,7 +14,7 @@ inline bool quantizes_in_strips(const Quantizer& quantizer) {
   return quantizer.width == kStripWidth && element_bytes(dtype) == 2 && quantizer.problem.kv_dtype == dtype;
 }
 
-constexpr OperandFormat kStripFormat{Scheme::kFp8, kCardFp8, RowOrder::kWgmma, kStripWidth};
+constexpr OperandFormat kStripFormat{Scheme::kFp8, kCardFp8, kStripWidth};
 
 template <DType kDType, Scheme kScheme, class Operands, class TakeTerms>
 FA_QUANTIZER void quantize_rotated_slot(const Quantizer& quantizer, const Source& source, const Operands& operands,

@@ -94,7 +94,6 @@ FA_QUANTIZER QuantizedOperand either(bool first, QuantizedOperand a, QuantizedOp
 // Every thread of the block makes the same calls. Those that pass through shared memory may follow in any order.
 struct Tile {
   PatchPlace place;
-  RowOrder order;
   int width, head;
   int first_row;    // within the sequence
   int operand_row;  // the same row, in the operands
@@ -102,7 +101,6 @@ struct Tile {
   // `first_operand_row` is the sequence's.
   FA_QUANTIZER Tile(const OperandFormat& format, const Work& work, int first_operand_row)
       : place(format.width),
-        order(format.order),
         width(format.width),
         head(work.head),
         first_row(work.tile * kOperandRows + work.within * kScaleRows),
@@ -119,7 +117,7 @@ struct Tile {
 
   // Within the tile.
   FA_QUANTIZER int row(int i) const {
-    return unpermuted_row(order, place.group * kPatchRows) + unpermuted_row(order, i);
+    return unpermuted_row(kCardRowOrder, place.group * kPatchRows) + unpermuted_row(kCardRowOrder, i);
   }
 
   FA_QUANTIZER PatchRows rows_in(const Problem& problem, const Work& work, const Source& source) const {
@@ -207,8 +205,8 @@ struct Tile {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = 4 * piece + i;
-      *reinterpret_cast<FourWords*>(column +
-                                    (permutes_channels ? permuted_channel(order, channel) : channel) * kOperandRows) = {
+      *reinterpret_cast<FourWords*>(column + (permutes_channels ? permuted_channel(kCardRowOrder, channel) : channel) *
+                                                 kOperandRows) = {
           {groups[0].value[i], groups[1].value[i], groups[2].value[i], groups[3].value[i]}};
     }
     __syncthreads();

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..architectures import ARCHITECTURES, NVIDIA_ARCHS
+from ..architectures import ARCHITECTURES, archs_of
 from .instance import DTYPES, FP8_DTYPES, GENERAL, Feature, Instance
 
 ROW_ADDRESS_BYTES = 16
@@ -34,7 +34,7 @@ SHORTER_PIPELINES = {
 
 
 def instances() -> Iterator[Instance]:
-    for arch in NVIDIA_ARCHS:
+    for arch in (*archs_of("sm80"), *archs_of("sm90")):
         pipelines = PIPELINES | SHORTER_PIPELINES.get(arch, {})
         for dtype in DTYPES:
             for kv_dtype in (dtype, *FP8_DTYPES):

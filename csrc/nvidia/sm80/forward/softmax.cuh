@@ -62,11 +62,6 @@ class StripSoftmax {
   // True too for a row that has seen no key yet.
   FA_DEVICE static bool is_huge(float offset) { return fabsf(offset) > kFusedOffsetLimit; }
 
-  template <int kBlocks, class Visit>
-  FA_DEVICE static void for_each_in_row(Accumulator (&tile)[kStrips][kBlocks], int row, Visit visit) {
-    unrolled<2 * kBlocks>([&](int column) { visit(tile[row / 2][column / 2].value[row % 2 * 2 + column % 2]); });
-  }
-
   float maximum_[kRows];  // of the values, stale by at most kStaleMaximumLimit
   float sum_[kRows];      // this lane's share
 };

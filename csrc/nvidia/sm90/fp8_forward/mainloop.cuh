@@ -10,8 +10,8 @@
 
 #include <type_traits>
 
+#include "nvidia/common/store_permuted_rows.cuh"
 #include "nvidia/sm90/fp8_forward/config.cuh"
-#include "nvidia/sm90/fp8_forward/epilogue.cuh"
 
 namespace fa::sm90 {
 

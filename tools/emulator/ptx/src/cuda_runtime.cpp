@@ -26,8 +26,10 @@ struct Device {
   int l2_bytes;
 };
 
-constexpr Device kDevices[] = {
-    {"sm80", 8, 0, 163 << 10, 40 << 20}, {"sm86", 8, 6, 99 << 10, 6 << 20}, {"sm90", 9, 0, 227 << 10, 50 << 20}};
+constexpr Device kDevices[] = {{"sm80", 8, 0, 163 << 10, 40 << 20},
+                               {"sm86", 8, 6, 99 << 10, 6 << 20},
+                               {"sm89", 8, 9, 99 << 10, 72 << 20},
+                               {"sm90", 9, 0, 227 << 10, 50 << 20}};
 
 const Device& device(int ordinal = 0) {
   const char* name = std::getenv("FLASH_ATTN_EMULATED_ARCH");
@@ -35,7 +37,7 @@ const Device& device(int ordinal = 0) {
   for (const Device& device : kDevices) {
     if (name && device.name == name) return device;
   }
-  fail("FLASH_ATTN_EMULATED_ARCH must be sm80, sm86 or sm90");
+  fail("FLASH_ATTN_EMULATED_ARCH must be sm80, sm86, sm89 or sm90");
 }
 
 struct Function {
@@ -75,17 +77,20 @@ cudaError_t guarded(cudaError_t error, Body body) {
 }
 
 // After a header of 16 bytes, each image has its kind at 0, the size of its header at 4, its own size at 8, and its
-// architecture at 28.
+// architecture at 28. Like the driver, this takes the latest PTX that is not too new.
 std::string_view ptx_in(const char* fat_binary) {
   const char* end = fat_binary + 16 + load_unaligned<u64>(fat_binary + 8);
+  std::map<i32, std::string_view> fitting;
   for (const char* image = fat_binary + 16; image < end;) {
     const char* payload = image + load_unaligned<u32>(image + 4);
     const std::string_view text(payload, load_unaligned<u64>(image + 8));
-    const bool fits = load_unaligned<i32>(image + 28) == 10 * device().major + device().minor;
-    if (load_unaligned<u16>(image) == 1 && fits) return text.substr(0, text.find('\0'));
+    const i32 architecture = load_unaligned<i32>(image + 28);
+    const bool fits = architecture <= 10 * device().major + device().minor;
+    if (load_unaligned<u16>(image) == 1 && fits) fitting[architecture] = text.substr(0, text.find('\0'));
     image = text.end();
   }
-  fail("it has no PTX for ", device().name);
+  if (fitting.empty()) fail("it has no PTX for ", device().name);
+  return fitting.rbegin()->second;
 }
 
 template <class Body>

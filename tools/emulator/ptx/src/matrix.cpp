@@ -168,10 +168,26 @@ void multiply(Warp& warp, const View& a, const View& b, int columns, const Opera
 
 template <Element kElement>
 void warp_product(Warp& warp, const Instruction& in) {
-  f32 a[16 * 16], b[8 * 16];
+  f32 a[16 * kMostTerms], b[8 * kMostTerms];
   widen_registers<kElement>(warp, &in.operands[8], 1, b);
-  multiply<kElement>(warp, rows_in_registers<kElement>(warp, &in.operands[4], a), {b, 16, 1}, 8, &in.operands[10],
-                     &in.operands[0]);
+  multiply<kElement>(warp, rows_in_registers<kElement>(warp, &in.operands[4], a),
+                     {b, kTermBytes / bytes_of(kElement), 1}, 8, &in.operands[10], &in.operands[0]);
+}
+
+// With sums in fp16, register h of C and D holds both columns of row r + 8h. They overflow to infinity.
+void warp_product_in_halves(Warp& warp, const Instruction& in) {
+  f32 a_values[16 * kMostTerms], b[8 * kMostTerms];
+  const View a = rows_in_registers<Element::kE4m3>(warp, &in.operands[2], a_values);
+  widen_registers<Element::kE4m3>(warp, &in.operands[6], 1, b);
+  Slot results[2] = {};
+  for (int value = 0; value < 4 * kLanes; ++value) {
+    const int lane = value / 4, half = value / 2 % 2, shift = value % 2 * 16;
+    const f32* column = b + (lane % 4 * 2 + value % 2) * kMostTerms;
+    f32 sum = from_f16(warp[in.operands[8 + half]][lane] >> shift & 0xffff);
+    for (int term = 0; term < kMostTerms; ++term) sum += a.at(lane / 4 + 8 * half, term) * column[term];
+    results[half][lane] |= u32{sum != sum ? u16{0x7fff} : to_f16(sum)} << shift;
+  }
+  for (int half = 0; half < 2; ++half) warp[in.operands[half]] = results[half];
 }
 
 // D, A or its descriptor, B's descriptor, whether to add; the signs of A and B, except for s8; and for 16-bit elements,
@@ -230,6 +246,9 @@ void add_matrix(Table& table) {
   constexpr Gathers kAll = Gathers::kWholeWarp;
   table.exact["mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"] = {warp_product<Element::kF16>, 14, kAll};
   table.exact["mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"] = {warp_product<Element::kBf16>, 14, kAll};
+  table.exact["mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"] = {warp_product<Element::kS8>, 14, kAll};
+  table.exact["mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"] = {warp_product<Element::kE4m3>, 14, kAll};
+  table.exact["mma.sync.aligned.m16n8k32.row.col.f16.e4m3.e4m3.f16"] = {warp_product_in_halves, 10, kAll};
   table.families["wgmma.mma_async.sync.aligned"] = decode_group_product;
   table.exact["wgmma.commit_group.sync.aligned"] = {[](Warp& warp, const Instruction&) { warp.products.commit(); }, 0,
                                                     kAll};

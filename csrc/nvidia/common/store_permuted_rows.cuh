@@ -2,9 +2,10 @@
 // neighbours in every 4 blocks, which it stores as they lie.
 #pragma once
 
-#include "nvidia/sm90/wgmma8.cuh"
+#include "nvidia/common/e4m3.cuh"
+#include "nvidia/common/score_tile.cuh"
 
-namespace fa::sm90 {
+namespace fa::nvidia {
 
 // `channel_scales` is in shared memory. Rows come first: a plain sum times a large scale of V could overflow.
 template <int kBlocks>
@@ -70,4 +71,4 @@ FA_DEVICE void store_permuted_rows_as(DType dtype, const Arguments&... arguments
   }
 }
 
-}  // namespace fa::sm90
+}  // namespace fa::nvidia
