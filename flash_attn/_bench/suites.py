@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
-from flash_attn._bench import serving
+from flash_attn._bench import serving, trees
 from flash_attn._bench.case import PRECISIONS, Case
 from flash_attn._bench.contest import ContestRow
 from flash_attn._bench.fused import FusedCase
@@ -133,6 +133,7 @@ SUITES = {
     "decode": Suite("one token over a KV cache", "bytes", _decode),
     "cache": Suite("pages, four tokens and an FP8 cache beside plain decoding", "bytes", _cache),
     "serving": Suite("drafts, chunks, mixed and short batches, and a shared card", "flops", serving.rows),
+    "trees": Suite("a tree of 16 draft tokens beside a chain of as many", "bytes", trees.rows),
     "fused": Suite("cross-entropy, the norms, SwiGLU and merging, beside plain PyTorch", "bytes", _fused),
     "host": Suite("the time that one small call keeps the host busy", "host", _host),
     "memory": Suite("peak memory at one length and at ten times that length", "memory", _memory),

@@ -150,7 +150,13 @@ class Inputs:
         exact = self.evaluate(None, backward)
         # A backward pass that is handed the rounded output cannot undo that rounding, so the yardstick bears it too.
         dlse_error = (self.live_dout * (exact.out - exact.out.to(dtype))).sum(-1).mT if backward else 0.0
-        return exact, self.evaluate(dtype, backward, dlse_error)
+        plain = self.evaluate(dtype, backward, dlse_error)
+        if backward and self.case.learned and self.case.alibi:
+            # In a slope's one sum, the yardstick's own errors may cancel that one by luck.
+            unavoidable = self.evaluate(None, True, dlse_error).dslopes
+            worse = (unavoidable - exact.dslopes).abs() > (plain.dslopes - exact.dslopes).abs()
+            plain.dslopes = unavoidable.where(worse, plain.dslopes)
+        return exact, plain
 
     def op_options(self, device):
         """The keyword arguments that the ops of both passes share."""
