@@ -86,9 +86,9 @@ def test_dropout_is_this_packages(backend):
 
 def test_other_calls_stay_with_pytorch_and_restoring_undoes_everything(backend):
     inputs = dense(backend)
-    mask = torch.rand(40, 56, device=backend.device) < 0.8
+    wide = [x.double() for x in inputs]
     with recording() as ran:
-        masked = with_gradients(lambda *xs: sdpa(*xs, attn_mask=mask), *inputs)
+        in_float64 = with_gradients(sdpa, *wide)
         with sdpa_kernel(SDPBackend.MATH):
             sdpa(*inputs)
         order = switch._active._order
@@ -98,7 +98,7 @@ def test_other_calls_stay_with_pytorch_and_restoring_undoes_everything(backend):
             sdpa(*inputs)
     assert not [name for name in ran if name.startswith("flash_attn::")]
     assert torch._C._get_sdp_priority_order() == order
-    assert_same(masked[:1], [sdpa(*inputs, attn_mask=mask)])
+    assert_same(in_float64[:1], [sdpa(*wide)])
 
 
 def test_multihead_attention_runs_these_kernels(backend):

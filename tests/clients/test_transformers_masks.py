@@ -1,4 +1,4 @@
-"""Under register_with_transformers(), each query sees the keys that it sees in eager attention, or the call raises."""
+"""Under register_with_transformers(), each query sees the keys that it sees in eager attention."""
 
 import copy
 
@@ -131,7 +131,7 @@ def test_one_graph_serves_every_step_of_a_static_cache():
 
 @st.composite
 def patterns(draw):
-    """A boolean mask, and whether it is of a kind that must be served."""
+    """A boolean mask, and whether it is of a kind that the kernels need not read."""
     queries = draw(st.integers(1, 12))
     keys = queries + draw(st.integers(0, 5))
     at, key = torch.arange(queries)[:, None] + draw(st.integers(0, keys - queries)), torch.arange(keys)
@@ -152,30 +152,41 @@ def patterns(draw):
     return (kinds[kind] & live).expand(2, queries, keys)[:, None], kind not in ("band", "noise") and not holes
 
 
-@given(patterns(), st.booleans())
-def test_any_mask_is_applied_exactly_or_refused(pattern, training):
-    mask, served = pattern
+@given(patterns(), st.booleans(), st.booleans())
+def test_any_mask_is_applied_exactly(pattern, training, additive):
+    mask, ragged = pattern
     q, k, v = (torch.randn(2, 2, mask.shape[axis], 8, requires_grad=True) for axis in (2, 3, 3))
-    try:
-        with torch.set_grad_enabled(training):
-            out, _ = attention(None, q, k, v, mask)
-    except NotImplementedError:
-        assert not served
-        return
+    given = torch.zeros(mask.shape).masked_fill(~mask, -torch.inf) if additive else mask
+    with torch.set_grad_enabled(training), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(masks, "_WORTH_EXAMINING", 0)
+        if additive and ragged:
+            patch.setattr("flash_attn._integrations.transformers.attention.attend_densely", None)
+        out, _ = attention(None, q, k, v, given)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
     torch.testing.assert_close(out, expected)
     if training and mask.any():
         torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (out, expected)))
 
 
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize("kind", ["bias", "by head", "longer"])
+def test_a_mask_with_values_or_heads_is_added(monkeypatch, kind, biased):
+    monkeypatch.setattr(masks, "_WORTH_EXAMINING", 0)
+    q, bias = torch.randn(2, 2, 4, 8), torch.randn(1, 2, 4, 4) if biased else None
+    mask = {
+        "bias": torch.randn(2, 1, 4, 4),
+        "by head": torch.rand(1, 2, 4, 4) < 0.7,
+        "longer": torch.randn(2, 1, 1, 6),
+    }[kind]
+    added = mask[..., :4] if mask.is_floating_point() else mask.float().log()
+    expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, added + bias if biased else added)
+    torch.testing.assert_close(attention(None, q, q, q, mask, position_bias=bias)[0], expected.transpose(1, 2))
+
+
 @pytest.mark.parametrize(
     ("mask", "extras", "message"),
     [
-        (torch.full((1, 1, 4, 4), 0.5), {}, "holds a bias"),
-        (torch.arange(2).bool()[None, :, None, None].expand(1, 2, 4, 4), {}, "differs from head to head"),
-        (~torch.eye(4, dtype=torch.bool)[None, None], {}, "pattern that flash_attn cannot apply"),
         (torch.ones(1, 4), {}, r"has shape \(1, 4\)"),
-        (None, {"position_bias": torch.zeros(1, 2, 4, 4)}, "takes position_bias"),
         (None, {"block_indices": torch.zeros(1, 2, 4, 1)}, "takes block_indices"),
     ],
 )

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from flash_attn._api.serving import flash_attn_with_kvcache
 from flash_attn._api.training import flash_attn_func, flash_attn_varlen_func
+from flash_attn._integrations.transformers.dense import attend_densely
 from flash_attn._integrations.transformers.masks import calls_of
 from flash_attn._integrations.transformers.segments import Call
 
 
 def _refuse_extras(extras: dict[str, Any], masked: bool) -> None:
     # A model that chooses each query's keys gives the choice as indices, and usually as a mask too.
-    names = ["position_bias", "sinks", "block_table", "cache", *(() if masked else ("indices", "block_indices"))]
+    names = ["sinks", "block_table", "cache", *(() if masked else ("indices", "block_indices"))]
     for name in names:
         if extras.get(name) is not None:
             raise NotImplementedError(
@@ -87,6 +88,7 @@ def attention(
     softcap: float | None = None,
     is_causal: bool | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
     _refuse_extras(extras, masked=attention_mask is not None)
@@ -96,14 +98,20 @@ def attention(
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     if attention_mask is None:
         causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        calls: tuple[Call, ...] = (_declared_call(causal, sliding_window),)
+        calls: tuple[Call, ...] | None = (_declared_call(causal, sliding_window),)
     else:
         calls = calls_of(attention_mask, batch, q.shape[1], k.shape[1], not (torch.is_grad_enabled() or dropout))
     scores: dict[str, Any] = {"softmax_scale": scaling, "softcap": softcap or 0.0, "learnable_sink": s_aux}
     training: dict[str, Any] = {"dropout_p": dropout, "deterministic": torch.are_deterministic_algorithms_enabled()}
-    if calls and calls[0].key_span is not None:
+    whole_rows = calls and calls[0].segments is None and calls[0].key_span is None
+    if calls is None or position_bias is not None:
+        mask, window = (None, calls[0].window) if calls and whole_rows else (attention_mask, None)
+        if window and _packing(q, k, window[1] == 0, extras):
+            raise NotImplementedError("flash_attn takes packed sequences with a position bias only if use_cache=False")
+        out = attend_densely(q, k, v, mask, position_bias, window, **scores, **training)
+    elif calls and calls[0].key_span is not None:
         out = _attend_in_place(q, k, v, calls[0], **scores)
-    elif calls and calls[0].segments is None:
+    elif whole_rows:
         out = _attend_whole_rows(q, k, v, calls[0], extras, **scores, **training)
     else:
         out = _attend_segments(q, k, v, calls, **scores, **training)

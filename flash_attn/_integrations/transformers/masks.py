@@ -18,6 +18,8 @@ from transformers import masking_utils
 from flash_attn._integrations.transformers.segments import Call, calls_for
 
 _BLOCK_ELEMENTS = 1 << 26  # A mask is examined in blocks of rows, so that memory stays linear in the length.
+# Below so many scores, a mask from elsewhere goes to the kernels as it is. Examining it would wait for the device.
+_WORTH_EXAMINING = 1 << 20
 _HIDDEN = -1e4  # Older models add this in place of the lowest number.
 
 
@@ -25,6 +27,7 @@ class _LazyMask(Tensor):
     """A tensor that calls `compute` when it is first read."""
 
     compute: Callable[[], Tensor]
+    flash_attn_booleans: Callable[[], Tensor]
     flash_attn_calls: tuple[Call, ...] | None
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -40,7 +43,7 @@ class _LazyMask(Tensor):
         if op in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):  # As checkpointing does.
             (mask,) = arguments
             alias = cls(mask.shape, mask.dtype, mask.device, mask.compute)
-            alias.flash_attn_calls = mask.flash_attn_calls
+            alias.flash_attn_calls, alias.flash_attn_booleans = mask.flash_attn_calls, mask.flash_attn_booleans
             return alias
         arguments, keywords = tree_map_only(cls, lambda mask: mask.compute(), (arguments, keywords or {}))
         return op(*arguments, **keywords)
@@ -96,6 +99,8 @@ def _examined_mask(request: dict[str, Any], forward_only: bool) -> Tensor:
         shape = request["batch_size"], 1, len(positions), request["kv_length"]
         compute = cache(torch.inference_mode(False)(lambda: _eager_mask(request)))
         mask, blocks = _LazyMask(shape, request["dtype"], positions.device, compute), _visible_blocks(request)
+        booleans = torch.inference_mode(False)(lambda: torch.cat(list(_visible_blocks(request)), 1)[:, None])
+        mask.flash_attn_booleans = cache(booleans)
     mask.flash_attn_calls = (Call((-1, 0)),) if plain else calls_for(blocks, positions.device, forward_only)
     return mask
 
@@ -113,40 +118,38 @@ def make_mask(**request: Any) -> Tensor | None:
     return _examined_mask(request, not torch.is_grad_enabled())
 
 
-def _visible(block: Tensor) -> Tensor:
-    """(batch, rows, keys), from a part of a mask of either kind."""
-    if block.dtype != torch.bool:
-        if not block.is_floating_point() or block.requires_grad or ((block != 0) & (block > _HIDDEN)).any():
-            raise NotImplementedError("attention_mask holds a bias, which flash_attn cannot add to the scores")
-        block = block == 0
-    if block.shape[1] > 1 and (block != block[:, :1]).any():
-        raise NotImplementedError("attention_mask differs from head to head, which flash_attn does not support")
-    return block[:, 0]
+def _is_unchanged(mask: Tensor) -> bool:
+    return torch.compiler.is_compiling() or mask._version == 0
+
+
+@torch.compiler.disable
+def booleans_of(mask: Any) -> Tensor | None:
+    """(batch, 1, queries, keys) for one of make_mask's own. All layers share it, and the kernels skip what it hides."""
+    return mask.flash_attn_booleans() if hasattr(mask, "flash_attn_booleans") and _is_unchanged(mask) else None
 
 
 @torch.compiler.disable
 def _calls_from_values(
     mask: Tensor, batch: int, queries: int, keys: int, forward_only: bool
 ) -> tuple[Call, ...] | None:
+    mask = mask[:, 0, :, :keys].expand(batch, queries, -1)
+    blocks = [mask[:, rows] for rows in _row_ranges(batch, queries, keys)]
+    if any(((block != 0) & ~(block <= _HIDDEN)).any() for block in blocks):  # It holds a bias.
+        return None
+    return calls_for((block == 0 for block in blocks), mask.device, forward_only)
+
+
+def calls_of(mask: Any, batch: int, queries: int, keys: int, forward_only: bool) -> tuple[Call, ...] | None:
+    """The calls that stand for a mask, be it make_mask's, a model's or a user's. None if the kernels must read it."""
     if mask.dim() != 4 or mask.shape[0] not in (1, batch) or mask.shape[2] not in (1, queries) or mask.shape[3] < keys:
         raise NotImplementedError(
             f"attention_mask has shape {tuple(mask.shape)}; flash_attn needs ({batch}, 1, {queries}, {keys})"
         )
-    mask = mask[..., :keys].expand(batch, -1, queries, -1)
-    ranges = _row_ranges(batch * mask.shape[1], queries, keys)
-    return calls_for((_visible(mask[:, :, rows]) for rows in ranges), mask.device, forward_only)
-
-
-def calls_of(mask: Any, batch: int, queries: int, keys: int, forward_only: bool) -> tuple[Call, ...]:
-    """The calls that apply a mask, whether it is make_mask's or one that a model or a user has made."""
-    ours = hasattr(mask, "flash_attn_calls") and mask.shape == (batch, 1, queries, keys)
-    ours = ours and (torch.compiler.is_compiling() or mask._version == 0)
-    calls = mask.flash_attn_calls if ours else None
-    if not ours or (calls and calls[0].key_span is not None and not forward_only):
-        calls = _calls_from_values(mask, batch, queries, keys, forward_only)
-    if calls is None:
-        raise NotImplementedError(
-            "attention_mask has a pattern that flash_attn cannot apply: it is not made of padding, packed sequences, "
-            'a window, chunks and a few blocks. Load this model with attn_implementation="sdpa" or "eager".'
-        )
-    return calls
+    if hasattr(mask, "flash_attn_calls") and mask.shape == (batch, 1, queries, keys) and _is_unchanged(mask):
+        calls = mask.flash_attn_calls
+        return None if calls and calls[0].key_span is not None and not forward_only else calls
+    # The kernels skip no tile of a float mask, so a large one is worth turning into a ragged batch.
+    examinable = mask.is_floating_point() and not mask.requires_grad and mask.shape[1] == 1
+    if not examinable or torch.compiler.is_compiling() or queries * keys < _WORTH_EXAMINING:
+        return None
+    return _calls_from_values(mask, batch, queries, keys, forward_only)

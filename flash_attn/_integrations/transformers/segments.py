@@ -1,9 +1,10 @@
 """Turns a boolean attention mask into kernel calls that show each query exactly the keys that the mask does.
 
-The kernels take no mask. They take a ragged batch of segments, each a run of queries with a run of keys, and one window
-that is aligned at every segment's bottom right. Once the keys that no query sees are left out, that describes padding,
-packing, sliding windows, chunks and the unused slots of a cache. A prefix whose tokens all see each other, as an
-image's do, takes a second call. Every call is checked against the mask, so a mask that does not fit is refused.
+Reading a mask costs the kernels time, and memory for every score. They also take a ragged batch of segments, each a run
+of queries with a run of keys, and one window that is aligned at every segment's bottom right. Once the keys that no
+query sees are left out, that describes padding, packing, sliding windows, chunks and the unused slots of a cache. A
+prefix whose tokens all see each other, as an image's do, takes a second call. Every call is checked against the mask,
+and one that does not fit is read after all.
 """
 
 from collections.abc import Iterable
@@ -103,7 +104,7 @@ def _key_span(segments: Segments, batch: int, queries: int, keys: int) -> Tensor
 
 
 def calls_for(blocks: Iterable[Tensor], device: torch.device, forward_only: bool) -> tuple[Call, ...] | None:
-    """None if the kernels cannot apply the mask. `blocks` are its consecutive rows, each (batch, rows, keys).
+    """None if no calls amount to the mask. `blocks` are its consecutive rows, each (batch, rows, keys).
 
     A call with a span of keys reads them in place, but has neither a gradient nor dropout, so it needs `forward_only`.
     """
