@@ -15,7 +15,7 @@ RUN printf '%s\n' "${REVISION}" > REVISION && tools/wheel /wheels
 
 FROM ${BASE_IMAGE}
 RUN --mount=type=bind,from=builder,source=/wheels,target=/wheels \
-    python3 -m pip install --no-cache-dir --break-system-packages einops==0.8.2 \
+    python3 -m pip install --no-cache-dir --break-system-packages einops==0.8.2 ninja==1.13.0 \
     && python3 -m pip install --no-cache-dir --break-system-packages --force-reinstall --no-deps /wheels/*.whl \
     && python3 -m flash_attn selftest --device cpu --dtype bf16
 CMD ["python3", "-m", "flash_attn", "selftest"]

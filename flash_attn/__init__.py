@@ -10,6 +10,7 @@ from flash_attn._dispatch import library as _library  # noqa: F401  (defines the
 # isort: split
 from flash_attn import flash_attn_interface  # noqa: F401
 from flash_attn._api.explain import explain
+from flash_attn._api.flex import flex_attention
 from flash_attn._api.low_precision import (
     flash_attn_fp8_func,
     flash_attn_qkvpacked_fp8_func,
@@ -46,6 +47,7 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_fp8_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "merge_attention",
     "register_with_transformers",
     "sageattn",

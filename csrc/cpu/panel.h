@@ -23,9 +23,34 @@ using VectorVariant = Variant<kVariantFeatures & ~kBias, VectorMath>;
 // offset_for() in each lane.
 FA_INLINE Floats offsets_for(Floats maxima) { return maxima == -kInfinity ? Floats{} : maxima; }
 
+// A user's score function, which lies in a library of its own.
+struct UserFunction {
+  const CompiledKernels* kernels;  // null: none
+  const void* by_head;
+
+  static UserFunction of(const Problem& problem, int sequence) {
+    const auto [by_head, kernels] = problem.score_function;
+    if (!kernels) return {};
+    return {kernels, static_cast<const char*>(by_head) + int64_t{sequence} * problem.heads * kernels->function_bytes};
+  }
+
+  struct Results {
+    Floats scores, derivatives;
+  };
+  FA_ONE_COPY static Results apply(UserFunction function, Ints head, Ints query, Ints key, Floats s, bool backward) {
+    const auto lanes_of = [](const Ints& values) { return reinterpret_cast<const int*>(&values); };
+    Results results{s, splat(1.f)};
+    function.kernels->apply({function.by_head, lanes_of(head), lanes_of(query), lanes_of(key), kLanes},
+                            reinterpret_cast<float*>(&results.scores),
+                            backward ? reinterpret_cast<float*>(&results.derivatives) : nullptr);
+    return results;
+  }
+};
+
 // The variant and the mask of one row in each lane. They take q.k to a score in log2 units.
 struct LaneRows {
   VectorVariant variant;
+  UserFunction function;
   int sequence, diagonal;
   Ints head, query, key_begin, key_end;
 
@@ -40,11 +65,19 @@ struct LaneRows {
     return masked(s, keys);
   }
   FA_INLINE Floats score(Floats s, Ints keys, const float* added = nullptr) const {
+    if (__builtin_expect(!!function.kernels, 0)) {
+      return finished(UserFunction::apply(function, head, query, keys, s, false).scores, keys, added);
+    }
     variant.apply([&](auto visit) FA_INLINE_LAMBDA { visit(s, at(keys)); });
     return finished(s, keys, added);
   }
   // Also multiplies `ds` by the variant's derivative.
   FA_INLINE Floats score(Floats s, Floats& ds, Ints keys, const float* added) const {
+    if (__builtin_expect(!!function.kernels, 0)) {
+      const UserFunction::Results results = UserFunction::apply(function, head, query, keys, s, true);
+      ds *= results.derivatives;
+      return finished(results.scores, keys, added);
+    }
     variant.apply_with_gradient([&](auto visit) FA_INLINE_LAMBDA { visit(s, ds, at(keys)); });
     return finished(s, keys, added);
   }
@@ -60,6 +93,7 @@ struct Panel {
   int sequence_index, diagonal;
   Interval keys_of_any, keys_of_all;
   VectorVariant variant;  // of the first row; the others differ only in their slopes
+  UserFunction function;
 
   // Takes up to `height` rows, and rounds the columns up to a multiple of `run`.
   FA_ONE_COPY void describe(const Problem& problem, const Tile& tile, int first_row, int height = kPanelRows,
@@ -82,6 +116,8 @@ struct Panel {
     keys_of_any = mask.keys_of_any(query[0], place.query - query[0] + 1);
     keys_of_all = mask.keys_of_all(query[0], place.query - query[0] + 1);
     variant = VectorVariant(problem, tile.sequence.index, head[0]);
+    function = UserFunction::of(problem, tile.sequence.index);
+    if (function.kernels) variant.used = kAnyScale;  // It leaves log2 units too.
   }
 
   FA_INLINE QueryRow place(int row) const { return {query[row], head[row]}; }
@@ -98,7 +134,8 @@ struct Panel {
   }
   template <class Pick>
   FA_INLINE LaneRows lane_rows(Pick pick, Floats slopes_log2) const {
-    LaneRows lanes{variant, sequence_index, diagonal, pick(head), pick(query), pick(key_begin), pick(key_end)};
+    LaneRows lanes{variant,    function,    sequence_index,  diagonal,
+                   pick(head), pick(query), pick(key_begin), pick(key_end)};
     lanes.variant.slope_log2 = slopes_log2;
     return lanes;
   }

@@ -5,6 +5,9 @@
 
 #include "core/problem.h"
 
+// The op library exports these functions, for the kernels that are compiled on demand.
+#define FA_SHARED __attribute__((visibility("default")))
+
 namespace fa {
 
 // Uninitialised device memory, aligned to at least 64 bytes, that lives until the call's kernels have run.
@@ -31,21 +34,21 @@ struct ForwardTile;
 struct WorkOrder;
 
 // If only the device knows the lengths, starts the kernel that writes a work list, and returns the order with it.
-WorkOrder listed(WorkOrder order, const Problem& problem, const Launch& launch);
+FA_SHARED WorkOrder listed(WorkOrder order, const Problem& problem, const Launch& launch);
 
 // A forward kernel's work, for a card that runs `resident_blocks` on each multiprocessor, and whose cache has
 // `cache_bytes` for K and V. The KV heads that run together are a multiple of `heads_k_together`.
-ForwardOrder forward_order(const Problem& problem, const ForwardTile& tile, int resident_blocks, int64_t cache_bytes,
-                           const Launch& launch, int heads_k_together = 1);
+FA_SHARED ForwardOrder forward_order(const Problem& problem, const ForwardTile& tile, int resident_blocks,
+                                     int64_t cache_bytes, const Launch& launch, int heads_k_together = 1);
 
 // Follows the forward kernel, and ends the items that were split.
-void merge_split_items(const Problem& problem, const ForwardOrder& order, const Launch& launch);
+FA_SHARED void merge_split_items(const Problem& problem, const ForwardOrder& order, const Launch& launch);
 
 // Throws std::runtime_error if the latest launch or runtime call on this thread failed.
-void check_launch(const char* what);
+FA_SHARED void check_launch(const char* what);
 
 // Throws std::runtime_error if a grid needs more blocks than the runtime can launch; returns the count otherwise.
-unsigned checked_grid(int64_t blocks, int threads);
+FA_SHARED unsigned checked_grid(int64_t blocks, int threads);
 
 // A kernel's tiles, whose sides are multiples of 16, and how many query heads walk them together.
 struct MaskTiling {
@@ -61,10 +64,10 @@ struct MaskTiling {
 };
 
 // Starts the kernels that plan the problem's boolean mask. Without one, the plan is empty and nothing runs.
-MaskPlan plan_mask(const Problem& problem, const MaskTiling& tiling, const Launch& launch);
+FA_SHARED MaskPlan plan_mask(const Problem& problem, const MaskTiling& tiling, const Launch& launch);
 // The same tiles listed the other way round, from the same cells: a tile is in both lists or in neither.
-TileLists opposite_lists(const Problem& problem, const MaskTiling& tiling, const MaskCells& cells,
-                         const Launch& launch);
+FA_SHARED TileLists opposite_lists(const Problem& problem, const MaskTiling& tiling, const MaskCells& cells,
+                                   const Launch& launch);
 
 // The problem to launch an instance with.
 template <class Config>

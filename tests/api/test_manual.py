@@ -13,6 +13,7 @@ DOCS = Path(__file__).parents[2] / "docs"
     "page",
     [
         "api.md",
+        "flex.md",
         "fused_ops.md",
         "integrations.md",
         "low_precision.md",

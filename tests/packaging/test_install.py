@@ -31,6 +31,14 @@ q, k, v = torch.randn(3, 1, 70, 2, 32).unbind()
 expected = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True)
 torch.testing.assert_close(flash_attn.flash_attn_func(q, k, v, causal=True), expected.transpose(1, 2))
 """
+# This alone needs a compiler, and the wheel's headers.
+SCORE_PROBE = """
+import torch, flash_attn
+
+q = torch.randn(1, 2, 70, 32)
+expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, scale=0.25)
+torch.testing.assert_close(flash_attn.flex_attention(q, q, q, lambda score, *_: score / 4, scale=1), expected)
+"""
 
 
 def run(*command, cwd=ROOT, **settings):
@@ -69,6 +77,9 @@ def test_wheel(wheel, tmp_path):
     assert top_level == {"flash_attn", "flash_attn_2_cuda.py", "flash_attn-2.8.3.dist-info"}
     install(wheel, tmp_path / "site")
     assert_works(tmp_path / "site")
+    settings = {"PYTHONPATH": str(tmp_path / "site"), "FLASH_ATTN_CACHE_DIR": str(tmp_path / "cache")}
+    assert "compiling a score_mod" in run(sys.executable, "-c", SCORE_PROBE, cwd=tmp_path, **settings)
+    assert "compiling" not in run(sys.executable, "-c", SCORE_PROBE, cwd=tmp_path, **settings)
 
 
 @pytest.mark.skipif(not os.environ.get("OTHER_TORCH_PYTHON"), reason="OTHER_TORCH_PYTHON names no second Python")
@@ -112,3 +123,5 @@ def test_amd_wheel_links_and_holds_every_instance(checkout, tmp_path):
     settings = {"FLASH_ATTN_HIP_RUNTIME": real_hip_runtime(), "FLASH_ATTN_BUILD_DIR": str(checkout / "build/amd-wheel")}
     output = run(checkout / "tools/wheel", tmp_path, GPU_ARCHS=";".join(AMD_ARCHS), **settings)
     assert f"instances for {', '.join(AMD_ARCHS)}" in output
+    ck, (wheel,) = "flash_attn/_include/composable_kernel", tmp_path.glob("*.whl")
+    assert {f"{ck}/LICENSE", f"{ck}/include/ck_tile/core.hpp"} <= set(zipfile.ZipFile(wheel).namelist())

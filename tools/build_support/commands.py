@@ -1,5 +1,6 @@
 """The setuptools commands that put the op library into a wheel, and what a build needs into an sdist."""
 
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 from setuptools.command.sdist import sdist
 from setuptools.errors import CompileError
 
+from flash_attn._kernels.headers import HEADERS, headers_in
+
 from . import composable_kernel
 from .builder import BUILD_INFO, REVISION_FILE, Build, revision
-from .common import ROOT, BuildError, note
+from .common import CSRC, ROOT, BuildError, note, write_if_changed
 from .torch_setup import query_torch
 
 
@@ -30,7 +33,9 @@ def setup_arguments() -> dict[str, Any]:
                 if build.toolkit and not build.toolkit.links_runtime:
                     raise BuildError("an AMD package needs ROCm's libamdhip64; install ROCm and set ROCM_HOME to it")
                 note(f"building for {', '.join((*build.targets.archs, 'the CPU'))} (MAX_JOBS={build.jobs})")
-                build.make_library(Path(self.get_ext_fullpath(extension.name)).parent)
+                package = Path(self.get_ext_fullpath(extension.name)).parent
+                build.make_library(package)
+                _add_headers(package / HEADERS.name, build.targets.vendor)
             except BuildError as error:
                 raise CompileError(f"flash-attn: {error}") from None
 
@@ -52,6 +57,17 @@ def setup_arguments() -> dict[str, Any]:
             "sdist": SelfContainedSdist,
         },
     }
+
+
+def _add_headers(folder: Path, vendor: str) -> None:
+    """What a score function is compiled against, once the package is installed."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for header in headers_in(CSRC):
+        write_if_changed(folder / "csrc" / header.relative_to(CSRC), header.read_bytes())
+    if vendor == "hip":
+        include = composable_kernel.include_dir()
+        shutil.copytree(include / "ck_tile", folder / "composable_kernel" / "include" / "ck_tile")
+        shutil.copy(include.parent / "LICENSE", folder / "composable_kernel")
 
 
 class SelfContainedSdist(sdist):

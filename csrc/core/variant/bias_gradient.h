@@ -7,7 +7,15 @@
 #include "core/softmax.h"
 #include "core/variant/variant.h"
 
+#if !defined(FA_SCORE_FUNCTION_LEARNS)
+#define FA_SCORE_FUNCTION_LEARNS false
+#endif
+
 namespace fa {
+
+// In on_demand/gpu_gradients.h.
+template <class ForEachScore>
+FA_INLINE void add_captured_gradients(const Problem& problem, int sequence, int head, ForEachScore for_each_score);
 
 // A slope's sum is spread over so many elements, so that a warp's additions do not queue for one.
 constexpr int kSlopeSums = 32;
@@ -57,6 +65,7 @@ FA_INLINE void add_terms(const GradientSums& sums, int sequence, int head, ForEa
 
 template <Features kFeatures>
 FA_INLINE bool wants_bias_gradients(const Problem& problem) {
+  if (has_all(kFeatures, kScoreFunction | kBiasGradient)) return true;
   return has_any(kFeatures, kBiasGradient) && (problem.bias_gradient.data || problem.slope_gradient.data);
 }
 
@@ -65,6 +74,7 @@ FA_INLINE bool wants_bias_gradients(const Problem& problem) {
 // stage, which only a score function reads.
 template <class ForEachScore>
 FA_INLINE void add_bias_gradients(const Problem& problem, int sequence, int head, ForEachScore for_each_score) {
+  if constexpr (FA_SCORE_FUNCTION_LEARNS) return add_captured_gradients(problem, sequence, head, for_each_score);
   if (const GradientSums& sums = problem.bias_gradient; sums.data) {
     add_terms(sums, sequence, head, [&](auto add) FA_INLINE_LAMBDA {
       for_each_score([&](float g, const At<>& at, auto...) FA_INLINE_LAMBDA {

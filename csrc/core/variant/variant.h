@@ -7,6 +7,7 @@
 #pragma once
 
 #include "core/problem.h"
+#include "core/score_function/stage.h"
 #include "core/variant/bias.h"
 #include "core/variant/stages.h"
 
@@ -19,7 +20,7 @@ FA_INLINE constexpr bool keys_may_be_centered(Features features) {
 
 // For one (sequence, query head), in a kernel that is compiled for kFeatures. It may lie in shared memory.
 template <Features kFeatures, class Math = ScalarMath>
-struct Variant : BiasIf<has_any(kFeatures, kBias)> {
+struct Variant : BiasIf<has_any(kFeatures, kBias)>, FunctionIf<has_any(kFeatures, kScoreFunction)> {
   using Value = typename Math::Value;
   static constexpr bool kHasStages = has_any(kFeatures, kVariantFeatures);
   static constexpr bool kReadsBooleans = !has_any(kFeatures, kTileMask);
@@ -55,13 +56,18 @@ struct Variant : BiasIf<has_any(kFeatures, kBias)> {
       this->bias = BiasRows(problem, sequence, head);
       if (kReadsBooleans ? problem.mask.data != nullptr : problem.mask.additive()) used |= kBias;
     }
+    if constexpr (has_any(kFeatures, kScoreFunction)) this->find_function(problem, sequence, head);
   }
 
   FA_INLINE static float slope_of(const Problem& problem, int sequence, int head) {
     return problem.alibi_slopes.get(sequence, head, 0.f) * kLog2e;
   }
 
-  FA_INLINE bool uses(Features wanted) const { return has_any(kFeatures, wanted) && has_any(used, wanted); }
+  FA_INLINE bool uses(Features wanted) const {
+    // A score function leaves log2 units, as the stage for any scale does.
+    if (has_any(kFeatures, kScoreFunction)) return has_any(kAnyScale, wanted);
+    return has_any(kFeatures, wanted) && has_any(used, wanted);
+  }
   // Whether there is nothing to apply.
   FA_INLINE bool plain() const { return !uses(kVariantFeatures); }
   // The positive factor that takes what apply() leaves to log2 units.
@@ -80,6 +86,7 @@ struct Variant : BiasIf<has_any(kFeatures, kBias)> {
   // in log2 units, and it adds bias_log2() of each value.
   template <bool kWithBias = true, class Run>
   FA_INLINE void for_each_stage(Run run) const {
+    if constexpr (has_any(kFeatures, kScoreFunction)) return run(FunctionOf{});
     if (uses(kSoftCap)) run(SoftCapOf{});
     if (uses(kAlibi | kAnyScale | kBias)) run(ScaleAndBiasOf{});
     if constexpr (kWithBias) for_bias_stage(run);
@@ -133,6 +140,9 @@ struct Variant : BiasIf<has_any(kFeatures, kBias)> {
     FA_INLINE ScaleAndBias<Math, has_any(kFeatures, kAlibi)> operator()(const Variant& variant) const {
       return {variant.scale_log2, variant.slope_log2};
     }
+  };
+  struct FunctionOf {
+    FA_INLINE auto operator()(const Variant& variant) const { return variant.user_stage(); }
   };
   template <class Element>
   struct BiasOf {

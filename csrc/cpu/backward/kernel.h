@@ -133,7 +133,7 @@ class Backward {
     const bool drops = problem.dropout.rng_state;
     if (drops) panel.draw_dropout(problem, tile.sequence.index, keys, problem.dropout.keep_scale, kept_);
     const float* added = mask_.by_key(problem, panel, keys);
-    if (wants_bias_gradients<kBiasGradient>(problem)) {
+    if (wants_bias_gradients<kBiasGradient>(problem) || (panel.function.kernels && panel.function.kernels->learns)) {
       add_bias_gradients(problem, panel, keys, {p_, ds_, added, drops ? kept_ : nullptr, state.offset, state.delta},
                          rows_);
     }

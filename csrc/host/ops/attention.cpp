@@ -7,6 +7,7 @@
 #include "host/run/attend.h"
 #include "host/run/bias.h"
 #include "host/run/dispatch.h"
+#include "host/run/score_function.h"
 #include "host/run/sequences.h"
 
 namespace fa {
@@ -85,7 +86,8 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
   Call call(arguments.q, arguments.sm_margin);
   bind_options(call, arguments, problem);
   BiasGradients bias_gradients(call, tensors.dmask, tensors.dslopes, problem);
-  const Plan plan = plan_backward(call.arch(), problem, precision, arguments.deterministic);
+  const Plan plan =
+      with_score_function(plan_backward(call.arch(), problem, precision, arguments.deterministic), problem);
   require_runnable(plan);
   if (plan.narrows) {
     const AttentionArguments narrow = narrowed(arguments);

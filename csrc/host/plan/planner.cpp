@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <tuple>
 
+#include "core/score_function/inputs.h"
 #include "host/args/option_table.h"
 #include "host/error.h"
 #include "host/plan/cost.h"
@@ -39,9 +40,12 @@ bool reads(const KernelInfo& kernel, DType kv_dtype) {
   return kernel.kv_dtype == kv_dtype || (is_amd(kernel.arch) && is_fp8(kernel.kv_dtype) && is_fp8(kv_dtype));
 }
 
-// A decode kernel has no plan: it reads a dense boolean mask as a bias.
+// A decode kernel has no plan: it reads a dense boolean mask as a bias. A score function gets a soft cap's tiles.
 Features needed_of(const KernelInfo& kernel, const Problem& problem) {
-  const Features needed = problem.features();
+  Features needed = problem.features();
+  if (const CompiledKernels* function = problem.score_function.kernels) {
+    needed = (needed & ~kScoreFunction) | kSoftCap | (function->learns ? kBiasGradient : 0);
+  }
   return kernel.role == Role::kDecode && problem.mask.boolean() ? (needed & ~kTileMask) | kBias : needed;
 }
 

@@ -4,6 +4,7 @@
 #include "host/run/dispatch.h"
 #include "host/run/key_lists.h"
 #include "host/run/keys.h"
+#include "host/run/score_function.h"
 #include "host/run/sequences.h"
 
 namespace fa {
@@ -45,6 +46,7 @@ Tensor attend(const AttentionArguments& arguments, Problem problem, const Tensor
     splits_latent = false;
     plan = plan_forward(call.arch(), planned, precision, num_splits);
   }
+  plan = with_score_function(plan, problem);
   require_runnable(plan);
   if (plan.narrows) {
     const AttentionArguments narrow = narrowed(arguments);

@@ -1,0 +1,1 @@
+"""flex_attention: block masks, and the user's mask and score functions. docs/flex.md explains the design."""
