@@ -4,6 +4,7 @@ A program holds the function's structure alone. The tensors and numbers that the
 they may change while the program, and whatever was compiled from it, stays the same. It has no text of the user's.
 """
 
+import ctypes
 import functools
 import json
 import struct
@@ -69,7 +70,7 @@ class Closure(NamedTuple):
 
     text: str
     tensors: list[Tensor]
-    numbers: list[int]  # A float is the bits of its fp64 value.
+    numbers: list[int]  # A float is the bits of its fp32 value.
 
     @property
     def program(self) -> Program:
@@ -96,8 +97,8 @@ def _parsed(text: str) -> Program:
 
 
 def encode_number(number: float, kind: int) -> int:
-    return struct.unpack("q", struct.pack("d", number))[0] if kind == FLOAT else int(number)
+    return struct.unpack("i", ctypes.c_float(number))[0] if kind == FLOAT else int(number)
 
 
 def decode_number(word: int, kind: int) -> float:
-    return struct.unpack("d", struct.pack("q", word))[0] if kind == FLOAT else bool(word) if kind == BOOL else word
+    return struct.unpack("f", struct.pack("i", word))[0] if kind == FLOAT else bool(word) if kind == BOOL else word

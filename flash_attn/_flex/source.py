@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from flash_attn._flex.program import BOOL, COMPARISONS, FLOAT, Program
 
 _TYPES = ("bool", "int32_t", "int64_t", "float")
-_STORED = ("uint8_t", "int32_t", "int64_t", "float", "uint8_t", "int8_t", "int16_t", "Fp16", "Bf16", "double")
+_STORED = ("uint8_t", "int32_t", "int64_t", "float", "uint8_t", "int8_t", "int16_t", "Fp16", "Bf16")
 _ROUNDINGS = {"floor": "floorf({})", "ceil": "ceilf({})", "trunc": "truncf({})", "round": "rintf({})"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -108,7 +108,7 @@ class _Writer:
             return f"s * {self.prepared('scale', 'float', 'inputs.scale', block)}"
         if node.op == "number":
             word = f"inputs.numbers[{node.value}]"
-            return f"bit_cast<double>({word})" if node.type == FLOAT else word
+            return f"bit_cast<float>(int32_t({word}))" if node.type == FLOAT else word
         if node.op == "load":
             return f"read_element<{_STORED[self.program.stored[node.value]]}>({self.place(index, block, 'address')})"
         if node.op == "sum":

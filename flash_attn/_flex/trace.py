@@ -71,6 +71,8 @@ class Trace:
         """The part of a captured tensor at these nodes. None leaves an axis free, to be indexed or summed later."""
         if tensor.dtype not in STORED_DTYPES or tensor.numel() == 0:
             self.refuse(f"a captured tensor of dtype {tensor.dtype} and shape {tuple(tensor.shape)}")
+        if tensor.dtype == torch.float64 and self.name == "score_mod":
+            tensor = tensor.float()
         shape = [size for size, index in zip(tensor.shape, indices, strict=True) if index is None]
         kind, node = type_of(tensor.dtype), None
         learns = self.records_gradients and tensor.requires_grad
