@@ -13,7 +13,7 @@ from torch import Tensor
 from flash_attn._api.explain import arch_of, explain
 from flash_attn._dispatch import library as op_library
 from flash_attn._dispatch.options import Options
-from flash_attn._flex.program import Closure, Program
+from flash_attn._flex.program import FLOAT, Closure, Node, Program
 from flash_attn._flex.source import function_source
 from flash_attn._kernels import flags, toolkits
 from flash_attn._kernels.generate import instance_source
@@ -22,8 +22,7 @@ from flash_attn._kernels.on_demand import Recipe, Source, library_for
 from flash_attn._kernels.settings import BuildError
 from flash_attn._kernels.torch_setup import ask_torch
 
-# What an instance keeps of its features when a function takes the place of its stages.
-_KEPT = Feature.TILE_MASK
+_ONE = Node("constant", FLOAT, value=1)
 
 Wanted = tuple[str, bool, tuple[str, ...]]  # A program's text, whether the pass is the backward one, and its instances.
 _loaded: dict[Wanted, int] = {}
@@ -101,9 +100,16 @@ def _recipe(program: Program, backward: bool, names: tuple[str, ...]) -> Recipe:
     main = f'{function}#include "on_demand/gpu_library.h"\n'
     sources = [source_for("function", main, flags.portable_flags(toolkit), instances[0])]
     for instance in instances:
-        learns = instance.role == "backward" and bool(program.learned)
-        features = instance.features & _KEPT | Feature.ANY_SCALE | Feature.SCORE_FUNCTION
-        text = instance_source(instance, features | Feature.BIAS_GRADIENT if learns else features)
-        text = function + ('#include "on_demand/gpu_gradients.h"\n' if learns else "") + text
+        features = _features(instance, program, backward)
+        prologue = '#include "on_demand/gpu_gradients.h"\n' if Feature.BIAS_GRADIENT in features else ""
+        text = function + prologue + instance_source(instance, features)
         sources.append(source_for(instance.name, text, flags.instance_flags(toolkit, instance), instance))
     return Recipe(description, sources, toolkit.link_flags, op_library.PATH, uses_ck=hip)
+
+
+def _features(instance: Instance, program: Program, backward: bool) -> Feature:
+    """The function takes the place of every stage. As for those, SOFT_CAP tells a kernel that there is a derivative."""
+    features = instance.features & Feature.TILE_MASK | Feature.ANY_SCALE | Feature.SCORE_FUNCTION
+    if backward and program.derivative is not None and program.nodes[program.derivative] != _ONE:
+        features |= Feature.SOFT_CAP
+    return features | Feature.BIAS_GRADIENT if instance.role == "backward" and program.learned else features
