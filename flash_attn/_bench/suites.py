@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
-from flash_attn._bench import serving, trees
+from flash_attn._bench import masks, serving, trees
 from flash_attn._bench.case import PRECISIONS, Case
 from flash_attn._bench.contest import ContestRow
 from flash_attn._bench.flex import block_rows, score_rows
@@ -131,6 +131,7 @@ SUITES = {
         "varlen, window, determinism, soft cap, ALiBi and dropout beside the plain call", "flops", _features
     ),
     "low-precision": Suite("FP8 inputs, FP8 training and Sage beside the 16-bit call", "flops", _low_precision),
+    "masks": Suite("biases, boolean masks and block masks", "flops", masks.rows),
     "decode": Suite("one token over a KV cache", "bytes", _decode),
     "cache": Suite("pages, four tokens and an FP8 cache beside plain decoding", "bytes", _cache),
     "serving": Suite("drafts, chunks, mixed and short batches, and a shared card", "flops", serving.rows),

@@ -46,6 +46,8 @@ struct WorkOrder {
   // The last pairs of a dense batch instead run `band` tiles of one pair at a time, and band by band.
   int last_pairs = 0, band = 1;
   WorkList* list = nullptr;  // optional; the host's listed() adds it
+  // In a dense batch without a list, neighbouring pairs are one head of several sequences, which may share a bias.
+  bool across_batch = false;
 
   // With a list, the last indices have no work. The host refuses a call for which this passes 2^31 - 1.
   FA_INLINE int64_t count() const { return slots.count() * heads; }
@@ -89,10 +91,11 @@ struct WorkOrder {
       const Place place = in_strips(index - pairs * tiles, tiles, band, last_pairs);
       pair = pairs + place.along, step = place.across;
     }
-    number += pair / heads;
+    const uint32_t period = across_batch ? slots.batch : heads, slow = pair / period, fast = pair % period;
+    number += across_batch ? fast : slow;
 
-    WorkItem item{locate_sequence(problem.geometry, number), static_cast<int>(pair % heads), tile_at(step, tiles),
-                  false};
+    WorkItem item{locate_sequence(problem.geometry, number), static_cast<int>(across_batch ? slow : fast),
+                  tile_at(step, tiles), false};
     item.live = item.tile * slots.block < tiled_rows(problem, number, item.sequence);
     return item;
   }

@@ -1,9 +1,17 @@
 // The producer-consumer pipeline: a circle of stages in shared memory, each with a full and an empty mbarrier.
 #pragma once
 
+#include <type_traits>
+
 #include "nvidia/sm90/sync.cuh"
 
 namespace fa::sm90 {
+
+// For the parts of shared memory that only some instances have.
+struct Absent {};
+
+template <bool kPresent, class Type>
+using PresentIf = std::conditional_t<kPresent, Type, Absent>;
 
 // An mbarrier in shared memory.
 class Barrier {

@@ -134,6 +134,9 @@ template <int kPending = 0>
 FA_DEVICE void wait_until_boxes_are_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
-FA_DEVICE void wait_until_boxes_are_written() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+template <int kPending = 0>
+FA_DEVICE void wait_until_boxes_are_written() {
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 }  // namespace fa::sm90

@@ -44,7 +44,7 @@ inline uint32_t* new_counters(int64_t count, const Launch& launch) {
 inline bool uneven_work(const Problem& problem) {
   const Geometry& geometry = problem.geometry;
   return problem.window.bounded_left() || problem.window.bounded_right() || geometry.cu_seqlens_q ||
-         geometry.seqused_q || geometry.seqused_k || geometry.leftpad_k;
+         geometry.seqused_q || geometry.seqused_k || geometry.leftpad_k || problem.has_boolean_mask();
 }
 
 inline Schedule schedule_of(const WorkOrder& order, const Problem& problem, const Launch& launch) {
@@ -66,13 +66,14 @@ struct TileWork : WorkTile {
   Walk walk;  // An item takes at least one step, even if all of it is masked. An empty walk ends the queue.
 
   FA_DEVICE void stream(const Interval& rows) { walk = Walk(rows).at_least_one(); }
+  FA_DEVICE int streamed_row(int step) const { return walk.first_row(step); }
 };
 
 struct EverySequence {};
 
 // Slots are never released: the scheduler also waits for a resident buffer for each item, so it is at most six ahead
 // of the oldest item in use.
-template <class Work>
+template <class Work, int kSlots = 8>
 class WorkQueue {
  public:
   // The next item is drawn only this many tiles before the stream needs it, which keeps the draw order meaningful.
@@ -122,7 +123,6 @@ class WorkQueue {
   FA_DEVICE void ask_for_more() { wanted_.arrive(); }
 
  private:
-  static constexpr int kSlots = 8;
   Barrier published_[kSlots], wanted_;
   Work slots_[kSlots];
 };

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
-from .instance import DTYPES, GENERAL, PLAIN, Feature, Instance
+from .instance import DTYPES, GENERAL, MASKED, PLAIN, Feature, Instance
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,22 @@ GENERAL_FORWARD = (
     ForwardTile(128, 128, 128, 128),
     ForwardTile(256, 256, 128, 80, q_stages=1),
 )
+# For a boolean mask alone, for a bias alone, and for everything. Tiles of a bias take the room of a stage of Q or of K.
+LISTED_FORWARD = (*SHORT_FORWARD, PLAIN_FORWARD[3])
+MASKED_FORWARD = (
+    ForwardTile(64, 64, 128, 128, stages=3),
+    ForwardTile(128, 128, 128, 128, q_stages=1),
+    ForwardTile(256, 256, 128, 64, q_stages=1),
+)
+BIAS_FORWARD = tuple(replace(tile, early_steps=3) for tile in MASKED_FORWARD[:2])
 GENERAL_BACKWARD = (BackwardTile(64, 64, 128), BackwardTile(128, 128, 64), BackwardTile(256, 256, 64, passes=2))
+# For a boolean mask alone, and for a bias alone.
+LEAN_BACKWARD = GENERAL_BACKWARD[:2]
+BIAS_BACKWARD = (BackwardTile(32, 32, 128), *LEAN_BACKWARD)
 PLAIN_BACKWARD = (
     *GENERAL_BACKWARD,
+    BackwardTile(32, 32, 128),
+    BackwardTile(48, 48, 128),
     BackwardTile(80, 80, 64),
     BackwardTile(96, 96, 64),
     BackwardTile(192, 128, 64, passes=2, dq_block=80),
@@ -70,7 +83,15 @@ def instances() -> Iterator[Instance]:
             yield from (instance_of(tile, dtype, pages) for tile in PLAIN_FORWARD)
             yield from (replace(instance_of(tile, dtype, pages), tag="short") for tile in SHORT_FORWARD)
             yield from (instance_of(tile, dtype, pages | GENERAL) for tile in GENERAL_FORWARD)
+        for features, tiles in (
+            (Feature.TILE_MASK, LISTED_FORWARD),
+            (Feature.BIAS, BIAS_FORWARD),
+            (MASKED, MASKED_FORWARD),
+        ):
+            yield from (replace(instance_of(tile, dtype, features), packs=0) for tile in tiles)
         yield from (instance_of(tile, dtype) for tile in PLAIN_BACKWARD)
         # The forward is no quicker with a soft cap alone: tanh and exp2 keep its special function units full.
-        for features in (Feature.SOFT_CAP, Feature.DROPOUT, GENERAL):
+        for features in (Feature.SOFT_CAP, Feature.DROPOUT, GENERAL, MASKED):
             yield from (instance_of(tile, dtype, features) for tile in GENERAL_BACKWARD)
+        yield from (instance_of(tile, dtype, Feature.TILE_MASK) for tile in LEAN_BACKWARD)
+        yield from (instance_of(tile, dtype, Feature.BIAS | Feature.BIAS_GRADIENT) for tile in BIAS_BACKWARD)

@@ -14,9 +14,10 @@
 #include <type_traits>
 
 #include "core/softmax.h"
-#include "nvidia/sm90/backward/dq_accumulator.cuh"
-#include "nvidia/sm90/backward/head_split.cuh"
+#include "nvidia/sm90/backward/listed.cuh"
+#include "nvidia/sm90/backward/parts.cuh"
 #include "nvidia/sm90/backward/schedule.cuh"
+#include "nvidia/sm90/bias_tile.cuh"
 
 namespace fa::sm90 {
 
@@ -38,13 +39,21 @@ struct Pass {
   static_assert(kAddsDq || kSharesRows || !kKeysResident);
   static constexpr bool kHasStages = Variant<Config::kFeatures>::kHasStages;
   static constexpr bool kMayDrop = has_any(Config::kFeatures, kDropout);
+  // Whether a stage has a derivative, which then goes into dP before P is found.
+  static constexpr bool kStagesNeedDp = has_any(Config::kFeatures, kSoftCap);
+  static constexpr bool kListed = has_any(Config::kFeatures, kTileMask);
+  // The other passes have no room for tiles of a bias.
+  static constexpr bool kStagesBias = kAddsDq && has_any(Config::kFeatures, kBias);
+  // Most steps then take the short way of plain_step.cuh.
+  static constexpr bool kHasPlainSteps = kAddsDq && !kHasStages && !kMayDrop;
   // Shared memory answers slowly while GEMMs run. So here S and dP start from their queries' terms, not from 0.
   static constexpr bool kSeedsGemms = kSharesRows && !kHasStages && !kMayDrop;
 
   static constexpr int kResidentRows = kSharesRows ? kGroupRows : 2 * kGroupRows;
   static constexpr int kStreamedRows = kKeysResident ? Config::kBlockQ : Config::kDqBlock;
   static constexpr Streams kStreams = kKeysResident ? Streams::kQueries : Streams::kKeys;
-  using Item = TileWork<kStreams, kStreamedRows>;
+  using Tiles = WithPart<TileWork<kStreams, kStreamedRows>>;
+  using Item = std::conditional_t<kListed, WithList<Tiles, kStreams, kStreamedRows>, Tiles>;
   using Work = std::conditional_t<kAddsDq, WithDqShare<Item>, Item>;
 };
 
@@ -53,18 +62,28 @@ struct BackwardArguments {
   Problem problem;
   Gradients gradients;
   StaggeredSchedule schedule;
-  GroupParts parts;
+  WorkParts parts;
   int group_size;            // the query heads of a part
   float inverse_scale_log2;  // 1 / (scale * log2(e))
   // Only for the pass that does everything.
   DqSums dq_sums;
+  TileLists key_lists;    // the opposite of the problem's lists
+  bool adds_whole_tiles;  // to the bias's gradient
   CUtensorMap dk, dv;
+  BiasSource bias;
 };
 
 struct BackwardStep {
   const WorkTile& work;
   int head, first_column;
   bool first, last;  // of the item
+};
+
+// The same with what a list says of it.
+template <class Pass>
+struct PassStep : BackwardStep {
+  DqTurn dq_turn;
+  StepBits<Pass::kListed, Pass::kStreamedRows / 8> bits;
 };
 
 // Calls visit(head, first column). With the keys resident, work.head is a KV head, and each tile streams by for every
@@ -117,11 +136,6 @@ struct alignas(16) ColumnTerms {
   }
 };
 
-struct Absent {};
-
-template <bool kPresent, class Type>
-using PresentIf = std::conditional_t<kPresent, Type, Absent>;
-
 template <class Pass>
 struct BackwardStorage {
   using Config = typename Pass::Config;
@@ -148,12 +162,16 @@ struct BackwardStorage {
   };
   using Exchange = std::conditional_t<Pass::kAddsDq, DqExchange, PresentIf<Pass::kSharesRows, PExchange>>;
 
-  // An item's dK leaves through its K, so the next K needs a buffer of its own.
-  static constexpr int kResidentQkStages = Pass::kAddsDq ? 2 : 1;
-  static constexpr int kResidentDovStages = Pass::kAddsDq && ResidentDov::kPanels == 1 ? 2 : 1;
+  // Each warpgroup has one tile of a bias, which is refilled during the rest of its step.
+  using Bias = BiasTile<Pass::kStreamedRows, kGroupRows>;
+  static constexpr int kBiasBytes = Pass::kStagesBias ? kGroups * Bias::kBytes : 0;
+
+  // An item's dK leaves through its K, so the next K gets a buffer of its own unless a bias needs the room.
+  static constexpr int kResidentQkStages = Pass::kAddsDq && !Pass::kStagesBias ? 2 : 1;
+  static constexpr int kResidentDovStages = ResidentDov::kPanels == 1 && !Pass::kListed ? kResidentQkStages : 1;
 
   // Tiles get 224 KB, and the stream takes what is left of that.
-  static constexpr int kStreamBytes = 224 * 1024 - sizeof(Exchange) / 1024 * 1024 -
+  static constexpr int kStreamBytes = 224 * 1024 - sizeof(Exchange) / 1024 * 1024 - kBiasBytes -
                                       kResidentQkStages * ResidentQk::kBytes - kResidentDovStages * ResidentDov::kBytes;
   static constexpr int kQkStages = clamp_to(kStreamBytes / (StreamedQk::kBytes + StreamedDov::kBytes), 2, 3);
   static constexpr int kDovStages =
@@ -164,7 +182,9 @@ struct BackwardStorage {
   StreamedQk streamed_qk[kQkStages];
   StreamedDov streamed_dov[kDovStages];
   Exchange exchange;
+  PresentIf<Pass::kStagesBias, Bias[kGroups]> bias;
   ColumnTerms<Pass::kKeysResident ? Pass::kStreamedRows : 2> columns[kQkStages];
+  int huge_offsets[kQkStages];  // whether a stage's queries have one; see plain_step.cuh
   Pipeline<kResidentQkStages> resident_qk_pipeline;
   Pipeline<kResidentDovStages> resident_dov_pipeline;
   Pipeline<kQkStages> qk_pipeline;
@@ -173,7 +193,10 @@ struct BackwardStorage {
   DqHandover dq_handover[kGroups];
   Pipeline<1> gradient_pipeline;  // for an item's dK and dV, on their way out
   Barrier last_dq_done;
-  WorkQueue<typename Pass::Work> queue;
+  PresentIf<Pass::kStagesBias, Pipeline<1>[kGroups]> bias_pipeline;
+  PresentIf<Pass::kListed, StepRing> ring;
+  // With one buffer for K, the scheduler is at most three items ahead of the writers of dQ.
+  WorkQueue<typename Pass::Work, Pass::kStagesBias ? 4 : 8> queue;
 
   // An item's dV leaves through the buffers of dS.
   FA_DEVICE ResidentDov& staged_dv() { return reinterpret_cast<ResidentDov&>(exchange.ds); }
@@ -190,6 +213,10 @@ struct BackwardStorage {
       gradient_pipeline.init(kConsumerWarps, 1);
       last_dq_done.init(kConsumerWarps);
     }
+    if constexpr (Pass::kStagesBias) {
+      for (Pipeline<1>& pipeline : bias_pipeline) pipeline.init(1, kGroupWarps);
+    }
+    if constexpr (Pass::kListed) ring.init();
     queue.init();
   }
 };

@@ -8,6 +8,7 @@
 // draw key tiles in order, and only while they run. So the earliest unfinished one is running, and waits for nothing.
 #pragma once
 
+#include "nvidia/sm90/backward/dq_counts.cuh"
 #include "nvidia/sm90/backward/dq_tile.cuh"
 #include "nvidia/sm90/store_staged.cuh"
 #include "nvidia/sm90/work_queue.cuh"
@@ -18,6 +19,7 @@ struct DqSums {
   CUtensorMap dq_map, sums_map;
   Strided sums;        // fp32, not yet scaled; each 8 channels lie in the order 0 2 4 6 1 3 5 7
   uint32_t* counters;  // (query tile slot, head, warpgroup)
+  int patience = 1;    // see DqCounts
 };
 
 // Passes a tile from the warp that writes it out to its consumer warpgroup, and back.
@@ -37,6 +39,16 @@ struct DqPlace {
 
   FA_DEVICE bool is_first(int first_query) const { return first_query >= first_from; }
   FA_DEVICE bool is_last(int first_query) const { return first_query < last_before; }
+};
+
+// A key tile's place among those that add to one query tile, where a list gives them.
+struct DqTurn {
+  int word;
+
+  FA_DEVICE static DqTurn of(int earlier, bool last) { return {2 * earlier + last}; }
+  FA_DEVICE bool is_first() const { return word < 2; }
+  FA_DEVICE bool is_last() const { return word & 1; }
+  FA_DEVICE uint32_t earlier() const { return word >> 1; }
 };
 
 // A key tile, and its share in the sums.
@@ -72,33 +84,37 @@ class DqWriter {
   // Sees a warpgroup's part of a query tile through: kParts DqTiles, one below the other, from `row` and `channel` on.
   template <class Work>
   FA_DEVICE void take(const Work& work, int head, int first_query, int group, int row, int channel) {
+    take_turn(work, head, first_query, group, row, channel, work.place.is_first(first_query),
+              work.place.is_last(first_query), [&] { return earlier_tiles(work, first_query); });
+  }
+
+  // The same for a key tile that comes after earlier() others.
+  template <class Work, class Earlier>
+  FA_DEVICE void take_turn(const Work& work, int head, int first_query, int group, int row, int channel, bool first,
+                           bool last, Earlier earlier) {
+    // Shared memory answers slowly while GEMMs run, so everything is read from the item at once.
     const int rows = work.summed_queries - first_query - row;
-    const int panels = min(ceil_div(problem_.head_dim, kPanelFloats) - channel / kPanelFloats, 2);
-    const bool live = rows > 0 && panels > 0;
-    const bool first = work.place.is_first(first_query), last = work.place.is_last(first_query);
-    const bool loads = live && last && !first;
-    if (!loads) handover_.offered.arrive_as_warp();
     const uint32_t slot = work.first_slot + static_cast<uint32_t>(first_query) / kQueries;
+    Origin origin = query_origin(work.sequence, first_query + row, head);
+    const int panels = min(ceil_div(problem_.head_dim, kPanelFloats) - channel / kPanelFloats, 2);
+    const bool live = rows > 0 && panels > 0, loads = live && last && !first;
+    if (!loads) handover_.offered.arrive_as_warp();
     const int counter = 2 * (slot * problem_.heads + head) + group;
-    const bool waits_for_all = last || gradients_.deterministic;
-    meet_other_blocks(counter, live && !first, [&] { return waits_for_all ? earlier_tiles(work, first_query) : 1; });
-    if (live && !last) unannounced_ = counter;
+    if (live && !first) counts_.wait_for(counter, last || gradients_.deterministic ? earlier() : 1);
 #pragma unroll 1
-    for (int skipped = 0; skipped < kParts * kGroupRows; skipped += kGroupRows) {
+    for (int skipped = 0; skipped < kParts * kGroupRows; skipped += kGroupRows, origin.row += kGroupRows) {
       const bool has_rows = live && rows > skipped;
       if (skipped > 0 && !(loads && has_rows)) handover_.offered.arrive_as_warp();
       if (has_rows) {
-        move_tile(work.sequence, head, first_query + row + skipped, min(rows - skipped, kGroupRows), channel, panels,
-                  first, last);
+        move_tile(origin, min(rows - skipped, kGroupRows), channel, panels, first, last);
       } else {
         wait_for_consumers();
       }
     }
+    counts_.end_step(live && !last, counter);
   }
 
-  FA_DEVICE void end_item() {
-    meet_other_blocks(0, false, [] { return 1u; });
-  }
+  FA_DEVICE void end_item() { counts_.publish<0>(); }
 
  private:
   // How many key tiles add to a query tile before this one.
@@ -109,9 +125,7 @@ class DqWriter {
     return walk.steps_before(tile);
   }
 
-  FA_DEVICE void move_tile(const Sequence& sequence, int head, int first_row, int rows, int channel, int panels,
-                           bool first, bool last) {
-    const auto origin = [&] { return query_origin(sequence, first_row, head); };  // holds no registers
+  FA_DEVICE void move_tile(const Origin& origin, int rows, int channel, int panels, bool first, bool last) {
     const auto for_each_panel = [&](auto visit) {
 #pragma unroll 1
       for (int panel = 0; panel < panels; ++panel) visit(panel, channel + panel * kPanelFloats);
@@ -119,17 +133,17 @@ class DqWriter {
     if (last && !first && elected()) {
       handover_.offered.arrive_expecting(panels * DqTile::kPanelBytes);
       for_each_panel([&](int panel, int from) {
-        load_box(tile_.address(panel), sums_.sums_map, from, origin(), handover_.offered);
+        load_box(tile_.address(panel), sums_.sums_map, from, origin, handover_.offered);
       });
     }
     wait_for_consumers();
     const bool rounded = last && !(kMayWriteFloats && problem_.dtype == DType::kFp32);
     // The rows after a ragged sequence belong to the next one. They may receive zeros, and must not be overwritten.
     if (rows < kGroupRows && problem_.geometry.cu_seqlens_q) {
-      if (rounded) return copy_panel<uint16_t>(0, gradients_.dq, origin(), channel, rows);
+      if (rounded) return copy_panel<uint16_t>(0, gradients_.dq, origin, channel, rows);
       if (first || last) {
         const Strided& tensor = kMayWriteFloats && last ? gradients_.dq : sums_.sums;
-        return for_each_panel([&](int panel, int from) { copy_panel<float>(panel, tensor, origin(), from, rows); });
+        return for_each_panel([&](int panel, int from) { copy_panel<float>(panel, tensor, origin, from, rows); });
       }
       tile_.zero_rows(rows, kGroupRows, fresh_lane_index(), kWarpSize);
       __syncwarp();
@@ -138,16 +152,17 @@ class DqWriter {
       // On the consumers' side of the barrier, this fence would stall them until their stores had landed.
       fence_for_async_readers();
       if (rounded) {
-        store_box(sums_.dq_map, tile_.address(), channel, origin());
+        store_box(sums_.dq_map, tile_.address(), channel, origin);
       } else if (first || last) {
         const CUtensorMap& map = kMayWriteFloats && last ? sums_.dq_map : sums_.sums_map;
-        for_each_panel([&](int panel, int from) { store_box(map, tile_.address(panel), from, origin()); });
+        for_each_panel([&](int panel, int from) { store_box(map, tile_.address(panel), from, origin); });
       } else {
-        for_each_panel([&](int panel, int from) { add_box(sums_.sums_map, tile_.address(panel), from, origin()); });
+        for_each_panel([&](int panel, int from) { add_box(sums_.sums_map, tile_.address(panel), from, origin); });
       }
       commit_boxes();
-      wait_until_boxes_are_read();
     }
+    if (counts_.is_due()) counts_.publish<1>();
+    if (elected()) wait_until_boxes_are_read();
     __syncwarp();
   }
 
@@ -155,32 +170,6 @@ class DqWriter {
     handover_.staged.wait(parity_);
     parity_ ^= 1;
     __syncwarp();
-  }
-
-  // Counts the latest part once it has landed. Then, if it `waits`, waits until `counter` has reached wanted(). Each
-  // trip
-  // to L2 takes a fifth of a step, so the first poll overlaps the landing, and one fence both releases and acquires.
-  template <class Wanted>
-  FA_DEVICE void meet_other_blocks(int counter, bool waits, Wanted wanted) {
-    if (elected()) {
-      const uint32_t* address = sums_.counters + counter;
-      uint32_t count = 0;
-      if (unannounced_ >= 0) {
-        if (waits) asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
-        wait_until_boxes_are_written();
-        asm volatile("fence.proxy.async.global; fence.acq_rel.gpu;" ::: "memory");
-        asm volatile("red.relaxed.gpu.global.add.u32 [%0], 1;" ::"l"(sums_.counters + unannounced_) : "memory");
-      }
-      if (waits) {
-#pragma unroll 1
-        for (const uint32_t parts = wanted(); count < parts;) {
-          asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
-        }
-        asm volatile("fence.proxy.async.global;" ::: "memory");
-      }
-    }
-    __syncwarp();
-    unannounced_ = -1;
   }
 
   template <class Element>
@@ -195,7 +184,7 @@ class DqWriter {
   const DqSums& sums_;
   DqTile& tile_;
   DqHandover& handover_;
-  int unannounced_ = -1;  // a counter's index
+  DqCounts counts_{sums_.counters, sums_.patience};
   uint32_t parity_ = 0;
 };
 

@@ -19,20 +19,21 @@ class DqRows {
     floats_ = tile.chunk_address(first_row + lane % 8 + lane / 16 * 8, lane / 8 % 2);
   }
 
-  FA_DEVICE void store(const Part& part) const {
+  template <int kBlocks>
+  FA_DEVICE void store(const Accumulator (&part)[kBlocks]) const {
 #pragma unroll
-    for (int block = 0; block < kPanelChannels / 8; ++block) {
+    for (int block = 0; block < kBlocks; ++block) {
       const auto word = [&](int index) { return __float_as_uint(part[block].value[index]); };
       store_matrices(tile_.further(floats_, 2 * block), word(0), word(1), word(2), word(3));
     }
   }
 
   // Stores the rounded sum of `part` and, unless it is alone, of what the tile holds.
-  template <DType kDType>
-  FA_DEVICE void finish(const Part& part, bool alone, float scale) const {
-    Fragment rounded[kPanelChannels / 16];
+  template <DType kDType, int kBlocks>
+  FA_DEVICE void finish(const Accumulator (&part)[kBlocks], bool alone, float scale) const {
+    Fragment rounded[kBlocks / 2];
 #pragma unroll
-    for (int step = 0; step < kPanelChannels / 16; ++step) {
+    for (int step = 0; step < kBlocks / 2; ++step) {
       const Accumulator low = total(part, 2 * step, alone, scale), high = total(part, 2 * step + 1, alone, scale);
       rounded[step] = pack<kDType>(low, high);
     }
@@ -59,7 +60,7 @@ class DqRows {
   }
 
  private:
-  FA_DEVICE Accumulator total(const Part& part, int block, bool alone, float scale) const {
+  FA_DEVICE Accumulator total(const Accumulator* part, int block, bool alone, float scale) const {
     const Fragment earlier = load_matrices(tile_.further(floats_, 2 * block));
     Accumulator sums = part[block];
 #pragma unroll

@@ -38,8 +38,8 @@ __global__ __launch_bounds__(BackwardStorage<Pass>::kThreads,
 }
 
 template <class Pass>
-void launch_pass(const Problem& problem, const Gradients& gradients, const GroupParts& parts, uint32_t* work_counter,
-                 const Launch& launch, const DqSums& dq_sums = {}) {
+void launch_pass(const Problem& problem, const Gradients& gradients, const WorkParts& parts, uint32_t* work_counter,
+                 const Launch& launch, const DqSums& dq_sums = {}, const TileLists& key_lists = {}) {
   using Storage = BackwardStorage<Pass>;
   constexpr bool kKeysResident = Pass::kKeysResident;
   constexpr int kQueries = kKeysResident ? Pass::kStreamedRows : Pass::kResidentRows;
@@ -51,8 +51,11 @@ void launch_pass(const Problem& problem, const Gradients& gradients, const Group
   // Key tiles that add in order must start further apart, which they do when more heads run together.
   const int64_t cache_bytes = cache_share(launch) * (Pass::kAddsDq && gradients.deterministic ? 3 : 1);
   Problem by_parts = problem;
-  by_parts.heads_k *= parts.count;
+  by_parts.heads_k *= parts.count();
+  by_parts.heads *= parts.of_queries;
+  by_parts.geometry.max_len_q = ceil_div(problem.geometry.max_len_q, parts.of_queries);
   WorkOrder order = (kKeysResident ? key_tile_order : query_tile_order)(by_parts, Pass::kResidentRows, cache_bytes);
+  order.across_batch = batch_shares_bias(problem);
   if (kKeysResident && uneven_work(problem)) order.end_evenly(launch.multiprocessors);
   BackwardArguments arguments{kKeysResident ? k : q,
                               kKeysResident ? v : dout,
@@ -68,6 +71,11 @@ void launch_pass(const Problem& problem, const Gradients& gradients, const Group
   if constexpr (Pass::kAddsDq) {
     arguments.schedule.stagger(problem, kQueries * 11 / 5, launch);  // a little over two steps
     arguments.dq_sums = dq_sums;
+    arguments.key_lists = key_lists;
+    if constexpr (Pass::kStagesBias) {
+      arguments.bias = bias_source(problem, Pass::Config::kDType, kQueries);
+      arguments.adds_whole_tiles = adds_whole_tiles(problem);
+    }
     arguments.dk = key_map(problem, gradients.dk, problem.head_dim, kKeys);
     arguments.dv = key_map(problem, gradients.dv, problem.head_dim_v, kKeys);
   }
@@ -75,21 +83,42 @@ void launch_pass(const Problem& problem, const Gradients& gradients, const Group
       "the backward kernel", arguments.schedule.blocks(launch), launch, arguments);
 }
 
+template <class Pass>
+MaskTiling tiling_of(const Problem& problem) {
+  return {Pass::kStreams, Pass::kResidentRows, Pass::kStreamedRows, Pass::kKeysResident ? problem.group_size() : 1};
+}
+
+template <class Pass>
+Problem planned_for(Problem problem, const Launch& launch) {
+  if constexpr (Pass::kListed) problem.mask_plan = plan_mask(problem, tiling_of<Pass>(problem), launch);
+  return problem;
+}
+
 template <class Config>
 void launch_backward(const Problem& problem, const Gradients& gradients, const Launch& launch) {
   constexpr bool kSums = Config::kPasses == 1;
   using KeyPass = Pass<Config, kSums ? Outputs::kAll : Outputs::kDkDv>;
-  const int part_count = choose_part_count(problem, Config::kBlockQ, KeyPass::kResidentRows, launch.multiprocessors);
-  const GroupParts parts = new_group_parts(problem, part_count, launch);
+  const WorkParts parts = with_workspace(
+      choose_parts(problem, Config::kBlockQ, KeyPass::kResidentRows, launch.multiprocessors), problem, launch);
+  const Problem by_keys = planned_for<KeyPass>(problem, launch);
   if constexpr (kSums) {
+    TileLists key_lists{};
+    if constexpr (KeyPass::kListed) {
+      if (problem.has_boolean_mask())
+        key_lists = opposite_lists(problem, tiling_of<KeyPass>(problem), by_keys.mask_plan.cells, launch);
+    }
     const DqWorkspace workspace = new_dq_workspace(problem, gradients.dq, Config::kBlockQ, launch);
-    prepare_backward<Config>(problem, gradients, workspace.counters, workspace.counter_count, launch);
-    launch_pass<KeyPass>(problem, gradients, parts, workspace.counters, launch, workspace.sums);
+    prepare_backward<Config>(problem, gradients, workspace.counters, workspace.counter_count, key_lists,
+                             parts.of_queries > 1, launch);
+    launch_pass<KeyPass>(by_keys, gradients, parts, workspace.counters, launch, workspace.sums, key_lists);
   } else {
+    // Both plans come first, since each pass starts before the kernel ahead of it has ended.
+    using QueryPass = Pass<Config, Outputs::kDq>;
+    const Problem by_queries = planned_for<QueryPass>(problem, launch);
     auto* counters = static_cast<uint32_t*>(launch.workspace->allocate(Config::kPasses * sizeof(uint32_t)));
-    prepare_backward<Config>(problem, gradients, counters, Config::kPasses, launch);
-    launch_pass<KeyPass>(problem, gradients, parts, counters, launch);
-    launch_pass<Pass<Config, Outputs::kDq>>(problem, gradients, {1}, counters + 1, launch);
+    prepare_backward<Config>(problem, gradients, counters, Config::kPasses, {}, parts.of_queries > 1, launch);
+    launch_pass<KeyPass>(by_keys, gradients, parts, counters, launch);
+    launch_pass<QueryPass>(by_queries, gradients, {}, counters + 1, launch);
   }
   sum_parts<Config::kDType>(problem, gradients, parts, launch);
 }

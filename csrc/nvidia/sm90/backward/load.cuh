@@ -18,12 +18,12 @@ template <class Pass>
 FA_DEVICE void send_gradients(const BackwardArguments& arguments, BackwardStorage<Pass>& shared, uint32_t number) {
   const WorkTile& work = shared.queue[number];
   const Origin origin = key_origin(work.sequence, work.first_row, work.head);
-  const bool sends = arguments.parts.count == 1 && leaves_by_tma<Pass>(arguments.problem, work);
+  const bool sends = arguments.parts.count() == 1 && leaves_by_tma<Pass>(arguments.problem, work);
   shared.gradient_pipeline.consumer_wait(PipelineState<1>::after(number));
   fence_for_async_readers();
   if (sends) {
     start_storing(shared.staged_dv(), arguments.dv, origin);
-    start_storing(shared.resident_qk[number % 2], arguments.dk, origin);
+    start_storing(shared.resident_qk[number % BackwardStorage<Pass>::kResidentQkStages], arguments.dk, origin);
     wait_until_boxes_are_read<1>();
   }
   shared.gradient_pipeline.empty[0].arrive();
@@ -36,8 +36,20 @@ FA_DEVICE void schedule_backward(const BackwardArguments& arguments, BackwardSto
   const Problem& problem = arguments.problem;
   uint32_t items = 0;
   const auto describe = [&](typename Pass::Work& work) {
-    work.stream(Mask(problem.window, work.sequence).met_by_any<Pass::kStreams>(work.first_row, Pass::kResidentRows));
-    if constexpr (Pass::kAddsDq) work.template join_sums<Pass::kStreamedRows, Pass::kResidentRows>(problem);
+    Interval rows = Mask(problem.window, work.sequence).met_by_any<Pass::kStreams>(work.first_row, Pass::kResidentRows);
+    if constexpr (Pass::kKeysResident) rows = work.take_part(arguments.parts, rows, Pass::kStreamedRows);
+    bool meets_any = true;
+    if constexpr (Pass::kListed) {
+      meets_any = work.stream_listed(rows, problem.mask_plan.lists,
+                                     Pass::kKeysResident ? work.head * arguments.group_size : work.head,
+                                     static_cast<uint32_t>(work.first_row) / Pass::kResidentRows);
+    } else {
+      work.stream(rows);
+    }
+    if constexpr (Pass::kAddsDq) {
+      work.template join_sums<Pass::kStreamedRows, Pass::kResidentRows>(problem);
+      if (!meets_any) work.summed_queries = 0;
+    }
   };
   const auto send_latest = [&] {
     if constexpr (Pass::kAddsDq) {
@@ -46,18 +58,23 @@ FA_DEVICE void schedule_backward(const BackwardArguments& arguments, BackwardSto
   };
   const auto load = [&](const WorkTile& work) {
     const Origin origin = (Pass::kKeysResident ? key_origin : query_origin)(work.sequence, work.first_row,
-                                                                            work.head / arguments.parts.count);
+                                                                            work.head / arguments.parts.of_heads);
     const auto qk_state = PipelineState<Storage::kResidentQkStages>::after(items);
     const auto dov_state = PipelineState<Storage::kResidentDovStages>::after(items);
     if (Pass::kAddsDq && Storage::kResidentDovStages == 1) {
       prefetch_tile<typename Storage::ResidentDov>(arguments.resident_dov, origin);
     }
+    const auto fetch_qk = [&] {
+      fetch_tile(shared.resident_qk[qk_state.stage], arguments.resident_qk, origin,
+                 shared.resident_qk_pipeline.full[qk_state.stage]);
+    };
+    constexpr bool kWaitsForDk = Pass::kAddsDq && Storage::kResidentQkStages == 1;
     if (!Pass::kAddsDq) shared.resident_qk_pipeline.producer_acquire(qk_state);
-    fetch_tile(shared.resident_qk[qk_state.stage], arguments.resident_qk, origin,
-               shared.resident_qk_pipeline.full[qk_state.stage]);
+    kWaitsForDk ? prefetch_tile<typename Storage::ResidentQk>(arguments.resident_qk, origin) : fetch_qk();
     fetch_tile(shared.resident_dov[dov_state.stage], arguments.resident_dov, origin,
                shared.resident_dov_pipeline.producer_acquire(dov_state));
     send_latest();
+    if (kWaitsForDk) fetch_qk();
     ++items;
   };
   shared.queue.run_scheduler(arguments.schedule, problem, describe, load);
@@ -87,6 +104,40 @@ FA_DEVICE bool read_query_terms(QueryTerms (&terms)[kCount], const BackwardArgum
   return __all_sync(kAllLanes, known);
 }
 
+// Below this, the rounding of an LSE cannot take P noticeably past 1. A row without keys has an infinite offset.
+FA_DEVICE bool is_huge(float offset) { return !(fabsf(offset) < 0x1p10f) && offset != -kInfinity; }
+
+// Publishes step `number` of the block, which is at `place` in its item's list. Returns its first streamed row.
+template <class Pass, class Reader>
+FA_DEVICE int publish_step(const BackwardArguments& arguments, StepRing& ring, uint32_t number,
+                           const typename Pass::Work& work, int head, Reader& reader, uint32_t place) {
+  const Problem& problem = arguments.problem;
+  const auto entry = reader.entry(work.list, place);
+  auto& steps = ring.steps[number % ring.kSlots];
+  if constexpr (Pass::kAddsDq) {
+    steps[lane_index() % 2].dq_turn = listed_turn<Pass::kStreamedRows, Pass::kResidentRows>(
+                                          problem, arguments.key_lists, work, head, entry.first_row())
+                                          .word;
+  }
+  reader.describe(steps, entry.first_row(),
+                  reader.look_up(entry, problem.mask_plan.cells, work, head, Pass::kSharesRows ? 0 : kGroupRows));
+  ring.published[number % ring.kSlots].arrive_as_warp();
+  return entry.first_row();
+}
+
+template <class Pass>
+FA_DEVICE void load_bias(const BiasSource& source, BackwardStorage<Pass>& shared, uint32_t number, const WorkTile& work,
+                         int head, int first_query) {
+#pragma unroll 1
+  for (int group = 0; group < shared.kGroups; ++group) {
+    Barrier& full = shared.bias_pipeline[group].producer_acquire(PipelineState<1>::after(number));
+    if (elected()) {
+      shared.bias[group].fetch(source, work.sequence.index, head, first_query, work.first_row + group * kGroupRows,
+                               full);
+    }
+  }
+}
+
 template <class Pass>
 FA_DEVICE void stream_backward(const BackwardArguments& arguments, BackwardStorage<Pass>& shared) {
   using Storage = BackwardStorage<Pass>;
@@ -95,12 +146,18 @@ FA_DEVICE void stream_backward(const BackwardArguments& arguments, BackwardStora
   const float score_unit = Pass::kSeedsGemms ? arguments.inverse_scale_log2 : 1.f;
   PipelineState<Storage::kQkStages> qk_state;
   PipelineState<Storage::kDovStages> dov_state;
+  uint32_t steps_taken = 0;
   for (uint32_t number = 0; !shared.queue.wait_for(number).walk.empty(); ++number) {
     const auto& work = shared.queue[number];
+    PresentIf<Pass::kListed, ListReader<Pass::kStreams, Pass::kStreamedRows>> reader;
     const int64_t steps = int64_t{work.walk.steps()} * (Pass::kKeysResident ? group_size : 1);
     int steps_left = static_cast<int>(clamp_to<int64_t>(steps, shared.queue.kLeadTiles, INT32_MAX));
     for_each_step<Pass>(work, group_size, [&](int head, int first_column) {
       if (steps_left-- == shared.queue.kLeadTiles && elected()) shared.queue.ask_for_more();
+      if constexpr (Pass::kListed) {
+        first_column = publish_step<Pass>(arguments, shared.ring, steps_taken, work, head, reader,
+                                          static_cast<uint32_t>(first_column) / Pass::kStreamedRows);
+      }
       const Origin origin = Pass::kKeysResident ? query_origin(work.sequence, first_column, head)
                                                 : key_origin(work.sequence, first_column, head / group_size);
       QueryTerms terms[max_of(kRounds, 1)];
@@ -117,11 +174,21 @@ FA_DEVICE void stream_backward(const BackwardArguments& arguments, BackwardStora
           columns.score[columns.place_of(column)] = terms[round].score * score_unit;
           columns.dp[columns.place_of(column)] = terms[round].dp;
         }
+        if constexpr (Pass::kHasPlainSteps) {
+          bool huge = false;
+#pragma unroll
+          for (const QueryTerms& query : terms) huge |= is_huge(query.score);
+          shared.huge_offsets[qk_state.stage] = __any_sync(kAllLanes, huge);
+        }
         __syncwarp();
         qk_full.arrive_as_warp();
       }
       Barrier& dov_full = shared.dov_pipeline.producer_acquire(dov_state);
       if (elected()) fetch_tile(shared.streamed_dov[dov_state.stage], arguments.streamed_dov, origin, dov_full);
+      if constexpr (Pass::kStagesBias) {
+        if (arguments.bias.staged) load_bias(arguments.bias, shared, steps_taken, work, head, first_column);
+      }
+      ++steps_taken;
       qk_state.advance();
       dov_state.advance();
     });
@@ -134,11 +201,19 @@ FA_DEVICE void write_dq(const BackwardArguments& arguments, BackwardStorage<Pass
   const Problem& problem = arguments.problem;
   DqWriter<Pass::kStreamedRows, Pass::kResidentRows> writer(problem, arguments.gradients, arguments.dq_sums,
                                                             shared.exchange.dq[group], shared.dq_handover[group]);
+  const int row = kSplitsQueries ? group * kGroupRows : 0, channel = kSplitsQueries ? 0 : group * kPanelChannels;
+  uint32_t steps_taken = 0;
   for (uint32_t number = 0; !shared.queue.wait_for(number).walk.empty(); ++number) {
     const auto& work = shared.queue[number];
     for_each_step<Pass>(work, arguments.group_size, [&](int head, int first_query) {
-      writer.take(work, head, first_query, group, kSplitsQueries ? group * kGroupRows : 0,
-                  kSplitsQueries ? 0 : group * kPanelChannels);
+      if constexpr (Pass::kListed) {
+        const ListedStep& step = shared.ring.wait_for(steps_taken++, group);
+        const DqTurn turn{step.dq_turn};
+        writer.take_turn(work, head, step.first_row, group, row, channel, turn.is_first(), turn.is_last(),
+                         [&] { return turn.earlier(); });
+      } else {
+        writer.take(work, head, first_query, group, row, channel);
+      }
     });
     writer.end_item();
   }

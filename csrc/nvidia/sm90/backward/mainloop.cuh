@@ -2,23 +2,28 @@
 // arithmetic: on issuing S in the pass for dQ, and on storing dS in the pass that does everything.
 #pragma once
 
-#include "nvidia/sm90/backward/warpgroup.cuh"
+#include "nvidia/sm90/backward/plain_step.cuh"
 
 namespace fa::sm90 {
 
-// Waits for a step's tiles, and leaves its P and dS in `p` and `ds`. P comes out dropped; dV is rescaled at the end.
-template <class Pass, class ScoreTile>
-FA_DEVICE void differentiate(BackwardGroup<Pass>& own, const BackwardStep& step, ScoreTile& p, ScoreTile& ds) {
-  // Issue S and dP.
+// Waits for a step's tiles, and issues S into `p` and dP into `ds`. between() runs between the two.
+template <class Pass, class ScoreTile, class Between>
+FA_DEVICE void start_products(BackwardGroup<Pass>& own, const PassStep<Pass>& step, ScoreTile& p, ScoreTile& ds,
+                              Between between) {
   own.wait_for_qk();
   own.clear_dead_columns(step);
   if (!Pass::kAddsDq) ping_pong_wait(own.group);
   own.start_scores(p, own.resident_qk(), own.streamed_qk());
   if (!Pass::kAddsDq) own.wait_for_resident_dov();
+  between();
   own.wait_for_dov();
   own.start_scores(ds, own.resident_dov(), own.streamed_dov());
   if (!Pass::kAddsDq) ping_pong_signal(1 - own.group);
+}
 
+// Turns them into P and dS. P comes out dropped; dV is rescaled at the end.
+template <class Pass, class ScoreTile>
+FA_DEVICE void differentiate(BackwardGroup<Pass>& own, const PassStep<Pass>& step, ScoreTile& p, ScoreTile& ds) {
   // P = exp(S - LSE) while dP runs, unless a variant needs dP first. Then dS = P (dP - delta).
   const auto survivors = own.draw_survivors(step);
   const auto finish_dp = [&] {
@@ -28,12 +33,16 @@ FA_DEVICE void differentiate(BackwardGroup<Pass>& own, const BackwardStep& step,
     own.drop(ds, survivors);
     own.subtract_delta(ds);
   };
-  wait_for_gemms<!Pass::kHasStages>(p);
+  wait_for_gemms<!Pass::kStagesNeedDp>(p);
   if (!Pass::kAddsDq && step.last) own.release_resident_qk();
-  if (Pass::kHasStages) finish_dp();
+  if (Pass::kStagesNeedDp) finish_dp();
+  BiasTerms<Pass::Config::kFeatures, Pass::kKeysResident, BackwardGroup<Pass>::kBlocks> bias_terms(own.problem);
+  const bool adds_terms = bias_terms.wanted() && !(Pass::kStagesBias && own.arguments.adds_whole_tiles);
+  if (adds_terms) bias_terms.keep(p, ds);
   own.exponentiate(step, p, ds);
-  if (!Pass::kHasStages) finish_dp();
+  if (!Pass::kStagesNeedDp) finish_dp();
   own.multiply(ds, p);
+  if (adds_terms) bias_terms.add(p, ds, own.position(step));
   if (Pass::kAddsDq) own.drop(p, survivors);
 }
 
@@ -50,9 +59,10 @@ class DqConsumer {
 
   FA_DEVICE void open_item(const WorkTile&) { own_.wait_for_resident_qk(); }
 
-  FA_DEVICE void take_step(const BackwardStep& step) {
+  FA_DEVICE void take_step(const PassStep<Pass>& step) {
     typename Group::ScoreTile p, ds;
     typename Group::Operands ds_operands;
+    start_products(own_, step, p, ds, [] {});
     differentiate(own_, step, p, ds);
     // dQ += dS K.
     pack_tile<kDType>(ds_operands, ds);
@@ -83,12 +93,13 @@ class FullConsumer {
   using Storage = BackwardStorage<Pass>;
   using Group = BackwardGroup<Pass>;
   static constexpr DType kDType = Config::kDType;
+  using DqPart = Accumulator[min_of(Config::kHeadDim, kPanelChannels) / 8];
 
  public:
   FA_DEVICE explicit FullConsumer(Group& own) : own_(own), shared_(own.shared) {}
 
   FA_DEVICE void open_item(const typename Pass::Work& work) {
-    place_ = uniform_copy(work.place);
+    if (!Pass::kListed) place_ = uniform_copy(work.place);
     own_.wait_for_resident_qk();
     own_.wait_for_resident_dov();
     // Keys past the sequence's end would spoil dQ, which sums over them.
@@ -100,18 +111,32 @@ class FullConsumer {
     }
   }
 
-  FA_DEVICE void take_step(const BackwardStep& step) {
+  FA_DEVICE void take_step(const PassStep<Pass>& step) {
     typename Group::ScoreTile p, ds;
     typename Group::Operands p_operands, ds_operands;
     const bool has_dq = !leads() || !step.first;
-    differentiate(own_, step, p, ds);
+    HeldTerms<4> offsets;
+    bool huge = false;
+    start_products(own_, step, p, ds, [&] {
+      if constexpr (Pass::kHasPlainSteps) {
+        huge = shared_.huge_offsets[own_.qk_state().stage];
+        offsets.load(shared_.columns[own_.qk_state().stage].score, 0);
+      }
+    });
+    const bool at_end = step.first || step.last;
+    if (Pass::kHasPlainSteps && __all_sync(kAllLanes, !huge && !at_end && !own_.hides_any(step))) {
+      take_plain_step(own_, offsets, p, ds, p_operands, ds_operands);
+    } else {
+      differentiate(own_, step, p, ds);
+      pack_tile<kDType>(ds_operands, ds);
+      if (Pass::kHasPlainSteps) pack_tile<kDType>(p_operands, p);
+      if (step.first) shared_.gradient_pipeline.producer_acquire(PipelineState<1>::after(own_.items));
+    }
 
     // Store dS for both warpgroups, and issue dV += P^T dO.
-    pack_tile<kDType>(ds_operands, ds);
-    if (step.first) shared_.gradient_pipeline.producer_acquire(PipelineState<1>::after(own_.items));
     if (has_dq) ping_pong_wait(own_.group);
     shared_.exchange.ds[own_.steps_taken % 2].store_operands(ds_operands, own_.warp_row());
-    pack_tile<kDType>(p_operands, p);
+    if (!Pass::kHasPlainSteps) pack_tile<kDType>(p_operands, p);
     start_gemm_rs<kDType>(dv_, p_operands, own_.streamed_dov().mn_major(), !step.first);
     fence_for_async_readers();
     ping_pong_signal(1 - own_.group);
@@ -119,7 +144,7 @@ class FullConsumer {
 
     // Issue dQ = dS K and then dK += dS^T Q, so that dQ is staged while dK runs. dQ runs even when it is not wanted:
     // the assembler would take the GEMMs one at a time around a branch.
-    DqRows::Part dq;
+    DqPart dq;
     start_dq(dq);
     start_gemm_rs<kDType>(dk_, ds_operands, own_.streamed_qk().mn_major(), !step.first);
 
@@ -128,21 +153,28 @@ class FullConsumer {
     own_.release_dov();
     wait_for_gemms<1>(dq);
     if (!leads() && step.last) shared_.last_dq_done.arrive_as_warp();
-    if (has_dq) stage_dq(dq, leads() ? latest_query_ : step.first_column);
-    latest_query_ = step.first_column;
+    const int dq_tile = Pass::kListed ? step.dq_turn.word : step.first_column;
+    if (has_dq) stage_dq(dq, leads() ? latest_dq_tile_ : dq_tile);
+    latest_dq_tile_ = dq_tile;
     wait_for_gemms<0>(dk_, ds_operands);
     own_.release_qk();
+
+    if (Pass::kStagesBias && own_.arguments.adds_whole_tiles) {
+      add_ds_tile<kDType>(
+          own_.problem, shared_.exchange.ds[own_.steps_taken % 2], own_.warp_row(),
+          {step.work.sequence.index, step.head, step.first_column, step.work.first_row + own_.warp_row()});
+    }
   }
 
   FA_DEVICE void end_item(const typename Pass::Work& work) {
-    DqRows::Part dq;
+    DqPart dq;
     if (leads()) {
       ping_pong_wait(own_.group);
       start_dq(dq);
       wait_for_gemms<0>(dq);
       shared_.last_dq_done.arrive_as_warp();
     }
-    if (own_.arguments.parts.count > 1) {
+    if (own_.arguments.parts.count() > 1) {
       own_.store_dv(work, dv_);
       own_.store_dk(work, dk_);
       __syncwarp();
@@ -150,28 +182,28 @@ class FullConsumer {
       stage_gradients(work);
     }
     shared_.gradient_pipeline.full[0].arrive_as_warp();
-    if (leads()) stage_dq(dq, latest_query_);
+    if (leads()) stage_dq(dq, latest_dq_tile_);
   }
 
  private:
   FA_DEVICE bool leads() const { return own_.group == 0; }
   FA_DEVICE uint32_t dq_parity() const { return (own_.steps_taken - leads()) % 2; }
 
-  FA_DEVICE void start_dq(DqRows::Part& dq) {
+  FA_DEVICE void start_dq(DqPart& dq) {
     begin_gemms();
     start_gemm_ss<kDType, Pass::kResidentRows>(
         dq, shared_.exchange.ds[dq_parity()].mn_major(Storage::kDqSplitsQueries ? own_.group : 0),
         own_.resident_qk().mn_major(Storage::kDqSplitsQueries ? 0 : own_.group));
   }
 
-  FA_DEVICE void stage_dq(const DqRows::Part& dq, int first_query) {
-    const DqRows rows(shared_.exchange.dq[own_.group], own_.warp % kGroupWarps * kWarpRows);
+  // `tile` is the first query, or with lists the word of a DqTurn.
+  FA_DEVICE void stage_dq(const DqPart& dq, int tile) {
     DqHandover& handover = shared_.dq_handover[own_.group];
     handover.offered.wait(dq_parity());
-    if (place_.is_last(first_query)) {
-      rows.finish<kDType>(dq, place_.is_first(first_query), own_.problem.scale);
+    if (Pass::kListed ? DqTurn{tile}.is_last() : place_.is_last(tile)) {
+      dq_rows_.finish<kDType>(dq, Pass::kListed ? DqTurn{tile}.is_first() : place_.is_first(tile), own_.problem.scale);
     } else {
-      rows.store(dq);
+      dq_rows_.store(dq);
     }
     __syncwarp();
     handover.staged.arrive_as_warp();
@@ -210,8 +242,9 @@ class FullConsumer {
 
   Group& own_;
   Storage& shared_;
+  const DqRows dq_rows_{shared_.exchange.dq[own_.group], own_.warp % kGroupWarps * kWarpRows};
   DqPlace place_ = {};
-  int latest_query_ = 0;
+  int latest_dq_tile_ = 0;
   Accumulator dk_[Config::kHeadDim / 8] = {};
   Accumulator dv_[Config::kHeadDimV / 8] = {};
 };

@@ -16,7 +16,7 @@ class DvConsumer {
 
   FA_DEVICE void open_item(const WorkTile&) { own_.wait_for_resident_qk(); }
 
-  FA_DEVICE void take_step(const BackwardStep& step) {
+  FA_DEVICE void take_step(const PassStep<Pass>& step) {
     typename Group::ScoreTile p, ds_factors;
     typename Group::Operands operands;
     // S = K Q^T.
@@ -44,7 +44,7 @@ class DvConsumer {
     own_.release_dov();
   }
 
-  FA_DEVICE void end_item(const WorkTile& work) { own_.store_dv(work, dv_); }
+  FA_DEVICE void end_item(const typename Pass::Work& work) { own_.store_dv(work, dv_); }
 
  private:
   // P before dropout, times the variant's derivative.
@@ -75,7 +75,7 @@ class DkConsumer {
 
   FA_DEVICE void open_item(const WorkTile&) { own_.wait_for_resident_dov(); }
 
-  FA_DEVICE void take_step(const BackwardStep& step) {
+  FA_DEVICE void take_step(const PassStep<Pass>& step) {
     typename Group::ScoreTile ds;
     typename Group::Operands operands;
     // dP = V dO^T.
@@ -102,7 +102,7 @@ class DkConsumer {
     own_.release_qk();
   }
 
-  FA_DEVICE void end_item(const WorkTile& work) { own_.store_dk(work, dk_); }
+  FA_DEVICE void end_item(const typename Pass::Work& work) { own_.store_dk(work, dk_); }
 
  private:
   FA_DEVICE void multiply_by_p(typename Group::ScoreTile& ds) {

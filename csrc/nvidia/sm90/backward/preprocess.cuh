@@ -16,9 +16,9 @@ namespace fa::sm90 {
 constexpr uint32_t kUnknownDelta = 0xffffffffu;
 
 // A block for each query tile slot. With `zeroes_dq` it also writes the dq of a tile that no key tile will visit.
-template <int kQueries>
+template <int kQueries, int kKeys>
 __global__ void open_backward_kernel(const Problem problem, const Gradients gradients, uint32_t* counters,
-                                     int counter_count, int64_t deltas, bool zeroes_dq) {
+                                     int counter_count, int64_t deltas, bool zeroes_dq, const TileLists key_lists) {
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x, threads = int64_t{gridDim.x} * blockDim.x;
   for (int64_t index = thread; index < counter_count; index += threads) counters[index] = 0;
   for (int64_t index = thread; index < deltas; index += threads) {
@@ -27,12 +27,18 @@ __global__ void open_backward_kernel(const Problem problem, const Gradients grad
   if (!zeroes_dq) return;
   const WorkItem item = WorkOrder{query_slots(problem.geometry, kQueries), 1, 1, false}.locate(problem, blockIdx.x);
   const int first_query = item.tile * kQueries;
-  if (!item.live ||
-      !TileWalk<Streams::kKeys, kQueries>(Mask(problem.window, item.sequence), first_query, kQueries).empty())
-    return;
+  if (!item.live) return;
+  const Interval keys = Mask(problem.window, item.sequence).keys_of_any(first_query, kQueries);
+  const auto unvisited = [&](int head) {
+    return ListedWalk<Streams::kKeys, kKeys>(keys, key_lists, item.sequence.index, head, item.tile).empty();
+  };
+  bool any = false;
+  for (int head = lane_index(); head < problem.heads; head += kWarpSize) any |= unvisited(head);
+  if (!__any_sync(kAllLanes, any)) return;
   const int rows = min(item.sequence.len_q - first_query, kQueries), size = element_bytes(problem.dtype);
   const int chunks = problem.head_dim * size / 16;
   for (int head = 0; head < problem.heads; ++head) {
+    if (!unvisited(head)) continue;
     for (int index = threadIdx.x; index < rows * chunks; index += blockDim.x) {
       const Origin origin = query_origin(item.sequence, first_query + index / chunks, head);
       uint8_t* row =
@@ -42,13 +48,13 @@ __global__ void open_backward_kernel(const Problem problem, const Gradients grad
   }
 }
 
-template <int kQueries>
+template <int kQueries, int kKeys = 2 * kGroupRows>
 void open_backward(const Problem& problem, const Gradients& gradients, uint32_t* counters, int counter_count,
-                   int64_t deltas, bool zeroes_dq, const Launch& launch) {
+                   int64_t deltas, bool zeroes_dq, const Launch& launch, const TileLists& key_lists = {}) {
   constexpr int kThreads = 256;
   const unsigned slots = checked_grid(query_slots(problem.geometry, kQueries).count(), kThreads);
-  open_backward_kernel<kQueries><<<slots, kThreads, 0, static_cast<cudaStream_t>(launch.stream)>>>(
-      problem, gradients, counters, counter_count, deltas, zeroes_dq);
+  open_backward_kernel<kQueries, kKeys><<<slots, kThreads, 0, static_cast<cudaStream_t>(launch.stream)>>>(
+      problem, gradients, counters, counter_count, deltas, zeroes_dq, key_lists);
 }
 
 // Eight lanes share a row. A warp takes a run of one head's rows, short enough for all its loads to be in flight.
@@ -128,15 +134,17 @@ FA_DEVICE float read_delta(const float* address) {
 
 template <class Config>
 void prepare_backward(const Problem& problem, const Gradients& gradients, uint32_t* counters, int counter_count,
-                      const Launch& launch) {
+                      const TileLists& key_lists, bool divides_queries, const Launch& launch) {
   using Runs = DeltaRuns<Config::kHeadDimV>;
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   const Extents extents = query_extents(problem, 0);
   const int64_t pairs = int64_t{extents.entries} * extents.heads;
   const unsigned runs = checked_grid(pairs * ceil_div(extents.rows, Runs::kRows), 1);
   open_backward<Config::kBlockQ>(problem, gradients, counters, counter_count, pairs * extents.rows,
-                                 Config::kPasses == 1, launch);
-  const int blocks = min_of<int>(ceil_div<unsigned>(runs, Runs::kWarps), ceil_div(launch.multiprocessors, 4));
+                                 Config::kPasses == 1, launch, key_lists);
+  // Where queries are divided, all of them are needed at once.
+  const int share = divides_queries ? launch.multiprocessors : ceil_div(launch.multiprocessors, 4);
+  const int blocks = min_of<int>(ceil_div<unsigned>(runs, Runs::kWarps), share);
   delta_kernel<Config::kDType, Config::kHeadDimV><<<blocks, Runs::kThreads, 0, stream>>>(problem, gradients, runs);
   check_launch("preparing the backward pass");
 }

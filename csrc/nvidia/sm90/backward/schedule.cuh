@@ -21,7 +21,7 @@ struct StaggeredSchedule : Schedule {
     const Geometry& geometry = problem.geometry;
     const int64_t tiles = order.slots.per_dense_sequence(), pairs = int64_t{geometry.batch} * order.heads;
     if (geometry.cu_seqlens_q || geometry.cu_seqlens_k || problem.window.bounded_left()) return;
-    if (order.heads != problem.heads || tiles < 4) return;
+    if (order.heads != problem.heads || order.across_batch || tiles < 4) return;
     const bool causal = problem.window.bounded_right();
     const int64_t mean_rows = max_of(geometry.rows_q - causal * min_of(geometry.rows_q, geometry.rows_k) / 2, 1);
     const int64_t wanted = ceil_div(int64_t{rows_apart} * launch.multiprocessors, mean_rows);

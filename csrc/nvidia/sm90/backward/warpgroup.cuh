@@ -2,6 +2,7 @@
 // dS.
 #pragma once
 
+#include "nvidia/sm90/backward/bias_gradient.cuh"
 #include "nvidia/sm90/backward/epilogue.cuh"
 #include "nvidia/sm90/backward/load.cuh"
 #include "nvidia/sm90/wgmma.cuh"
@@ -15,6 +16,7 @@ struct BackwardGroup {
   static constexpr bool kKeysResident = Pass::kKeysResident;
   static constexpr int kColumns = Pass::kStreamedRows;
   static constexpr int kBlocks = kColumns / 8;
+  using Step = PassStep<Pass>;
   using ScoreTile = Accumulator[kBlocks];
   using Operands = Fragment[kBlocks / 2];
 
@@ -42,10 +44,12 @@ struct BackwardGroup {
       consumer.open_item(work);
       uint32_t later = 0, steps_left = static_cast<uint32_t>(steps.walk.steps()) * (kKeysResident ? group_size : 1);
       for_each_step<Pass>(steps, group_size, [&](int head, int first_column) {
-        consumer.take_step({work, head, first_column, !later, --steps_left == 0});
+        Step step{{work, head, first_column, !later, --steps_left == 0}};
+        if constexpr (Pass::kListed) look_up(step);
+        consumer.take_step(step);
         later = 1;
-        // Every pipeline's state repeats after 12 steps.
-        if (++steps_taken == 12 && Storage::kQkStages == 3) steps_taken = 0;
+        // Every pipeline's state repeats after 48 steps.
+        if (++steps_taken == 48 && Storage::kQkStages == 3) steps_taken = 0;
       });
       consumer.end_item(shared.queue[items]);
     }
@@ -74,7 +78,7 @@ struct BackwardGroup {
   FA_DEVICE void release_dov() { shared.dov_pipeline.consumer_release(dov_state()); }
 
   // Zeroes the streamed rows past the sequence's end.
-  FA_DEVICE void clear_dead_columns(const BackwardStep& step) {
+  FA_DEVICE void clear_dead_columns(const Step& step) {
     const int live_columns = columns_end - step.first_column;
     if (live_columns >= kColumns) return;
     wait_for_dov();
@@ -97,7 +101,7 @@ struct BackwardGroup {
         tile, resident.k_major(Pass::kSharesRows ? 0 : group * kGroupRows), streamed.k_major());
   }
 
-  FA_DEVICE ValueBits<kBlocks> draw_survivors(const BackwardStep& step) const {
+  FA_DEVICE ValueBits<kBlocks> draw_survivors(const Step& step) const {
     if (!drops()) return ValueBits<kBlocks>::all();
     const DropoutStream stream(problem.dropout, step.work.sequence.index, step.head);
     return surviving_bits<kBlocks, kKeysResident>(stream, step.work.first_row + warp_row(), step.first_column);
@@ -109,16 +113,9 @@ struct BackwardGroup {
   }
 
   // From S to P. `gradient` takes the variant's derivative.
-  FA_DEVICE void exponentiate(const BackwardStep& step, ScoreTile& p, ScoreTile& gradient) const {
+  FA_DEVICE void exponentiate(const Step& step, ScoreTile& p, ScoreTile& gradient) const {
     float scale = problem.scale * kLog2e;
-    if constexpr (Pass::kHasStages) {
-      const Sequence& sequence = step.work.sequence;
-      const Variant<Config::kFeatures> variant(problem, sequence.index, step.head);
-      apply_variant<kKeysResident>(
-          variant, p, gradient,
-          lane_position<kKeysResident>(sequence, step.head, step.work.first_row + warp_row(), step.first_column));
-      scale = variant.exponent_scale();
-    }
+    if constexpr (Pass::kHasStages) scale = apply_stages(step, p, gradient);
     if constexpr (Pass::kSeedsGemms) {
       for_each_value<kBlocks>(
           [&](int block, int index) { p[block].value[index] = probability(p[block].value[index] * scale); });
@@ -128,11 +125,19 @@ struct BackwardGroup {
       });
     }
     // Masking last also keeps the assembler from moving the exponentials below the wait for dP.
-    if (masking.needed(step.first_column)) {
-      visible_bits<kBlocks, kKeysResident>(Mask(problem.window, step.work.sequence), step.work.first_row + warp_row(),
-                                           step.first_column)
-          .keep_or_fill(p, 0.f);
-    }
+    // With a fill of +0 the compiler would widen each bit to a word, at three times the cost.
+    step.bits.hide(p, -0.f, masking.needed(step.first_column), [&] {
+      return visible_bits<kBlocks, kKeysResident>(Mask(problem.window, step.work.sequence),
+                                                  step.work.first_row + warp_row(), step.first_column);
+    });
+  }
+
+  FA_DEVICE bool hides_any(const Step& step) const { return masking.needed(step.first_column) || step.bits.partial(); }
+
+  // Where this lane's first score lies.
+  FA_DEVICE At<> position(const Step& step) const {
+    return lane_position<kKeysResident>(step.work.sequence, step.head, step.work.first_row + warp_row(),
+                                        step.first_column);
   }
 
   // From dP, already dropped, to dP - delta.
@@ -147,12 +152,12 @@ struct BackwardGroup {
 
   // Store the warp's rows of dV or dK from registers, as a part if the group is divided.
   template <class Sums>
-  FA_DEVICE void store_dv(const WorkTile& work, const Sums& dv) const {
+  FA_DEVICE void store_dv(const typename Pass::Work& work, const Sums& dv) const {
     store_key_rows(work, dv, problem.dropout.keep_scale, arguments.gradients.dv, arguments.parts.dv,
                    problem.head_dim_v);
   }
   template <class Sums>
-  FA_DEVICE void store_dk(const WorkTile& work, const Sums& dk) const {
+  FA_DEVICE void store_dk(const typename Pass::Work& work, const Sums& dk) const {
     store_key_rows(work, dk, problem.scale, arguments.gradients.dk, arguments.parts.dk, problem.head_dim);
   }
 
@@ -161,13 +166,50 @@ struct BackwardGroup {
   }
 
  private:
+  FA_DEVICE void look_up(Step& step) {
+    const ListedStep listed = shared.ring.wait_for(steps_taken, group);
+    step.first_column = listed.first_row;
+    step.dq_turn = {listed.dq_turn};
+    step.bits.load(problem.mask_plan.cells, listed, warp_row());
+  }
+
+  // Returns the factor from what it leaves to log2 units.
+  FA_DEVICE float apply_stages(const Step& step, ScoreTile& scores, ScoreTile& gradient) const {
+    float scale = problem.scale * kLog2e;
+    if constexpr (VariantBeforeBias<Config::kFeatures>::kHasStages) {
+      const VariantBeforeBias<Config::kFeatures> variant(problem, step.work.sequence.index, step.head);
+      apply_variant<kKeysResident>(variant, scores, gradient, position(step));
+      scale = variant.exponent_scale();
+    }
+    if (!has_any(Config::kFeatures, kBias)) return scale;
+    if (Pass::kStagesBias && arguments.bias.staged) {
+      add_staged_bias(scores, scale);
+    } else if (problem.mask.additive()) {
+      add_bias_in_place<kKeysResident>(problem, scores, position(step), scale);
+    } else {
+      return scale;
+    }
+    return 1.f;
+  }
+
+  FA_DEVICE void add_staged_bias(ScoreTile& scores, float scale) const {
+    if constexpr (Pass::kStagesBias) {
+      const auto state = PipelineState<1>::after(steps_taken);
+      shared.bias_pipeline[group].consumer_wait(state);
+      shared.bias[group].template add_to<Config::kDType, true>(scores, arguments.bias, warp_row() % kGroupRows, scale);
+      __syncwarp();
+      shared.bias_pipeline[group].consumer_release(state);
+    }
+  }
+
   FA_DEVICE bool drops() const { return Pass::kMayDrop && problem.dropout.rng_state; }
 
   template <class Sums>
-  FA_DEVICE void store_key_rows(const WorkTile& work, const Sums& sums, float factor, const Strided& whole,
+  FA_DEVICE void store_key_rows(const typename Pass::Work& work, const Sums& sums, float factor, const Strided& whole,
                                 const Strided& parts, int channels) const {
-    if (Pass::kAddsDq || arguments.parts.count > 1) {
-      store_gradient<Pass, true>(problem, work, warp_row(), sums, factor, parts, channels);
+    if (Pass::kAddsDq || arguments.parts.count() > 1) {
+      store_gradient<Pass, true>(problem, {work.sequence, work.part, work.first_row}, warp_row(), sums, factor, parts,
+                                 channels);
     } else {
       store_gradient<Pass>(problem, work, warp_row(), sums, factor, whole, channels);
     }

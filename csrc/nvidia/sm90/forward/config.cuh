@@ -1,8 +1,10 @@
 // The forward kernel's sizes, arguments and shared memory.
 #pragma once
 
+#include "nvidia/sm90/bias_tile.cuh"
 #include "nvidia/sm90/forward/epilogue.cuh"
 #include "nvidia/sm90/forward/schedule.cuh"
+#include "nvidia/sm90/listed_steps.cuh"
 
 namespace fa::sm90 {
 
@@ -12,6 +14,7 @@ struct ForwardArguments {
   ForwardOrder order;
   uint32_t* counter;
   int page_box_rows;  // that one TMA copy takes from a page; 0 if the pages are gathered row by row
+  BiasSource bias;
 };
 
 // Key tiles stream from the last to the first, so the only partial one comes at the start.
@@ -27,7 +30,7 @@ struct ForwardWork : TileWork<Streams::kKeys, kBlockK> {
 template <class Config>
 struct WarpWork {
   EpilogueParams epilogue;
-  Variant<Config::kFeatures> variant;
+  VariantBeforeBias<Config::kFeatures> variant;
   TileMasking<Streams::kKeys, Config::kBlockK> masking;
   int head, first_query;
 };
@@ -38,7 +41,16 @@ struct ForwardStorage {
   static constexpr int kWarps = kGroups * kGroupWarps;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
 
-  using Work = ForwardWork<Config::kBlockK>;
+  static constexpr bool kListed = has_any(Config::kFeatures, kTileMask);
+  static constexpr bool kStagesBias = has_any(Config::kFeatures, kBias);
+  static_assert(!(kListed || kStagesBias) || (kGroups == 2 && Config::kPacks == 0));
+
+  using Tiles = ForwardWork<Config::kBlockK>;
+  using Work = std::conditional_t<kListed, WithList<Tiles, Streams::kKeys, Config::kBlockK>, Tiles>;
+  // A single stage of Q is refilled a warpgroup at a time, so that each copy runs under the other warpgroup's GEMMs.
+  static constexpr int kQParts = Config::kQStages == 1 && !Config::kQInRegisters ? kGroups : 1;
+  static constexpr int kQPartRows = Config::kBlockQ / kQParts;
+
   using QTile = Tile<Config::kBlockQ, Config::kHeadDim>;
   using KTile = Tile<Config::kBlockK, Config::kHeadDim>;
   using VTile = Tile<Config::kBlockK, Config::kHeadDimV>;
@@ -46,7 +58,11 @@ struct ForwardStorage {
   QTile q[Config::kQStages];
   KTile k[Config::kStages];
   VTile v[Config::kStages];
-  Pipeline<Config::kQStages> q_pipeline;
+  // These three go with the stages of K, and are released with them.
+  PresentIf<kStagesBias, BiasTile<Config::kBlockQ, Config::kBlockK>[Config::kStages]> bias;
+  PresentIf<kListed, ListedStep[Config::kStages][kGroups]> steps;
+  PresentIf<kStagesBias, Barrier[Config::kStages]> bias_full;
+  Pipeline<Config::kQStages> q_pipeline[kQParts];
   Pipeline<Config::kStages> k_pipeline, v_pipeline;
   WorkQueue<Work> queue;
   // An item's are written a Q stage ahead, and are read until the first step of the next item.
@@ -55,9 +71,12 @@ struct ForwardStorage {
   WarpWork<Config> warp_work[kWarpWorkStages][kWarps];
 
   FA_DEVICE void init() {
-    q_pipeline.init(2, kWarps);  // Q and the warps' work
+    for (auto& pipeline : q_pipeline) pipeline.init(2, kWarps / kQParts);  // Q and the warps' work
     k_pipeline.init(1, kWarps);
     v_pipeline.init(1, kWarps);
+    if constexpr (kStagesBias) {
+      for (Barrier& full : bias_full) full.init(1);
+    }
     queue.init();
   }
 };

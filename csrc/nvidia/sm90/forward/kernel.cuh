@@ -18,10 +18,16 @@ __global__ __launch_bounds__(ForwardStorage<Config>::kThreads,
 template <class Config>
 void launch_forward(const Problem& problem, const Launch& launch) {
   using Storage = ForwardStorage<Config>;
-  const ForwardOrder order = forward_order(problem, ForwardTile::of<Config>(), 1, cache_share(launch), launch);
-  const int queries = order.packing.queries.value;
-  const CUtensorMap q = query_map(problem, problem.q, problem.head_dim, queries, Config::kBlockQ / queries);
-  ForwardArguments arguments{q, {}, {}, problem, order, counter_for(order, problem, launch)};
+  ForwardOrder order = forward_order(problem, ForwardTile::of<Config>(), 1, cache_share(launch), launch);
+  if (batch_shares_bias(problem)) {
+    order.tiles.across_batch = true;
+    order.tiles.heads_together = ceil_div(order.tiles.heads_together, problem.group_size());
+  }
+  const int queries = min_of(order.packing.queries.value, Storage::kQPartRows);
+  const CUtensorMap q = query_map(problem, problem.q, problem.head_dim, queries, Storage::kQPartRows / queries);
+  ForwardArguments arguments{
+      q, {}, {}, with_mask_plan<Config>(problem, Streams::kKeys, launch), order, counter_for(order, problem, launch)};
+  if constexpr (Storage::kStagesBias) arguments.bias = bias_source(problem, Config::kDType, Config::kBlockQ);
   if constexpr (!has_any(Config::kFeatures, kPages)) {
     arguments.k = key_map(problem, problem.k, problem.head_dim, Config::kBlockK);
     arguments.v = key_map(problem, problem.v, problem.head_dim_v, Config::kBlockK);

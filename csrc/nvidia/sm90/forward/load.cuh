@@ -3,29 +3,45 @@
 #pragma once
 
 #include "nvidia/sm90/forward/config.cuh"
+#include "nvidia/sm90/forward/load_masks.cuh"
 #include "nvidia/sm90/forward/load_pages.cuh"
 
 namespace fa::sm90 {
 
 template <class Config>
 FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorage<Config>& shared) {
-  using QTile = typename ForwardStorage<Config>::QTile;
+  using Storage = ForwardStorage<Config>;
+  using QTile = typename Storage::QTile;
   const Problem& problem = arguments.problem;
   prefetch_map(arguments.q);
   PipelineState<Config::kQStages> state;
-  const auto describe = [&](ForwardWork<Config::kBlockK>& work, const ForwardItem& item) {
+  const auto describe = [&](typename Storage::Work& work, const ForwardItem& item) {
     const Sequence& sequence = item.sequence;
     work.slot = item.slot;
     work.seen = item.keys;
-    work.stream(work.seen);
+    if constexpr (ForwardStorage<Config>::kListed) {
+      work.stream_listed(work.seen, problem.mask_plan.lists, item.head, item.tile);
+    } else {
+      work.stream(work.seen);
+    }
     const bool ends_tensor =
         sequence.begin_k + sequence.len_k == problem.geometry.rows_k && problem.geometry.rows_k > 0;
-    work.first_dead_row = ends_tensor ? Config::kBlockK : sequence.len_k - work.walk.first_row(0);
+    work.first_dead_row = ends_tensor ? Config::kBlockK : sequence.len_k - work.streamed_row(0);
   };
   const auto load = [&](const WorkTile& work) {
-    const Origin origin = query_origin(work.sequence, work.first_row, work.head);
-    if (Config::kQStages == 1 && !Config::kQInRegisters) prefetch_tile<QTile>(arguments.q, origin);
-    fetch_tile(shared.q[state.stage], arguments.q, origin, shared.q_pipeline.producer_acquire(state));
+    const auto origin = [&](int part) {
+      const Divisor& queries = arguments.order.packing.queries;
+      const int row = part * Storage::kQPartRows;
+      return query_origin(work.sequence, work.first_row + queries.remainder(row), work.head + queries.quotient(row));
+    };
+    for (int part = 0; part < Storage::kQParts && Storage::kQParts > 1; ++part)
+      prefetch_tile<QTile>(arguments.q, origin(part));
+    for (int part = 0; part < Storage::kQParts; ++part) {
+      const Origin from = Storage::kQParts > 1 ? origin(part) : query_origin(work.sequence, work.first_row, work.head);
+      Barrier& full = shared.q_pipeline[part].producer_acquire(state);
+      full.arrive_expecting(QTile::kBytes / Storage::kQParts);
+      load_tile(shared.q[state.stage], arguments.q, from, full, part * Storage::kQPartRows);
+    }
     state.advance();
   };
   shared.queue.run_scheduler(ForwardSchedule{arguments.order, arguments.counter}, problem, describe, load);
@@ -52,13 +68,14 @@ FA_DEVICE void divide_items(const ForwardArguments& arguments, ForwardStorage<Co
       if (!rows.live) own.epilogue.rows = 0;
     }
     __syncwarp();
-    shared.q_pipeline.producer_acquire(PipelineState<Config::kQStages>::after(number)).arrive_as_warp();
+    for (auto& pipeline : shared.q_pipeline)
+      pipeline.producer_acquire(PipelineState<Config::kQStages>::after(number)).arrive_as_warp();
   }
 }
 
 // Loads K, or with kValues V. From pages that takes a whole warp, and otherwise one thread.
-template <class Config, bool kValues, class Tile>
-FA_DEVICE void load_kv(const ForwardArguments& arguments, WorkQueue<ForwardWork<Config::kBlockK>>& queue, Tile* tiles,
+template <class Config, bool kValues, class Queue, class Tile>
+FA_DEVICE void load_kv(const ForwardArguments& arguments, Queue& queue, Tile* tiles,
                        Pipeline<Config::kStages>& pipeline) {
   constexpr bool kPaged = has_any(Config::kFeatures, kPages);
   const Problem& problem = arguments.problem;
@@ -66,13 +83,13 @@ FA_DEVICE void load_kv(const ForwardArguments& arguments, WorkQueue<ForwardWork<
   if (!kPaged || (arguments.page_box_rows > 0 && elected())) prefetch_map(map);
   PipelineState<Config::kStages> state;
   for (uint32_t number = 0;; ++number) {
-    const ForwardWork<Config::kBlockK>& work = queue.wait_for(number);
+    const auto& work = queue.wait_for(number);
     const int steps = work.walk.steps();
     if (steps == 0) return;
     const int head = work.head / problem.group_size();
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, state.advance()) {
-      const int first_key = work.walk.first_row(step);
+      const int first_key = work.streamed_row(step);
       if (!kValues && step == max(steps - queue.kLeadTiles, 0) && (!kPaged || elected())) queue.ask_for_more();
       Tile& tile = tiles[state.stage];
       if constexpr (kPaged) {
@@ -96,6 +113,9 @@ FA_DEVICE void produce_forward(const ForwardArguments& arguments, ForwardStorage
     if (elected()) schedule_forward(arguments, shared);
   } else if (warp == 3) {
     divide_items(arguments, shared);
+  } else if constexpr (has_any(Config::kFeatures, kTileMask | kBias)) {
+    if (warp == 1) load_keys_and_masks(arguments, shared);
+    if (warp == 2 && elected()) load_kv<Config, true>(arguments, shared.queue, shared.v, shared.v_pipeline);
   } else if (has_any(Config::kFeatures, kPages) || elected()) {
     if (warp == 1) load_kv<Config, false>(arguments, shared.queue, shared.k, shared.k_pipeline);
     if (warp == 2) load_kv<Config, true>(arguments, shared.queue, shared.v, shared.v_pipeline);

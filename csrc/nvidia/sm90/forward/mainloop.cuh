@@ -17,11 +17,13 @@ class ForwardConsumer {
   static constexpr int kBlockK = Config::kBlockK;
   static constexpr int kScoreBlocks = kBlockK / 8;
   using ScoreTile = Accumulator[kScoreBlocks];
+  using StepMask = StepBits<Storage::kListed, kScoreBlocks>;
 
  public:
   FA_DEVICE ForwardConsumer(const ForwardArguments& arguments, Storage& shared, int warp)
       : problem_(arguments.problem),
         order_(arguments.order),
+        bias_(arguments.bias),
         shared_(shared),
         warp_(warp),
         group_(warp / kGroupWarps) {}
@@ -46,6 +48,7 @@ class ForwardConsumer {
 
  private:
   FA_DEVICE const auto& work() const { return shared_.queue[items_ - 1]; }
+  FA_DEVICE auto& q_pipeline() const { return shared_.q_pipeline[Storage::kQParts > 1 ? group_ : 0]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
   // The bits of a row's number within the warp that count its queries. The others count packed heads.
   FA_DEVICE int query_bits() const {
@@ -60,7 +63,7 @@ class ForwardConsumer {
     steps_left_ = uniform(shared_.queue.wait_for(items_).walk.steps());
     if (steps_left_ == 0) return false;
     ++items_;
-    shared_.q_pipeline.consumer_wait(q_state_);
+    q_pipeline().consumer_wait(q_state_);
     if constexpr (Config::kQInRegisters) shared_.q[q_state_.stage].load_operands(queries_, warp_ * kWarpRows);
     first_key_ = work().walk.first_row(0);
     masking_ = own().masking;
@@ -72,20 +75,22 @@ class ForwardConsumer {
     const bool has_values = items_ > 1;
     // Shared memory answers slowly while GEMMs run, so these reads come before them.
     Epilogue<Config> epilogue{problem_, order_, own(1).epilogue, warp_};
-    const float next_scale = own().variant.exponent_scale();
+    const float next_scale = has_bias() ? 1.f : own().variant.exponent_scale();
     const int first_dead_row = work().first_dead_row;
     const Mask mask = this->mask();
     const int first_row = own().first_query;
 
     // Issue this item's first S = Q K^T, and the last O += P V of the item before.
     ScoreTile scores;
-    start_gemms(scores, has_values);
+    StepMask step_mask;
+    start_gemms(scores, step_mask, has_values);
     if (Config::kQInRegisters) release_queries();
 
     // Under these GEMMs, end the old item's rows. Then take the new rows' maxima.
     if (has_values) epilogue.finish_rows(shared_.queue[items_ - 2], softmax_, scale_);
     scale_ = next_scale;
-    take_scores(scores, [&] { return visible_bits<kScoreBlocks>(mask, first_row, first_key_, query_bits()); });
+    take_scores(scores, step_mask,
+                [&] { return visible_bits<kScoreBlocks>(mask, first_row, first_key_, query_bits()); });
     softmax_.start(scores, scale_);
 
     // Wait for P V, release V, and exponentiate.
@@ -108,8 +113,9 @@ class ForwardConsumer {
   FA_DEVICE void later_step() {
     // Issue S = Q K^T for this tile and O += P V for the one before. Wait for S, and release K.
     ScoreTile scores;
-    start_gemms(scores, true);
-    take_scores(scores,
+    StepMask step_mask;
+    start_gemms(scores, step_mask, true);
+    take_scores(scores, step_mask,
                 [&] { return visible_bits<kScoreBlocks>(mask(), own().first_query, first_key_, query_bits()); });
 
     // Exponentiate the first keys into spare registers, while P V still reads the old P.
@@ -141,9 +147,14 @@ class ForwardConsumer {
     end_step(sums, true);
   }
 
-  FA_DEVICE void start_gemms(ScoreTile& scores, bool has_values) {
+  FA_DEVICE void start_gemms(ScoreTile& scores, StepMask& step_mask, bool has_values) {
     const auto keys = shared_.k[k_state_.stage].k_major();
     shared_.k_pipeline.consumer_wait(k_state_);
+    if constexpr (Storage::kListed) {
+      const ListedStep step = shared_.steps[k_state_.stage][group_];
+      first_key_ = step.first_row;
+      step_mask.load(problem_.mask_plan.cells, step, warp_ * kWarpRows);
+    }
     ping_pong_wait(group_);
     if constexpr (Config::kQInRegisters) {
       start_gemm_rs<kDType>(scores, queries_, keys, false);
@@ -162,18 +173,30 @@ class ForwardConsumer {
 
   // Waits for Q K^T, and applies the variant and the mask.
   template <class Visible>
-  FA_DEVICE void take_scores(ScoreTile& scores, Visible visible) {
+  FA_DEVICE void take_scores(ScoreTile& scores, const StepMask& step_mask, Visible visible) {
     wait_for_gemms<1>(scores);
-    shared_.k_pipeline.consumer_release(k_state_);
-    k_state_.advance();
+    if (!Storage::kStagesBias) release_keys();
     --steps_left_;
     if (Config::kQStages == 1 && !Config::kQInRegisters && steps_left_ == 0) release_queries();
-    if constexpr (Variant<Config::kFeatures>::kHasStages) {
-      apply_variant(Variant<Config::kFeatures>(own().variant), scores,
-                    lane_position(work().sequence, own().head, own().first_query, first_key_));
+    if constexpr (VariantBeforeBias<Config::kFeatures>::kHasStages) {
+      apply_variant(VariantBeforeBias<Config::kFeatures>(own().variant), scores, position());
     }
-    if (masking_.needed(first_key_)) visible().keep_or_fill(scores, -kInfinity);
+    if constexpr (Storage::kStagesBias) {
+      if (bias_.staged) {
+        const float scale = own().variant.exponent_scale();
+        shared_.bias_full[k_state_.stage].wait(k_state_.parity);
+        shared_.bias[k_state_.stage].template add_to<kDType, false>(scores, bias_, warp_ * kWarpRows, scale);
+        __syncwarp();
+      } else if (has_bias()) {
+        add_bias_in_place<false>(problem_, scores, position(), own().variant.exponent_scale());
+      }
+      release_keys();
+    }
+    step_mask.hide(scores, -kInfinity, masking_.needed(first_key_), visible);
   }
+
+  FA_DEVICE bool has_bias() const { return Storage::kStagesBias && problem_.mask.additive(); }
+  FA_DEVICE At<> position() const { return lane_position(work().sequence, own().head, own().first_query, first_key_); }
 
   template <int kFirstStep>
   FA_DEVICE void exponentiate(const ScoreTile& scores, TileSums& sums) {
@@ -197,8 +220,13 @@ class ForwardConsumer {
   }
 
   FA_DEVICE void release_queries() {
-    shared_.q_pipeline.consumer_release(q_state_);
+    q_pipeline().consumer_release(q_state_);
     q_state_.advance();
+  }
+
+  FA_DEVICE void release_keys() {
+    shared_.k_pipeline.consumer_release(k_state_);
+    k_state_.advance();
   }
 
   FA_DEVICE void release_values() {
@@ -208,6 +236,7 @@ class ForwardConsumer {
 
   const Problem& problem_;
   const ForwardOrder& order_;
+  const BiasSource& bias_;
   Storage& shared_;
   const int warp_, group_;
   const int next_group_ = group_ + 1 == Storage::kGroups ? 0 : group_ + 1;
@@ -222,7 +251,7 @@ class ForwardConsumer {
   Accumulator out_[Config::kHeadDimV / 8] = {};
   Fragment p_[kBlockK / 16] = {};
   Fragment queries_[Config::kHeadDim / 16];
-  OnlineSoftmax<kScoreBlocks> softmax_;
+  OnlineSoftmax<kScoreBlocks, kDType> softmax_;
 };
 
 }  // namespace fa::sm90

@@ -32,7 +32,7 @@ FA_DEVICE void finish_two_rows(RowFinisher finisher, const float (&offsets)[2], 
 }
 
 // A score is value * scale, with a positive scale.
-template <int kBlocks>
+template <int kBlocks, DType kDType>
 class OnlineSoftmax {
   using Values = Accumulator[kBlocks];
 
@@ -83,8 +83,9 @@ class OnlineSoftmax {
   }
 
  private:
-  // No element of P passes the sum, so all stay well inside fp16.
-  static constexpr float kLargestTileSum = 0x1p11f;
+  // No element of P passes the sum, so all stay inside fp16. bf16 has the range of the sums themselves, and with this
+  // much of it even sharp rows seldom fail.
+  static constexpr float kLargestTileSum = kDType == DType::kFp16 ? 0x1p15f : 0x1p22f;
 
   FA_DEVICE bool fails(const TileSums& sums, int half) const { return !(sums.of_row(half) <= largest_sum_[half]); }
 

@@ -110,6 +110,9 @@ void add_floating(Table& table) {
   }
   table.add("fma.rn.f32", [](f32 a, f32 b, f32 c) { return std::fma(a, b, c); });
   table.add("fma.rm.f32", [](f32 a, f32 b, f32 c) { return fma_rounding_down(a, b, c); });
+  table.add("fma.rz.f32", [](f32 a, f32 b, f32 c) {
+    return f64{a} * b + c < 0 ? -fma_rounding_down(-a, b, -c) : fma_rounding_down(a, b, c);
+  });
   table.add("mul.rz.f32", [](f32 a, f32 b) { return towards_zero(f64{a} * b); });
   table.add("div.rn.f32", [](f32 a, f32 b) { return a / b; });
   table.add("div.approx.f32", [](f32 a, f32 b) { return a * flushed(1 / b); });

@@ -121,6 +121,16 @@ Action add_64_bits(Space space) {
   };
 }
 
+void add_four_floats(Warp& warp, const Instruction& in) {
+  warp.for_each_lane([&](int lane) {
+    u8* at = warp.locate(Space::kGlobal, warp.address(in.operands[0], lane), 16, lane, true);
+    for (int index = 0; index < 4; ++index) {
+      const f32 sum = load_unaligned<f32>(at + 4 * index) + bit_cast<f32>(warp[in.operands[1 + index]][lane]);
+      std::memcpy(at + 4 * index, &sum, 4);
+    }
+  });
+}
+
 template <bool kReturns>
 Action decode_atomic(Instruction& in, Modifiers& modifiers) {
   enum { kAdd, kInc, kMin, kMax, kAnd, kOr, kExchange };
@@ -170,6 +180,7 @@ void add_memory(Table& table) {
   table.families["st"] = decode_access<true>;
   table.families["atom"] = decode_atomic<true>;
   table.families["red"] = decode_atomic<false>;
+  table.exact["red.global.add.v4.f32"] = {add_four_floats, 5};
   add_window<Space::kGlobal>(table, "global"), add_window<Space::kShared>(table, "shared");
   add_window<Space::kLocal>(table, "local"), add_window<Space::kParam>(table, "param");
   add_window<Space::kConst>(table, "const");
