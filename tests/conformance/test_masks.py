@@ -58,6 +58,7 @@ def test_against_the_oracle(backend, direction, case):
 @pytest.mark.native
 @pytest.mark.parametrize("direction", PASSES)
 def test_no_keys(backend, direction):
+    backend.require_case(SMALL.but(alibi="head"), direction == "backward")  # An empty mask needs no kernel of its own.
     check(backend, direction, LEARNED.but(len_k=0, alibi="head"))
 
 

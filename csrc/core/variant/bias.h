@@ -35,13 +35,18 @@ struct BiasRows {
 
   BiasRows() = default;
   FA_INLINE BiasRows(const Problem& problem, int sequence, int head)
-      : origin(problem.mask.origin(sequence, head)),
-        query_stride(problem.mask.query_stride),
-        column_stride(problem.mask.column_stride),
-        last_query(problem.mask.queries - 1),
-        last_column(problem.mask.columns - 1),
-        first_column(fa::first_column(problem.mask, problem.geometry, sequence)),
-        type(problem.mask.type) {}
+      : BiasRows(problem.mask, sequence, head, fa::first_column(problem.mask, problem.geometry, sequence)) {}
+  // In a dense batch, only left padding comes before a sequence's first key.
+  FA_INLINE BiasRows(const MaskTensor& mask, const Sequence& sequence, int head)
+      : BiasRows(mask, sequence.index, head, mask.from_diagonal ? sequence.len_q - sequence.len_k : sequence.begin_k) {}
+  FA_INLINE BiasRows(const MaskTensor& mask, int sequence, int head, int first_column)
+      : origin(mask.origin(sequence, head)),
+        query_stride(mask.query_stride),
+        column_stride(mask.column_stride),
+        last_query(mask.queries - 1),
+        last_column(mask.columns - 1),
+        first_column(first_column),
+        type(mask.type) {}
 
   // Whether any of these keys has a column. With qq_bias, only a sequence's last ones do.
   FA_INLINE bool reaches(int first_key, int count) const { return first_key + count + first_column > 0; }
@@ -54,6 +59,11 @@ struct BiasRows {
         *reinterpret_cast<const Element*>(origin + uint64_t{min_of(query, last_query)} * query_stride +
                                           uint64_t{min_of(column, last_column)} * column_stride);
     return query <= last_query && column <= last_column ? value_of(stored) : 0.f;
+  }
+
+  FA_INLINE float of_any_type(int query, int key) const {
+    if (type == MaskType::kBool) return at<uint8_t>(query, key);
+    return type == MaskType::kFp32 ? at<float>(query, key) : at<uint16_t>(query, key);
   }
 
   FA_INLINE static float value_of(float stored) { return stored; }

@@ -168,7 +168,7 @@ struct RepairSwampedRows {
     const BiasRows bias(problem, batch, head);
     int count = 0;
     for (int key = seen.begin; key < seen.end; ++key) {
-      const float value = bias.type == MaskType::kFp32 ? bias.at<float>(query, key) : bias.at<uint16_t>(query, key);
+      const float value = bias.of_any_type(query, key);
       count += magnitude(bias_log2(value) * kLn2 - lse) <= -lse * kMargin &&
                (!problem.block_mask.table || problem.block_mask.shows(batch, head, query, key));
     }

@@ -14,7 +14,9 @@ class WarpAttention {
   // Rows past the segment's last repeat it.
   FA_DEVICE WarpAttention(const Problem& problem, const Segment& segment, const Mask& mask, int first_row)
       : problem_(problem),
-        masking_(plain_keys(problem, segment, mask, first_row)),
+        segment_(segment),
+        first_row_(first_row),
+        masking_(mask, segment.query(0), segment.queries()),
         sequence_(segment.sequence.index),
         diagonal_(mask.diagonal()) {
 #pragma unroll
@@ -29,8 +31,12 @@ class WarpAttention {
     }
   }
 
-  // Waits for the queries, if they must be converted.
+  // Waits for the queries, if they must be converted, and looks through the mask.
   FA_DEVICE void prepare_queries() {
+    if (problem_.mask.data) {
+      const Interval seen = Mask(problem_.window, segment_.sequence).keys_of_all(segment_.query(0), segment_.queries());
+      masking_ = decltype(masking_)(seen.overlap(keys_without_bias()));
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) rows_[half].variant.scale_products(gemms_.prepare_query(half));
   }
@@ -92,36 +98,51 @@ class WarpAttention {
     }
   }
 
-  // The keys that all the warp's rows see, and to which the call's mask adds nothing.
-  FA_DEVICE static Interval plain_keys(const Problem& problem, const Segment& segment, const Mask& mask,
-                                       int first_row) {
-    const Interval seen = mask.keys_of_all(segment.query(0), segment.queries());
-    if (!problem.mask.data) return seen;
+  // Those to which the call's mask adds nothing in any of the warp's rows. Eight lanes search each row of the mask.
+  FA_DEVICE Interval keys_without_bias() const {
     struct Place {
       int head, query;
     };
-    Interval unchanged = unchanged_keys(
-        problem.mask, segment.sequence, {segment.tiles.begin * Config::kBlockK, segment.tiles.end * Config::kBlockK},
-        {first_row, min_of(first_row + kStepRows, segment.rows)},
-        [&](int row) { return Place{segment.head(row), segment.query(row)}; }, threadIdx.x % kWarpSize, kWarpSize);
+    const MaskTensor& mask = problem_.mask;
+    const int lane = threadIdx.x % kWarpSize, last = min_of(first_row_ + kStepRows, segment_.rows) - 1;
+    const Interval keys{segment_.tiles.begin * Config::kBlockK, segment_.tiles.end * Config::kBlockK};
+    // qq_bias needs no search, but its first use should not wait for memory.
+    if (mask.from_diagonal) {
+      prefetch_into_l2(mask.data + int64_t{min_of(segment_.query(min_of(first_row_ + lane, last)), mask.queries - 1)} *
+                                       mask.query_stride);
+    }
+    // Heads that share the mask are searched once.
+    const Interval rows = mask.head_stride ? Interval{first_row_, last + 1}
+                                           : Interval{segment_.query(first_row_), segment_.query(last) + 1};
+    const auto place = [&](int row) {
+      return mask.head_stride ? Place{segment_.head(row), segment_.query(row)} : Place{0, row};
+    };
+    Interval found = keys;
+#pragma unroll 1
+    for (int row = rows.begin + lane / 8; row < rows.end; row += kWarpSize / 8) {
+      found = found.overlap(unchanged_keys(mask, segment_.sequence, keys, {row, row + 1}, place, lane % 8, 8));
+    }
 #pragma unroll
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      unchanged = unchanged.overlap(
-          {__shfl_xor_sync(kAllLanes, unchanged.begin, distance), __shfl_xor_sync(kAllLanes, unchanged.end, distance)});
+      found = found.overlap(
+          {__shfl_xor_sync(kAllLanes, found.begin, distance), __shfl_xor_sync(kAllLanes, found.end, distance)});
     }
-    return seen.overlap(unchanged);
+    return found;
   }
 
-  FA_DEVICE void add_bias(Accumulator (&scores)[2], int key) {
-    const auto add = [&](auto element) {
-      for_each_score(scores, key, [&](Row& row, float& score, int at) {
-        const float bias = BiasRows(problem_, sequence_, row.head).template at<decltype(element)>(row.query, at);
-        score = bias == -kInfinity ? bias : score + bias_log2(bias);
-      });
-    };
-    if (problem_.mask.type == MaskType::kBool) return add(uint8_t{});
-    if (problem_.mask.type == MaskType::kFp32) return add(float{});
-    add(uint16_t{});
+  // The kernel has no register to spare, and this runs seldom. So it keeps nothing between steps, and its loop is not
+  // unrolled: the scores rotate past it.
+  FA_DEVICE void add_bias(Accumulator (&scores)[2], int key) const {
+#pragma unroll 1
+    for (int i = 0; i < 8; ++i) {
+      const int row = min_of<int>(first_row_ + i / 2 % 2 * 8 + threadIdx.x % kWarpSize / 4, segment_.rows - 1);
+      const float bias = BiasRows(problem_.mask, segment_.sequence, segment_.head(row))
+                             .of_any_type(segment_.query(row), key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+      const float biased = bias == -kInfinity ? bias : scores[0].value[0] + bias_log2(bias);
+#pragma unroll
+      for (int j = 0; j < 7; ++j) scores[j / 4].value[j % 4] = scores[(j + 1) / 4].value[(j + 1) % 4];
+      scores[1].value[3] = biased;
+    }
   }
 
   FA_DEVICE void update_maxima(const Accumulator (&scores)[2]) {
@@ -146,9 +167,11 @@ class WarpAttention {
   }
 
   const Problem& problem_;
+  const Segment& segment_;
+  const int first_row_;
   DecodeGemms<Config> gemms_;
   Row rows_[2];
-  const TileMasking<Streams::kKeys, kStepKeys> masking_;
+  TileMasking<Streams::kKeys, kStepKeys> masking_;
   const int sequence_, diagonal_;
 };
 
