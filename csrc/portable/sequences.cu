@@ -5,7 +5,7 @@
 namespace fa::portable {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kMostScanThreads = 1024;
 constexpr int kBlocksPerHead = 4;
 
 struct alignas(16) Word {
@@ -13,18 +13,18 @@ struct alignas(16) Word {
 };
 
 // A block for each array. A thread takes a run of values, and starts from the maximum of the runs before its own.
-__global__ __launch_bounds__(kThreads) void running_maxima_kernel(const int32_t* first, const int32_t* second,
-                                                                  const int count, int32_t* maxima) {
-  __shared__ int32_t scan[2][kThreads];
+__global__ __launch_bounds__(kMostScanThreads) void running_maxima_kernel(const int32_t* first, const int32_t* second,
+                                                                          const int count, int32_t* maxima) {
+  __shared__ int32_t scan[2][kMostScanThreads];
   const int32_t* values = blockIdx.x ? second : first;
-  const int thread = threadIdx.x, run = ceil_div(count, kThreads);
+  const int thread = threadIdx.x, threads = blockDim.x, run = ceil_div(count, threads);
   const int begin = thread * run, end = min_of(begin + run, count);
   int32_t maximum = 0;
   for (int index = begin; index < end; ++index) maximum = max_of(maximum, values[index]);
   scan[0][thread] = maximum;
   __syncthreads();
   int latest = 0;
-  for (int distance = 1; distance < min_of(count, kThreads); distance *= 2, latest ^= 1) {
+  for (int distance = 1; distance < min_of(count, threads); distance *= 2, latest ^= 1) {
     scan[latest ^ 1][thread] = maximum = max_of(maximum, scan[latest][max_of(thread - distance, 0)]);
     __syncthreads();
   }
@@ -43,7 +43,8 @@ __global__ __launch_bounds__(kThreads) void fill_unused_queries_kernel(const Unu
 
 void running_maxima(const int32_t* first, const int32_t* second, int count, int32_t* maxima, const Launch& launch) {
   const auto stream = static_cast<cudaStream_t>(launch.stream);
-  running_maxima_kernel<<<second ? 2 : 1, kThreads, 0, stream>>>(first, second, count, maxima);
+  const int threads = min_of(round_up(count, 64), kMostScanThreads);
+  running_maxima_kernel<<<second ? 2 : 1, threads, 0, stream>>>(first, second, count, maxima);
   check_launch("ordering the sequences' boundaries");
 }
 

@@ -150,8 +150,8 @@ class _Inputs:
         return lambda: scaled_dot_product_attention(*tensors, is_causal=self.causal, enable_gqa=True).transpose(1, 2)
 
     def fa2(self) -> Work:
-        dense = *self._batched(), None, None, self.len_q[0], self.len_k[0]
-        arguments = self._ragged() if self.batch.kind == "ragged" else dense
+        ragged = self.batch.kind == "ragged"
+        arguments = self._ragged() if ragged else (*self._batched(), None, None, self.len_q[0], self.len_k[0])
         return lambda: torch.ops.aten._flash_attention_forward(*arguments, 0.0, self.causal, False)[0]
 
     def fa3(self) -> Work:

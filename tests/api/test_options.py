@@ -230,7 +230,7 @@ def test_the_planner_sees_it(arch):
         value = SAMPLES[option.name][0]
         query = {option.name: isinstance(value, torch.Tensor) or value, "head_dim": 64}
         forward, backward = (explain(arch, backward=direction, **query) for direction in (False, True))
-        assert forward.supported or option.name in ("quantization", "qv"), option.name
+        assert forward.supported or option.name in ("quantization", "qv", "sm_margin"), option.name
         assert backward.supported == (forward.supported and option.gradient != "inference"), option.name
         for kernel in (*forward.kernels, *backward.kernels):
             assert features[kernel.name].value & option.feature == option.feature, (option.name, kernel.name)

@@ -53,7 +53,7 @@ def test_parameters_are_upstreams():
     "hints", [{}, {"num_splits": 0, "pack_gqa": True, "sm_margin": 1}, {"num_splits": 256}], ids=str
 )
 def test_dense_options_in_both_passes(backend, hints):
-    require(backend, softcap=3.0, num_splits=min(hints.get("num_splits", 1), 128))
+    require(backend, softcap=3.0, num_splits=min(hints.get("num_splits", 1), 128), sm_margin=hints.get("sm_margin", 0))
     inputs, options = dense(backend), {"causal": True, "softcap": 3.0}
 
     def attend(q, k, v):

@@ -93,7 +93,7 @@ def test_many_queries_over_a_cache_with_nan_in_its_unseen_keys(backend, encoding
 def test_sm_margin_changes_no_bit(backend, encoding, sm_margin):
     """On Hopper, fewer blocks must still transpose all of V, and wait for it."""
     inputs = Inputs(in_fp8(CALLS["dense_many_queries"], encoding))
-    backend.require_case(inputs.case)
+    backend.require(**inputs.case.query(False), sm_margin=sm_margin)
     assert_identical("out", run_forward(backend, inputs, sm_margin=sm_margin)[0], run_forward(backend, inputs)[0])
 
 

@@ -31,18 +31,21 @@ def test_split_keys(backend, step):
 
 @pytest.mark.parametrize(
     ("len_q", "heads", "options"),
-    [(17, 32, {"sink": True}), (18, 24, {"page_size": 16, "num_splits": 2}), (19, 7, {}), (17, 16, {"alibi": True})],
+    [(17, 32, {"sink": True}), (18, 24, {"num_splits": 2}), (19, 7, {}), (17, 16, {"alibi": True})],
     ids=str,
 )
 def test_large_groups_share_a_tile(backend, len_q, heads, options):
-    check(backend, Step(cached=(140,), len_q=len_q, heads=heads, heads_k=1, head_dim=64, causal=True, **options))
+    check(
+        backend,
+        Step(cached=(140,), len_q=len_q, heads=heads, heads_k=1, head_dim=64, page_size=16, causal=True, **options),
+    )
 
 
 def test_many_empty_requests(backend):
     """More requests than the threads that list them."""
-    len_q = (0,) * 200 + (40, 0, 3) + (0,) * 100 + (130,)
+    len_q = (0,) * 700 + (40, 0, 3) + (0,) * 400 + (130,)
     cached = tuple(length + 10 * (length > 0) for length in len_q)
-    server = Server(backend, Step(cached=cached, len_q=len_q, heads=4, heads_k=2, head_dim=64, page_size=16))
+    server = Server(backend, Step(cached=cached, len_q=len_q, heads=2, heads_k=1, head_dim=16, page_size=16))
     server.verify(server.unified(), sequences=[index for index, length in enumerate(len_q) if length])
 
 
@@ -67,3 +70,14 @@ def test_hoppers_choice_of_kernel(batch, seqlen_q, seqlen_k, heads, heads_k, rol
     shape = {"batch": batch, "seqlen_q": seqlen_q, "seqlen_k": seqlen_k, "heads": heads, "heads_k": heads_k}
     (kernel,) = explain("sm90", **shape, head_dim=128).kernels
     assert kernel.name.split("_")[1] == role
+
+
+def test_hopper_packs_a_whole_group_over_pages():
+    (kernel,) = explain("sm90", batch=64, seqlen_q=1, seqlen_k=4096, heads=64, heads_k=1, page_size=16).kernels
+    assert kernel.name == "sm90_forward_bf16_d128_paged"
+
+
+@pytest.mark.parametrize(("causal", "block_q"), [(True, 128), (False, 192)])
+def test_hoppers_choice_of_tile(causal, block_q):
+    (kernel,) = explain("sm90", batch=32, seqlen_q=1024, heads=32, head_dim=64, causal=causal).kernels
+    assert kernel.block_q == block_q

@@ -54,3 +54,11 @@ def test_hopper_has_a_tile_for_few_rows(seqlen_q, num_splits, rows):
     """With num_splits=1 the tile must not depend on the batch's longest request."""
     (kernel,) = explain("sm90", **CACHE, head_dim=128, seqlen_q=seqlen_q, num_splits=num_splits).kernels
     assert kernel.name.endswith("_rows16") == (rows == 16)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_sm_margin_is_honoured_or_refused(arch):
+    assert explain(arch, batch=2048, seqlen_q=16, seqlen_k=16, sm_margin=8)
+    for backward in (False, True):
+        answer = explain(arch, **CACHE, seqlen_q=8192, backward=backward, sm_margin=8)
+        assert answer.supported if arch == "sm90" else "sm_margin is 8" in answer.reason

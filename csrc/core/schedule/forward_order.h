@@ -124,9 +124,9 @@ struct ForwardOrder {
 FA_INLINE Workload workload_of(const Window& window, const Sequence& sequence, int queries, int block_k) {
   const int tiles = ceil_div(sequence.len_q, queries);
   const Mask mask(window, sequence);
-  const auto keys = [&](int first) { return round_up(max_of(mask.keys_of_any(first, queries).size(), 1), block_k); };
-  const int first = keys(0), last = keys(max_of(tiles - 1, 0) * queries), middle = keys(tiles / 2 * queries);
-  return {tiles, tiles ? max_of(max_of(first, last), middle) : 0, 0.25f * tiles * (first + 2.f * middle + last)};
+  const int longest = min_of(mask.keys_of_any(0, sequence.len_q).size(), window.width() + queries);
+  const int middle = mask.keys_of_any(max_of(tiles - 1, 0) * queries / 2, queries).size();
+  return {tiles, round_up(max_of(longest, 1), block_k), 1.f * tiles * max_of(middle, block_k)};
 }
 
 // By the caller's hints. Only its lengths are set.

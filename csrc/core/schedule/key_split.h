@@ -12,7 +12,7 @@ namespace fa {
 // Costs, as the number of keys that a block would go through in the same time.
 constexpr int kItemCost = 128;   // of starting and ending any item
 constexpr int kPartCost = 256;   // the same for a part, whose result is stored in fp32 and read again
-constexpr int kMergeCost = 256;  // of one more kernel
+constexpr int kMergeCost = 768;  // of the kernel that joins the parts
 
 // The workspace holds this many parts for each block that the card runs at once.
 constexpr int kPartsPerWorker = 3;
@@ -59,7 +59,7 @@ FA_INLINE KeySplit choose_split(const Workload& load, int long_items, const Spli
     return {min_of(load.items, limits.capacity() / parts), parts};
   }
   KeySplit best;
-  float least = 0.98f * time_in_keys(load, best, limits);
+  float least = 0.96f * time_in_keys(load, best, limits);
   const auto consider = [&](int items, int parts) {
     const KeySplit split{items, min_of(parts, most)};
     if (const float time = time_in_keys(load, split, limits); parts > 1 && time < least) best = split, least = time;

@@ -86,8 +86,8 @@ Tensor differentiate(const AttentionArguments& arguments, const BackwardTensors&
   Call call(arguments.q, arguments.sm_margin);
   bind_options(call, arguments, problem);
   BiasGradients bias_gradients(call, tensors.dmask, tensors.dslopes, problem);
-  const Plan plan =
-      with_score_function(plan_backward(call.arch(), problem, precision, arguments.deterministic), problem);
+  Plan plan = plan_backward(call.arch(), problem, precision, arguments.deterministic);
+  plan = with_score_function(leaving_margin(std::move(plan), call.arch(), problem, arguments.sm_margin), problem);
   require_runnable(plan);
   if (plan.narrows) {
     const AttentionArguments narrow = narrowed(arguments);

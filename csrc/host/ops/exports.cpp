@@ -85,8 +85,9 @@ std::string explain(const char* card, const FlashAttnQuery& query) {
   const Options options = options_of(query);
   const Problem problem = problem_of(query, options);
   const Precision precision = precision_of(options, static_cast<DType>(query.dtype));
-  const Plan plan = query.backward ? plan_backward(*arch, problem, precision, options.deterministic)
-                                   : plan_forward(*arch, problem, precision, bounded(options.num_splits));
+  Plan plan = query.backward ? plan_backward(*arch, problem, precision, options.deterministic)
+                             : plan_forward(*arch, problem, precision, bounded(options.num_splits));
+  plan = leaving_margin(plan, *arch, problem, options.sm_margin);
   if (!plan.refusal.empty()) return join("refused ", plan.refusal);
   if (query.backward) require_differentiable(options);
   if (*arch == Arch::kCpu) {

@@ -26,6 +26,8 @@ Machine machine_of(Arch arch) {
 constexpr double kLaunchTime = 2.5;
 // A decode block has one row tile in flight, so it waits for memory as it starts and ends each.
 constexpr double kRowTileTime = 3;
+// For each row of the tile, to store and merge the parts that every block leaves.
+constexpr double kRowMergeTime = 0.1;
 
 // Loads and GEMMs overlap, but less well the closer their times are.
 double overlapped(double first, double second) { return std::sqrt(std::hypot(first * first, second * second)); }
@@ -55,10 +57,8 @@ double forward_time(const KernelInfo& kernel, const Problem& problem, int num_sp
   const SplitLimits limits = split_limits(tile, machine.multiprocessors * kernel.resident_blocks, num_splits);
   const Workload load = expected_workload(problem, choose_packing(problem, tile.block_q, tile.packs), tile.block_k);
   const double keys = time_in_keys(load, choose_split(load, load.items, limits), limits);
-  // A taller tile wastes more rows, but shares out the fixed costs of each step.
-  const double rows = (kernel.block_q + 128) / 2.0;
   const double rate = machine.forward_flops * (gathers_slowly(kernel, problem.geometry) ? 0.45 : 1);
-  const double compute = keys * rows * flops_per_score(kernel) * limits.workers / rate;
+  const double compute = keys * rows_with_overhead(kernel) * flops_per_score(kernel) * limits.workers / rate;
   return kLaunchTime + overlapped(compute, memory_time(machine, problem));
 }
 
@@ -79,7 +79,13 @@ double decode_time(const KernelInfo& kernel, const Problem& problem, int num_spl
   const double busy = clamp_to(tiles * parts / machine.multiprocessors, 1.0 / machine.multiprocessors, 1.0);
   const double compute = tiles * keys * rows * flops_per_score(kernel) / (busy * machine.decode_flops);
   const double pauses = kRowTileTime * max_of(tiles / (machine.multiprocessors * kernel.resident_blocks), 1.0);
-  return kLaunchTime + pauses + overlapped(compute, memory_time(machine, problem));
+  return kLaunchTime + pauses + (parts > 2 ? kRowMergeTime * rows : 0) +
+         overlapped(compute, memory_time(machine, problem));
+}
+
+// Each byte that is read is written as two.
+double widening_time(Arch arch, const Problem& problem) {
+  return 4 * kLaunchTime + 3.5 * memory_time(machine_of(arch), problem);
 }
 
 }  // namespace fa

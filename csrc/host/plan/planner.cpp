@@ -1,12 +1,10 @@
 #include "host/plan/planner.h"
 
-#include <cstdlib>
-#include <tuple>
-
 #include "core/score_function/inputs.h"
 #include "host/args/option_table.h"
 #include "host/error.h"
-#include "host/plan/cost.h"
+#include "host/plan/choose.h"
+#include "host/plan/serving.h"
 #include "host/plan/tuning.h"
 
 namespace fa {
@@ -33,122 +31,6 @@ std::string refusal_for(Arch arch, const Problem& problem, Precision precision) 
                 " like q");
   }
   return {};
-}
-
-// AMD kernels tell the two FP8 encodings apart at run time.
-bool reads(const KernelInfo& kernel, DType kv_dtype) {
-  return kernel.kv_dtype == kv_dtype || (is_amd(kernel.arch) && is_fp8(kernel.kv_dtype) && is_fp8(kv_dtype));
-}
-
-// A decode kernel has no plan: it reads a dense boolean mask as a bias. A score function gets a soft cap's tiles.
-Features needed_of(const KernelInfo& kernel, const Problem& problem) {
-  Features needed = problem.features();
-  if (const CompiledKernels* function = problem.score_function.kernels) {
-    needed = (needed & ~kScoreFunction) | kSoftCap | (function->learns ? kBiasGradient : 0);
-  }
-  return kernel.role == Role::kDecode && problem.mask.boolean() ? (needed & ~kTileMask) | kBias : needed;
-}
-
-// A quantized kernel's operands can be made from any dtype and from pages.
-bool serves(const KernelInfo& kernel, const Problem& problem) {
-  const bool quantized = kernel.scheme != Scheme::kExact;
-  const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
-  if (has_any(kernel.features, kLatent) != problem.latent) return false;
-  return takes_inputs && kernel.head_dim >= problem.head_dim && kernel.head_dim_v >= problem.head_dim_v &&
-         has_all(kernel.features | (quantized ? kPages : 0), needed_of(kernel, problem));
-}
-
-struct Wanted {
-  Role role;
-  Scheme scheme = Scheme::kExact;
-  bool deterministic = false;
-  int64_t rows = 0;
-  bool tuned = true;  // a tuned tile depends on the batch's longest sequence, and may give other bits
-};
-
-// The smallest bucket wins, then the fewest unneeded features, then a tuned tile, then the quicker forward tile, then
-// the manifest's order. Given `rows`, the smallest tile that holds them breaks a tie, or else the largest.
-const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted) {
-  const int64_t rows = wanted.rows;
-  const bool forward = wanted.role == Role::kForward || wanted.role == Role::kQuantizedForward;
-  const auto tuned = [&](const KernelInfo& kernel) { return wanted.tuned && preferred(kernel, problem); };
-  const auto fit = [&](const KernelInfo& kernel) {
-    return std::tuple(!requested(kernel), kernel.head_dim + kernel.head_dim_v, __builtin_popcount(kernel.features));
-  };
-  const auto cost = [&](const KernelInfo& kernel) {
-    const auto misfit = std::pair(kernel.block_q < rows, rows > 0 ? std::abs(kernel.block_q - rows) : 0);
-    return std::tuple(!tuned(kernel), forward ? forward_time(kernel, problem, wanted.tuned ? 0 : 1) : 0, misfit);
-  };
-  const KernelInfo* best = nullptr;
-  for (const KernelInfo* kernel : kernels_of(arch, wanted.role)) {
-    if (kernel->scheme != wanted.scheme || !serves(*kernel, problem)) continue;
-    if (wanted.deterministic && !kernel->deterministic) continue;
-    if (kernel->on_request && !tuned(*kernel) && !requested(*kernel)) continue;
-    if (!best || fit(*kernel) < fit(*best) || (fit(*kernel) == fit(*best) && cost(*kernel) < cost(*best)))
-      best = kernel;
-  }
-  return best;
-}
-
-const KernelInfo* choose_prefill(Arch arch, const Problem& problem, Scheme scheme, bool batch_independent) {
-  Wanted wanted{scheme == Scheme::kExact ? Role::kForward : Role::kQuantizedForward, scheme};
-  wanted.tuned = !batch_independent;
-  return choose(arch, problem, wanted);
-}
-
-bool reads_a_cache(const Geometry& geometry) { return geometry.seqused_k || geometry.block_table; }
-
-const KernelInfo* choose_decode(Arch arch, const Problem& problem, int len_q) {
-  return choose(arch, problem,
-                {Role::kDecode, Scheme::kExact, false, int64_t{max_of(len_q, 1)} * problem.group_size()});
-}
-
-// The decode kernel is made for a few queries, and the forward kernel for more. The other one takes over where it is
-// clearly quicker, which it never is for a call of a few microseconds.
-bool suits_decode(const KernelInfo& decode, const KernelInfo& prefill, const Problem& problem, int num_splits) {
-  constexpr double kDoubt = 5;
-  constexpr int kManyKeys = 1024;
-  const Geometry& geometry = problem.geometry;
-  const bool few_queries = geometry.max_len_q <= kDecodeLenQ;
-  if (num_splits == 1) return few_queries;
-  if (num_splits > 1 && !prefill.splits_keys) return true;
-  // Short requests stay exact. And only split keys spread a long request that the host cannot see.
-  if (few_queries && (prefill.scheme != Scheme::kExact || (reads_a_cache(geometry) && !prefill.splits_keys)))
-    return true;
-  if (!few_queries && (geometry.max_len_k < kManyKeys || geometry.max_len_k < 2 * geometry.max_len_q)) return false;
-  const double gain = forward_time(prefill, problem, num_splits) - decode_time(decode, problem, num_splits);
-  return gain > (few_queries ? -kDoubt : kDoubt);
-}
-
-// In a ragged batch, the decode kernel takes the requests up to the length at which it suits a batch of their like.
-// With num_splits = 1, which kernel gets a request must depend on nothing but that request's own length.
-void share_with_decode(Arch arch, Problem alike, int num_splits, Plan& plan) {
-  Geometry& geometry = alike.geometry;
-  geometry.cu_seqlens_q = nullptr;
-  for (int len_q = kDecodeLenQ; len_q > 0; len_q /= 2) {
-    geometry.rows_q = geometry.max_len_q = len_q;
-    const KernelInfo* decode = choose_decode(arch, alike, len_q);
-    if (!decode || !suits_decode(*decode, *plan.prefill(), alike, num_splits)) continue;
-    plan.decode = decode;
-    plan.decode_len_q = len_q;
-    return;
-  }
-}
-
-void consider_decode(Arch arch, const Problem& problem, int num_splits, Plan& plan) {
-  const Geometry& geometry = problem.geometry;
-  const bool countable = int64_t{geometry.rows_q} * problem.group_size() <= kMaxLength;
-  if (problem.dropout.rng_state || !countable) return;
-  const KernelInfo* decode = choose_decode(arch, problem, num_splits == 1 ? kDecodeLenQ : geometry.max_len_q);
-  // A build with a kernel filter may hold the forward kernel only. A quantized one would be a less exact stand-in.
-  if (!decode || (!decode->launcher.built() && plan.forward && plan.forward->launcher.built())) return;
-  if (!plan.prefill() || suits_decode(*decode, *plan.prefill(), problem, num_splits)) {
-    plan.decode = decode;
-    plan.decode_len_q = kDecodeLenQ;
-    plan.forward = plan.quantized = nullptr;
-  } else if (geometry.cu_seqlens_q && (reads_a_cache(geometry) || num_splits == 1)) {
-    share_with_decode(arch, problem, num_splits, plan);
-  }
 }
 
 std::string no_kernel(Arch arch, const char* pass, const Problem& problem) {
@@ -227,7 +109,9 @@ void plan_exact_forward(Arch arch, Problem problem, DType q_dtype, int num_split
     problem.kv_dtype = problem.dtype;
     plan.forward = choose_prefill(arch, problem, Scheme::kExact, num_splits == 1);
   }
+  const bool cannot_prefill = !plan.prefill() && is_fp8(problem.kv_dtype) && reads_a_cache(geometry);
   consider_decode(arch, problem, num_splits, plan);
+  if (cannot_prefill && plan.decode) consider_widened_cache(arch, problem, num_splits, plan);
   if (!plan.prefill() && !plan.decode) plan.refusal = no_kernel(arch, "forward", problem);
 }
 
@@ -295,6 +179,21 @@ Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int nu
   }
   if (num_splits == 1) return plan;
   return unless_mostly_padding(plan, problem, plan_exact);
+}
+
+Plan leaving_margin(Plan plan, Arch arch, const Problem& problem, int64_t sm_margin) {
+  if (sm_margin == 0 || !plan.refusal.empty()) return plan;
+  if (plan.forward && !plan.forward->persistent && !plan.widens_keys && problem.geometry.max_len_q <= kDecodeLenQ) {
+    Plan decoding;
+    consider_decode(arch, problem, 0, decoding);
+    if (decoding.decode && !plan.narrows) return decoding;
+  }
+  for (const KernelInfo* kernel : plan.kernels()) {
+    if (kernel->persistent) continue;
+    plan.refusal = join("sm_margin is ", sm_margin, ", but ", kernel->name,
+                        " cannot leave multiprocessors free; pass 0, and give the other stream a higher priority");
+  }
+  return plan;
 }
 
 std::string head_size_limits() {

@@ -22,7 +22,8 @@ struct Plan {
   const KernelInfo* backward_dq = nullptr;
   int decode_len_q = 0, decode_over_k = 0;  // as in Problem
   bool widens_keys = false;                 // the kernels read 16-bit copies of FP8 keys and values
-  bool narrows = false;                     // the kernels run on bf16 copies of fp32 tensors
+  bool widens_cache = false;  // only the forward kernel does, and the decode kernel takes the requests without one
+  bool narrows = false;       // the kernels run on bf16 copies of fp32 tensors
   std::string refusal;
 
   const KernelInfo* prefill() const { return forward ? forward : quantized; }
@@ -31,6 +32,9 @@ struct Plan {
 
 Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int num_splits);
 Plan plan_backward(Arch arch, const Problem& problem, Precision precision, bool deterministic);
+
+// The plan for a call that must leave `sm_margin` multiprocessors free, which is a refusal if its kernels cannot.
+Plan leaving_margin(Plan plan, Arch arch, const Problem& problem, int64_t sm_margin);
 
 // The end of an error about a head size.
 std::string head_size_limits();

@@ -46,6 +46,7 @@ Tensor attend(const AttentionArguments& arguments, Problem problem, const Tensor
     splits_latent = false;
     plan = plan_forward(call.arch(), planned, precision, num_splits);
   }
+  plan = leaving_margin(std::move(plan), call.arch(), planned, arguments.sm_margin);
   plan = with_score_function(plan, problem);
   require_runnable(plan);
   if (plan.narrows) {

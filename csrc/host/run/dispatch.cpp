@@ -2,6 +2,7 @@
 
 #include "host/run/decode.h"
 #include "host/run/quantized.h"
+#include "host/run/widened_cache.h"
 #include "portable/backward.h"
 #include "portable/merge.h"
 
@@ -10,12 +11,13 @@ namespace {
 
 #if defined(FA_CUDA) || defined(FA_HIP)
 
-void run_forward_on_gpu(Call& call, const Plan& plan, const Problem& problem, int num_splits) {
+void run_forward_on_gpu(Call& call, const Plan& plan, Problem problem, int num_splits) {
   Launch launch = call.launch();
   launch.num_splits = num_splits;
   if (!plan.decode) return plan.forward->launcher.forward(problem, launch);
-  const Split split = new_split(*plan.decode, problem, num_splits, !plan.prefill(), call);
-  if (plan.forward) plan.forward->launcher.forward(problem, launch);
+  const Split split = new_split(*plan.decode, problem, num_splits, !plan.prefill() || plan.widens_cache, call);
+  if (plan.forward)
+    plan.forward->launcher.forward(plan.widens_cache ? with_widened_cache(problem, launch) : problem, launch);
   plan.decode->launcher.decode(problem, split, call.launch());
   if (split.partials) portable::merge_parts(problem, split, call.launch());
 }

@@ -28,7 +28,7 @@ bool may_want_split(const Problem& problem, const Workload& load, const SplitLim
   const Geometry& geometry = problem.geometry;
   const int64_t keys = geometry.cu_seqlens_k && !geometry.block_table ? geometry.rows_k / geometry.batch : 0;
   const bool plenty = keys * load.items > int64_t{4} * limits.workers * load.longest;
-  return load.longest > 2 * (kPartCost + kMergeCost) && !plenty;
+  return load.longest > kPartCost + kMergeCost && !plenty;
 }
 
 Parts new_parts(int64_t slots, int rows, int channels, Workspace& workspace) {

@@ -57,7 +57,6 @@ class Instance:
     wide_dq: bool = False  # An FP8 backward whose product for dQ is in bf16.
     packs: int = 0  # A forward tile may hold several heads, each with a multiple of this many queries.
     splits_keys: bool = False  # A forward that can end an item as a part, for the merge.
-    persistent: bool = False  # Its grid is bounded by the multiprocessors that it is given, so it honours sm_margin.
     options: Mapping[str, int | bool] = field(default_factory=dict, hash=False)  # `num_warps` becomes `kNumWarps`.
     tag: str = ""  # Tells apart instances whose names would otherwise be equal.
     on_request: bool = False  # An alternative tile, built only for tuning.
@@ -99,6 +98,11 @@ class Instance:
     @property
     def paged(self) -> bool:
         return Feature.PAGES in self.features
+
+    @property
+    def persistent(self) -> bool:
+        """Whether it has no more blocks than the multiprocessors that it is given, and so honours sm_margin."""
+        return self.role == "decode" or (self.family == "sm90" and not self.subfamily)
 
     @property
     def quantized(self) -> bool:

@@ -79,6 +79,14 @@ DQ = (
 def instance_of(arch: str, role: str, dtype: str, tile: Tile, features: Feature = PLAIN) -> Instance:
     options: dict[str, Any] = asdict(tile) | {"shared_limit": ARCHITECTURES[arch].shared_kb * 1024}
     sizes = {name: options.pop(name) for name in ("head_dim", "head_dim_v", "block_q", "block_k")}
+    if role == "forward":
+        # Registers hold two blocks of four warps in any case, so this only tells the schedule what fits.
+        queries = 0 if options["queries_in_registers"] else tile.block_q * tile.head_dim
+        shared_bytes = 2 * (queries + tile.block_k * (tile.head_dim + tile.head_dim_v))
+        options["resident_blocks"] = max(tile.resident_blocks, min(options["shared_limit"] // shared_bytes, 2))
+    if role == "forward" and Feature.TILE_MASK not in features:
+        # A warp's rows stay with one head. A mask's lists of tiles are for whole tiles of one head.
+        sizes |= {"packs": tile.block_q // tile.warps, "splits_keys": True}
     writes_dq = role == "backward"
     return Instance(arch, "sm80", role, dtype, features=features, writes_dq=writes_dq, options=options, **sizes)
 

@@ -33,8 +33,8 @@ def instance_of(tile: ForwardTile | BackwardTile, dtype: str, features: Feature 
     sizes = {name: options.pop(name) for name in ("head_dim", "head_dim_v", "block_q", "block_k")}
     forward = Instance("sm90", "sm90", "forward", dtype, features=features, options=options, **sizes)
     if isinstance(tile, ForwardTile):
-        # With the other features, a warp's 16 rows must be of one head.
-        return replace(forward, packs=1 if features in Feature.PAGES else 16, splits_keys=True)
+        # Several heads in a warp's 16 rows would slow short dense calls, and the other features do not allow them.
+        return replace(forward, packs=1 if features == Feature.PAGES else 16, splits_keys=True)
     return replace(forward, role="backward", deterministic=True, writes_dq=True, finds_delta=True)
 
 

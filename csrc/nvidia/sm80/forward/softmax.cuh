@@ -50,10 +50,9 @@ class StripSoftmax {
     });
   }
 
+  FA_DEVICE float row_offset(int row, float scale) const { return maximum_[row] * scale; }
   // The whole warp calls this.
-  FA_DEVICE RowResult finish(int row, float scale, const RowFinisher& finisher) const {
-    return finisher(maximum_[row] * scale, quad_sum(sum_[row]));
-  }
+  FA_DEVICE float row_sum(int row) const { return quad_sum(sum_[row]); }
 
  private:
   FA_DEVICE static bool exceeds(float top, float offset, float scale) {

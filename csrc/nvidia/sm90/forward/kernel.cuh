@@ -36,8 +36,13 @@ void launch_forward(const Problem& problem, const Launch& launch) {
     arguments.v = page_map(problem, problem.v, problem.head_dim_v, rows);
     arguments.page_box_rows = rows;
   }
-  launch_kernel<forward_kernel<Config>, Storage::kThreads, sizeof(Storage)>(
-      "the forward kernel", min_of<int64_t>(checked_grid(order.count(), 1), launch.multiprocessors), launch, arguments);
+  // The kernel sets itself up while the work list is being written.
+  const auto start =
+      order.tiles.list
+          ? launch_kernel<forward_kernel<Config>, Storage::kThreads, sizeof(Storage), true, ForwardArguments>
+          : launch_kernel<forward_kernel<Config>, Storage::kThreads, sizeof(Storage), false, ForwardArguments>;
+  start("the forward kernel", min_of<int64_t>(checked_grid(order.count(), 1), launch.multiprocessors), launch,
+        arguments);
   merge_split_items(problem, order, launch);
 }
 

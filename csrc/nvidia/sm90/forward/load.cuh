@@ -14,6 +14,9 @@ FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorag
   using QTile = typename Storage::QTile;
   const Problem& problem = arguments.problem;
   prefetch_map(arguments.q);
+  // Every other warp waits for this thread's first item before it touches global memory.
+  if (arguments.order.tiles.list) wait_for_previous_kernel();
+  if (arguments.order.parts.statistics) let_next_kernel_start();
   PipelineState<Config::kQStages> state;
   const auto describe = [&](typename Storage::Work& work, const ForwardItem& item) {
     const Sequence& sequence = item.sequence;
@@ -98,7 +101,7 @@ FA_DEVICE void load_kv(const ForwardArguments& arguments, Queue& queue, Tile* ti
           keys.load_boxes(tile, pipeline, state, map, arguments.page_box_rows, first_key);
         } else {
           keys.gather(tile, pipeline, state, kValues ? problem.v : problem.k,
-                      kValues ? problem.head_dim_v : problem.head_dim, first_key);
+                      kValues ? problem.head_dim_v : problem.head_dim, first_key, step == 0, step + 1 == steps);
         }
       } else {
         fetch_tile(tile, map, key_origin(work.sequence, first_key, head), pipeline.producer_acquire(state));

@@ -1,0 +1,73 @@
+#include "host/plan/choose.h"
+
+#include <cstdlib>
+#include <tuple>
+
+#include "core/schedule/head_packing.h"
+#include "core/score_function/inputs.h"
+#include "host/plan/cost.h"
+#include "host/plan/tuning.h"
+
+namespace fa {
+namespace {
+
+// AMD kernels tell the two FP8 encodings apart at run time.
+bool reads(const KernelInfo& kernel, DType kv_dtype) {
+  return kernel.kv_dtype == kv_dtype || (is_amd(kernel.arch) && is_fp8(kernel.kv_dtype) && is_fp8(kv_dtype));
+}
+
+// A decode kernel has no plan: it reads a dense boolean mask as a bias. A score function gets a soft cap's tiles.
+Features needed_of(const KernelInfo& kernel, const Problem& problem) {
+  Features needed = problem.features();
+  if (const CompiledKernels* function = problem.score_function.kernels) {
+    needed = (needed & ~kScoreFunction) | kSoftCap | (function->learns ? kBiasGradient : 0);
+  }
+  return kernel.role == Role::kDecode && problem.mask.boolean() ? (needed & ~kTileMask) | kBias : needed;
+}
+
+// A quantized kernel's operands can be made from any dtype and from pages.
+bool serves(const KernelInfo& kernel, const Problem& problem) {
+  const bool quantized = kernel.scheme != Scheme::kExact;
+  const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
+  if (has_any(kernel.features, kLatent) != problem.latent) return false;
+  return takes_inputs && kernel.head_dim >= problem.head_dim && kernel.head_dim_v >= problem.head_dim_v &&
+         has_all(kernel.features | (quantized ? kPages : 0), needed_of(kernel, problem));
+}
+
+}  // namespace
+
+// The smallest bucket wins, then the fewest unneeded features, then a tuned tile, then the quicker forward tile, then
+// the manifest's order. Given `rows`, the smallest tile that holds them breaks a tie, or else the largest.
+const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted) {
+  // A call of fewer microseconds is bound by its launch, and gets the tile with the least work.
+  constexpr double kShortCall = 10;
+  const int64_t rows = wanted.rows;
+  const bool forward = wanted.role == Role::kForward || wanted.role == Role::kQuantizedForward;
+  const auto tuned = [&](const KernelInfo& kernel) { return wanted.tuned && preferred(kernel, problem); };
+  const auto fit = [&](const KernelInfo& kernel) {
+    return std::tuple(!requested(kernel), kernel.head_dim + kernel.head_dim_v, __builtin_popcount(kernel.features));
+  };
+  const auto cost = [&](const KernelInfo& kernel) {
+    const auto misfit = std::pair(kernel.block_q < rows, rows > 0 ? std::abs(kernel.block_q - rows) : 0);
+    const double time = forward ? max_of(forward_time(kernel, problem, wanted.tuned ? 0 : 1), kShortCall) : 0;
+    const double work = forward ? query_tiles(problem.geometry, kernel.block_q) * rows_with_overhead(kernel) : 0;
+    return std::tuple(!tuned(kernel), time, work, misfit);
+  };
+  const KernelInfo* best = nullptr;
+  for (const KernelInfo* kernel : kernels_of(arch, wanted.role)) {
+    if (kernel->scheme != wanted.scheme || !serves(*kernel, problem)) continue;
+    if (wanted.deterministic && !kernel->deterministic) continue;
+    if (kernel->on_request && !tuned(*kernel) && !requested(*kernel)) continue;
+    if (!best || fit(*kernel) < fit(*best) || (fit(*kernel) == fit(*best) && cost(*kernel) < cost(*best)))
+      best = kernel;
+  }
+  return best;
+}
+
+const KernelInfo* choose_prefill(Arch arch, const Problem& problem, Scheme scheme, bool batch_independent) {
+  Wanted wanted{scheme == Scheme::kExact ? Role::kForward : Role::kQuantizedForward, scheme};
+  wanted.tuned = !batch_independent;
+  return choose(arch, problem, wanted);
+}
+
+}  // namespace fa

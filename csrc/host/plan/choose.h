@@ -1,0 +1,20 @@
+// Picks one instance of a role from the table.
+#pragma once
+
+#include "host/plan/kernel_table.h"
+
+namespace fa {
+
+struct Wanted {
+  Role role;
+  Scheme scheme = Scheme::kExact;
+  bool deterministic = false;
+  int64_t rows = 0;
+  bool tuned = true;  // a tuned tile depends on the batch's longest sequence, and may give other bits
+};
+
+// These give null if no instance serves the problem.
+const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted);
+const KernelInfo* choose_prefill(Arch arch, const Problem& problem, Scheme scheme, bool batch_independent);
+
+}  // namespace fa
