@@ -6,7 +6,7 @@ from .architectures import ARCHITECTURES, OTHER_NVIDIA, supported_cards
 from .manifest import Feature, Instance
 
 BANNER = "// Generated from flash_attn/_kernels/manifest. Do not edit.\n"
-FLAGS = ("deterministic", "writes_dq", "finds_delta", "wide_dq", "splits_keys", "persistent")
+FLAGS = ("deterministic", "writes_dq", "finds_delta", "wide_dq", "splits_keys", "persistent", "aligned_pages")
 SIZES = ("head_dim", "head_dim_v", "block_q", "block_k", "packs")
 
 

@@ -84,7 +84,7 @@ def kernels_of(backend):
         deterministic = kernel.deterministic or kernel.role == "backward_dq"
         base = Case(kernel.dtype, kernel.head_dim, kernel.head_dim_v, deterministic=deterministic)
         kv_dtype = "" if kernel.kv_dtype == kernel.dtype else kernel.kv_dtype
-        base = base.but(page_size=24 if kernel.paged else 0, kv_dtype=kv_dtype)
+        base = base.but(page_size=48 if kernel.aligned_pages else 24 if kernel.paged else 0, kv_dtype=kv_dtype)
         direction = "forward" if kernel.role == "forward" else "backward"
         yield kernel.name, direction, base, kernel.block_q, kernel.block_k, kernel.features
 

@@ -22,10 +22,11 @@ class Pipeline {
   FA_DEVICE const Lds<char>* reading() const { return lds_ + reading_; }
   FA_DEVICE LdsBytes filling() const { return lds_ + after(reading_, kDirect ? 2 : 1); }
 
-  // Follows the wave's share of the filling, and its last read of the stage.
+  // Follows the wave's share of the filling, and its last read of the stage. It has made kOtherLoads as well.
+  template <int kOtherLoads = 0>
   FA_DEVICE void advance() {
     if constexpr (kDirect) {
-      barrier_after<kLoads>();
+      barrier_after<kLoads + kOtherLoads>();
     } else {
       lds_barrier();
     }

@@ -57,4 +57,16 @@ FA_DEVICE void gemm(Constant<kSlot>, auto&& multiply) {
   }
 }
 
+// For loops without slots: calls use(i, read(i)) for each i below kCount, with the reads a few ahead.
+template <int kCount, class Read, class Use>
+FA_DEVICE void read_ahead(Read&& read, Use&& use) {
+  constexpr int kAhead = 4;
+  Fragment fragments[kCount];
+  unrolled<kCount + kAhead>([&](auto index) FA_LAMBDA {
+    if constexpr (index() >= kAhead) use(index() - kAhead, fragments[index() - kAhead]);
+    if constexpr (index() < kCount) fragments[index()] = read(index());
+    pin_order();
+  });
+}
+
 }  // namespace fa::cdna

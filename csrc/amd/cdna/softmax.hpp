@@ -24,6 +24,13 @@ struct Probabilities {
   float values[kAccumulatorSize];
   Fragment operands[2];  // operand i is whole after 8 * i + 10 fillers
 
+  Probabilities() = default;
+  // All at once.
+  FA_DEVICE Probabilities(const Accumulator& scores, OnlineSoftmax<kDType>& softmax) {
+    unrolled<kFillers>([&](auto filler) FA_LAMBDA { exponentiate(filler, scores, softmax); });
+    unrolled<kLateSums>([&](int index) FA_LAMBDA { add_to_sum(index, softmax); });
+  }
+
   template <int kFiller>
   FA_DEVICE void exponentiate(Constant<kFiller>, const Accumulator& scores, OnlineSoftmax<kDType>& softmax) {
     if constexpr (kFiller < kAccumulatorSize) values[kFiller] = softmax.exponent(scores[kFiller]);

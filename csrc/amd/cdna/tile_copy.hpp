@@ -83,7 +83,8 @@ struct TransposingCopy {
     constexpr int kInQuad = kPacketChannels == 2 ? 2 : 1, kGroupChannels = kWide ? 64 : 32,
                   kAcross = Tile::kChannels / kGroupChannels * kInQuad;
     const uint32_t thread = thread_index() % kThreads;
-    const uint32_t group = thread / 16 + patch * (kThreads / 16);
+    // A wave takes all its patches side by side, so that its rows lie within 16.
+    const uint32_t group = thread / kWaveSize * 4 * kPatches + 4 * patch + thread / 16 % 4;
     const uint32_t across = group % kAcross, down = group / kAcross;
     return {down / 2 * 16 + down % 2 * 4 + (thread & 8),
             across / kInQuad * kGroupChannels + thread % 8 * 4 + across % kInQuad * 2};
@@ -105,7 +106,17 @@ struct TransposingCopy {
     // Patches lie evenly spaced whatever the thread, in the order that corner() numbers them.
     const Corner first = corner(0);
     const LdsBytes lane_address = tile + Tile::transposed(first.row, first.channel);
-    lds_write(lane_address + (patch * kThreads * kPacketChannels * 8 + channel * 128), Words<2>{pair(0), pair(2)});
+    lds_write(lane_address + (patch * kWaveSize * kPacketChannels * 8 + channel * 128), Words<2>{pair(0), pair(2)});
+  }
+
+  // Writes a patch as it lies, to a KMajorTile. Only with kWide is that free of bank conflicts.
+  FA_DEVICE void commit_k_major(int patch, const auto& convert, LdsBytes tile) const {
+    const uint32_t channel = stored_channel(corner(patch).channel);
+    unrolled<4>([&](int index) FA_LAMBDA {
+      const int part = 4 * patch + index;
+      lds_write(tile + channel / 64 * Tile::kPanelBytes + Tile::in_panel(row(part), channel % 64),
+                convert(packets[part]));
+    });
   }
 };
 

@@ -11,9 +11,7 @@ namespace fa::cdna {
 template <DType kDType, class Tile, int kThreads, class Stream, bool kWide = false>
 class TileLoader {
  public:
-  using Copy = TileCopy<Tile, kThreads, typename Stream::Source, true, kWide>;
-
-  static constexpr int kUnitsForFourRows = 4 * Copy::kPartsInRow * Copy::kUnits / Copy::kRequests;
+  using Copy = TileCopy<Tile, kThreads, typename Stream::Source, kThreads != kWaveSize, kWide>;
 
   Lift<kDType> lift;  // to be set before the first commit()
 
@@ -39,10 +37,8 @@ class TileLoader {
   // Writes kCount units of the tile in flight to `tile`.
   template <int kFirst, int kCount>
   FA_DEVICE void commit(auto widener, LdsBytes tile) const {
-    const auto convert = [&](auto packet) FA_LAMBDA {
-      return lift.template of_prefetched<Tile::kChannels>(widener.template widen<Copy::kPacketChannels>(packet));
-    };
-    unrolled<kCount * kCommits>([&](int part) FA_LAMBDA { copy_.commit(kFirst * kCommits + part, convert, tile); });
+    unrolled<kCount * kCommits>([&](int part)
+                                    FA_LAMBDA { copy_.commit(kFirst * kCommits + part, converter(widener), tile); });
   }
 
   // Loads units that are located and committed. Only a direct copy uses `tile`.
@@ -54,7 +50,32 @@ class TileLoader {
     });
   }
 
+  // For a tile that is one wave's alone: commits all of it, and requests the next. A transposing copy may fill a
+  // K-major tile as well. LDS serves a wave's accesses in order, so only the compiler has to be kept from mixing them.
+  FA_DEVICE void refill(auto widener, LdsBytes tile, const LdsBytes* k_major = nullptr) {
+    // Four rows at a time keep few addresses in registers.
+    constexpr int kBatch = 4 * Copy::kPartsInRow / kRequests;
+    pin_order();
+    unrolled<Copy::kUnits / kBatch>([&](auto batch) FA_LAMBDA {
+      locate<batch() * kBatch, kBatch>();
+      pin_order();
+      if constexpr (Tile::kTransposedOnWrite) {
+        if (k_major) copy_.commit_k_major(batch(), converter(widener), *k_major);
+      }
+      commit<batch() * kBatch, kBatch>(widener, tile);
+      request<batch() * kBatch, kBatch>(tile);
+      pin_order();
+    });
+    __builtin_amdgcn_wave_barrier();
+  }
+
  private:
+  FA_DEVICE auto converter(auto widener) const {
+    return [=, this](auto packet) FA_LAMBDA {
+      return lift.template of_prefetched<Tile::kChannels>(widener.template widen<Copy::kPacketChannels>(packet));
+    };
+  }
+
   static constexpr int kCommits = Copy::kCommits / Copy::kUnits, kRequests = Copy::kRequests / Copy::kUnits;
 
   Stream stream_;

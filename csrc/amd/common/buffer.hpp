@@ -24,8 +24,10 @@ struct Buffer {
       return __builtin_bit_cast(T, ck_tile::llvm_amdgcn_raw_buffer_load_i32x4(descriptor, offset, 0, 0));
     } else if constexpr (sizeof(T) == 8) {
       return __builtin_bit_cast(T, ck_tile::llvm_amdgcn_raw_buffer_load_i32x2(descriptor, offset, 0, 0));
-    } else {
+    } else if constexpr (sizeof(T) == 4) {
       return __builtin_bit_cast(T, ck_tile::llvm_amdgcn_raw_buffer_load_i32(descriptor, offset, 0, 0));
+    } else {
+      return __builtin_bit_cast(T, ck_tile::llvm_amdgcn_raw_buffer_load_i16(descriptor, offset, 0, 0));
     }
   }
 

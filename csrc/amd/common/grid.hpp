@@ -24,15 +24,24 @@ FA_DEVICE uint32_t item_of_block(uint32_t items, uint32_t run) {
   return (round * kChiplets + chiplet) * run + turn % run;
 }
 
-// The L2 of eight chiplets.
+// The host plans for eight chiplets on every card, and for their L2.
+constexpr int kMostChiplets = 8;
 constexpr int64_t kCacheBytes = 32 << 20;
 
 // Makes the KV heads that run together a multiple of eight. With runs of one KV head's `group` items, each KV head then
 // stays on one chiplet, while long and short tiles still spread evenly over them.
 inline WorkOrder whole_rounds(WorkOrder order, int group) {
-  order.heads_together =
-      static_cast<int>(min_of<int64_t>(round_up<int64_t>(order.heads_together, 8ll * group), INT32_MAX));
+  order.heads_together = static_cast<int>(
+      min_of<int64_t>(round_up<int64_t>(order.heads_together, int64_t{kMostChiplets} * group), INT32_MAX));
   return order;
+}
+
+// The work of a kernel that owns `block` queries of one head, and of one that owns keys.
+inline WorkOrder query_order(const Problem& problem, int block, const Launch& launch) {
+  return listed(whole_rounds(query_tile_order(problem, block, kCacheBytes), problem.group_size()), problem, launch);
+}
+inline WorkOrder key_order(const Problem& problem, int block, const Launch& launch) {
+  return listed(whole_rounds(key_tile_order(problem, block, kCacheBytes), 1), problem, launch);
 }
 
 template <class... Parameters, class... Arguments>

@@ -13,6 +13,18 @@ constexpr int kElements = sizeof(Accumulator) / sizeof(float);
 // Whether a kernel with these features may change a score by more than the mask and the scale.
 FA_INLINE constexpr bool modifies_scores(Features features) { return has_any(features, kVariantFeatures | kDropout); }
 
+// Stands for the MaskLoader of mask_loader.hpp in a kernel that has none.
+struct NoMasks {
+  static constexpr int kLoads = 0;
+
+  FA_DEVICE explicit NoMasks(const auto&...) {}
+  FA_DEVICE void request() const {}
+  FA_DEVICE bool has_bias() const { return false; }
+  FA_DEVICE void add_to(auto&) const {}
+  FA_DEVICE bool partial() const { return false; }
+  FA_DEVICE void hide(auto&) const {}
+};
+
 // A lane holds one resident row. Element e of its Matrix::Accumulator is streamed row Matrix::first_row() +
 // Matrix::row(e) of those that the accumulator covers. A step takes kStepRows streamed rows.
 template <class Matrix, Streams kStreams, int kStepRows>
@@ -35,17 +47,54 @@ class LaneScores {
     masking.unmasked_starts = uniform(static_cast<int>(masking.unmasked_starts));
   }
 
+  FA_DEVICE int sequence() const { return sequence_; }
+  FA_DEVICE int head() const { return head_; }
   FA_DEVICE bool meets_any() const { return size_; }
 
-  // Calls visit(element, at) for this lane's scores in an accumulator of the streamed rows from `first` on.
+  // Calls visit(element, at) for this lane's scores in an accumulator of the streamed rows from `first` on. With kRare,
+  // the compiler prepares nothing for it outside the branch, where it would take registers from every step.
+  template <bool kRare = false>
   FA_DEVICE void for_each_score(int first, auto&& visit) const {
     constexpr bool kKeys = kStreams == Streams::kKeys;
-    const int streamed = first + Matrix::first_row();
-    const At<> at = At<>::of(sequence_, head_, kKeys ? row_ : streamed, kKeys ? streamed : row_, diagonal_);
+    int row = row_, streamed = first + Matrix::first_row();
+    if constexpr (kRare) {
+      refresh(row);
+      refresh(streamed);
+    }
+    const At<> at = At<>::of(sequence_, head_, kKeys ? row : streamed, kKeys ? streamed : row, diagonal_);
     unrolled<kElements<Accumulator>>([&](int element) FA_LAMBDA {
       const int rows = Matrix::row(element);
       visit(element, kKeys ? at.moved(0, rows) : at.moved(rows, 0));
     });
+  }
+
+  // The same in the form that a Variant takes.
+  template <bool kRare = false>
+  FA_DEVICE auto visitor(Accumulator& scores, int first) const {
+    return [this, &scores, first](auto visit) FA_LAMBDA {
+      for_each_score<kRare>(first, [&](int element, const At<>& at) FA_LAMBDA {
+        float s = scores[element];
+        visit(s, at);
+        scores[element] = s;
+      });
+    };
+  }
+
+  // Adds a float mask, as `masks` has loaded it. Failing that, the variant loads it here, and the wave waits.
+  FA_DEVICE void add_bias(const auto& variant, const auto& masks, Accumulator& scores, int first) const {
+    if (!variant.uses(kBias)) return;
+    if (masks.has_bias()) return masks.add_to(scores);
+    variant.for_bias_stage([&](auto stage_of) FA_LAMBDA {
+      const auto stage = stage_of(variant);
+      visitor<true>(scores, first)([&](float& s, const At<>& at) FA_LAMBDA { s = stage.score(s, at); });
+    });
+  }
+
+  // Hides the streamed rows from `end` on as well.
+  FA_DEVICE void end_at(int end) {
+    size_ = clamp_to<int>(end - begin_ - Matrix::first_row(), 0, size_);
+    masking.unmasked_starts =
+        uniform(clamp_to<int>(end - masking.unmasked_begin - (kStepRows - 1), 0, masking.unmasked_starts));
   }
 
   FA_DEVICE void apply_mask(Accumulator& scores, int first) const {
@@ -85,20 +134,21 @@ struct KeyScoreModifier {
 
   FA_DEVICE bool needed(int first_key) const { return any_work_.needed(first_key); }
 
+  FA_DEVICE void end_at(int end) {
+    layout.end_at(end);
+    any_work_.unmasked_starts = min_of(any_work_.unmasked_starts, layout.masking.unmasked_starts);
+  }
+
   // With kToLog2, scores that the variant changes are multiplied by exponent_scale() as well.
-  template <bool kToLog2 = false>
-  FA_DEVICE void apply(Accumulator& scores, int first_key) const {
+  template <bool kToLog2 = false, class Masks = NoMasks>
+  FA_DEVICE void apply(Accumulator& scores, int first_key, const Masks& masks = Masks()) const {
     if (!variant.plain()) {
-      variant.apply([&](auto visit) FA_LAMBDA {
-        layout.for_each_score(first_key, [&](int element, const At<>& at) FA_LAMBDA {
-          float s = scores[element];
-          visit(s, at);
-          scores[element] = s;
-        });
-      });
+      variant.template apply</*kWithBias=*/false>(layout.visitor(scores, first_key));
+      layout.add_bias(variant, masks, scores, first_key);
       if (kToLog2 && exponent_scale() != 1.f) scores *= exponent_scale();
-      if (!layout.masking.needed(first_key)) return;
     }
+    if (masks.partial()) masks.hide(scores);
+    if ((!variant.plain() || masks.partial()) && !layout.masking.needed(first_key)) return;
     layout.apply_mask(scores, first_key);
   }
 

@@ -64,6 +64,8 @@ FA_DEVICE Record uniform_record(const Record& record) {
 }
 
 FA_DEVICE uint32_t thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+// `lane` is the same in all lanes.
+FA_DEVICE uint32_t in_lane(uint32_t value, int lane) { return __builtin_amdgcn_readlane(value, lane); }
 FA_DEVICE uint32_t from_lane(uint32_t value, uint32_t lane) { return __builtin_amdgcn_ds_bpermute(lane * 4, value); }
 
 #if defined(__GFX11__) || defined(__GFX12__)
@@ -111,6 +113,7 @@ FA_DEVICE const T& first_parameter() {
 }
 
 // The same, made to look new. What an outer loop reads of it is then not held in scalar registers through an inner one.
+// Where clang 22 has to reload such a value, it may also leave an unused spill slot in scratch memory.
 template <class T>
 FA_DEVICE const T& reread_first_parameter() {
   auto address = __builtin_amdgcn_kernarg_segment_ptr();

@@ -25,8 +25,13 @@ Features needed_of(const KernelInfo& kernel, const Problem& problem) {
   return kernel.role == Role::kDecode && problem.mask.boolean() ? (needed & ~kTileMask) | kBias : needed;
 }
 
+bool has_aligned_pages(const Geometry& geometry) {
+  return !geometry.block_table || (geometry.page_size % 16 == 0 && !geometry.leftpad_k);
+}
+
 // A quantized kernel's operands can be made from any dtype and from pages.
 bool serves(const KernelInfo& kernel, const Problem& problem) {
+  if (kernel.aligned_pages && !has_aligned_pages(problem.geometry)) return false;
   const bool quantized = kernel.scheme != Scheme::kExact;
   const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
   if (has_any(kernel.features, kLatent) != problem.latent) return false;
@@ -44,9 +49,7 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
   const int64_t rows = wanted.rows;
   const bool forward = wanted.role == Role::kForward || wanted.role == Role::kQuantizedForward;
   const auto tuned = [&](const KernelInfo& kernel) { return wanted.tuned && preferred(kernel, problem); };
-  const auto fit = [&](const KernelInfo& kernel) {
-    return std::tuple(!requested(kernel), kernel.head_dim + kernel.head_dim_v, __builtin_popcount(kernel.features));
-  };
+  const auto fit = [&](const KernelInfo& kernel) { return std::tuple(!requested(kernel), breadth(kernel)); };
   const auto cost = [&](const KernelInfo& kernel) {
     const auto misfit = std::pair(kernel.block_q < rows, rows > 0 ? std::abs(kernel.block_q - rows) : 0);
     const double time = forward ? max_of(forward_time(kernel, problem, wanted.tuned ? 0 : 1), kShortCall) : 0;

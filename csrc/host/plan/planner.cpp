@@ -232,9 +232,10 @@ Plan plan_backward(Arch arch, const Problem& problem, Precision precision, bool 
   plan.backward = choose(arch, problem, {Role::kBackward, Scheme::kExact, deterministic});
   // A kernel of its own for dQ makes the pass deterministic, and is the quicker way where atomics are slow.
   const KernelInfo* dq = choose(arch, problem, {Role::kBackwardDq});
-  if (dq && (!plan.backward || preferred(*dq, problem))) {
+  const KernelInfo* leanest = choose(arch, problem, {Role::kBackward});
+  if (dq && (!plan.backward || breadth(*leanest) < breadth(*plan.backward) || preferred(*dq, problem))) {
     plan.backward_dq = dq;
-    plan.backward = choose(arch, problem, {Role::kBackward});
+    plan.backward = leanest;
   }
   if (!plan.backward) plan = {}, plan.refusal = no_kernel(arch, "backward", problem);
   return plan;

@@ -57,6 +57,7 @@ class Instance:
     wide_dq: bool = False  # An FP8 backward whose product for dQ is in bf16.
     packs: int = 0  # A forward tile may hold several heads, each with a multiple of this many queries.
     splits_keys: bool = False  # A forward that can end an item as a part, for the merge.
+    aligned_pages: bool = False  # It takes only pages of a multiple of 16 keys, and with pages no left padding.
     options: Mapping[str, int | bool] = field(default_factory=dict, hash=False)  # `num_warps` becomes `kNumWarps`.
     tag: str = ""  # Tells apart instances whose names would otherwise be equal.
     on_request: bool = False  # An alternative tile, built only for tuning.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from flash_attn._kernels.manifest import Instance
+from flash_attn._kernels.manifest import Feature, Instance, all_instances
 
 from . import api, assembly, stock
 from .main_loop import Workload
@@ -33,10 +33,14 @@ class Pass(NamedTuple):
 
 def passes(instance: Instance) -> list[Pass]:
     name, block_q, block_k = instance.name, instance.block_q, instance.block_k
-    if instance.role == "backward":
+    if instance.role == "backward" and not instance.writes_dq:
         return [Pass(name, instance, True, block_k, block_q)]
-    if instance.role == "quantized_backward":  # The pass for dQ turns the other's tile round.
-        return [Pass(f"{name} {part}", instance, part == "dkv", block_k, block_q) for part in ("dkv", "dq")]
+    if instance.role.endswith("backward"):  # The pass for dQ turns the other's tile round.
+        dq_rows = instance.options.get("dq_rows", block_k)
+        return [
+            Pass(f"{name} dkv", instance, True, block_k, block_q),
+            Pass(f"{name} dq", instance, False, dq_rows, block_q),
+        ]
     return [Pass(name, instance, False, block_q, block_k)]
 
 
@@ -46,16 +50,19 @@ def of_pass(kernel: Pass, causal: bool = False) -> Workload:
 
     instance, loops_over_queries, rows = kernel.instance, kernel.loops_over_queries, kernel.rows
     dtype, scheme = (torch.bfloat16, instance.dtype) if instance.quantized else (DTYPES[instance.dtype], None)
-    softcap = SOFTCAP if instance.general and instance.role != "decode" else 0.0
+    softcap = SOFTCAP if _needs_softcap(instance) else 0.0
+    latent = Feature.LATENT in instance.features
+    head_dim = instance.head_dim + instance.head_dim_v * latent
 
     def call(length: int) -> None:
         queries, keys = (length, rows) if loops_over_queries else (rows, length)
         tokens, heads = (1, queries) if instance.role == "decode" else (queries, 1)
-        q = _random(0, 1, tokens, heads, instance.head_dim).to(dtype)
+        q = _random(0, 1, tokens, heads, head_dim).to(dtype)
         k, v = (
-            _random(1, 1, keys, 1, instance.head_dim).to(dtype),
+            _random(1, 1, keys, 1, head_dim).to(dtype),
             _random(2, 1, keys, 1, instance.head_dim_v).to(dtype),
         )
+        masks = _masks(instance, queries, keys)
         if "backward" in instance.role:
             out = _random(3, 1, tokens, 1, instance.head_dim_v).to(dtype)
             # These are the first keys of a square causal problem: the diagonal starts at the first query.
@@ -63,25 +70,50 @@ def of_pass(kernel: Pass, causal: bool = False) -> Workload:
             deterministic = instance.deterministic or instance.role == "backward_dq"
             lse = torch.full((1, 1, tokens), LSE)
             torch.ops.flash_attn.bwd(
-                out, q, k, v, out, lse, softcap=softcap, deterministic=deterministic, quantization=scheme, **mask
+                out,
+                q,
+                k,
+                v,
+                out,
+                lse,
+                softcap=softcap,
+                deterministic=deterministic,
+                quantization=scheme,
+                **mask,
+                **masks,
             )
         elif scheme:
             torch.ops.flash_attn.fwd(q, k, v, causal=causal, softcap=softcap, quantization=scheme)
         elif instance.paged or instance.role == "decode":
             k, v = (cache.view(-1, PAGE_SIZE, *cache.shape[2:]).to(DTYPES[instance.kv_dtype]) for cache in (k, v))
+            v = k[..., : instance.head_dim_v] if latent else v
             table = torch.arange(len(k), dtype=torch.int32)[None]
             flash_attn.flash_attn_with_kvcache(
                 q, k, v, cache_seqlens=keys, block_table=table, causal=causal, softcap=softcap, num_splits=1
             )
         else:
-            flash_attn.flash_attn_func(q, k, v, causal=causal, softcap=softcap)
+            flash_attn.flash_attn_with_kvcache(q, k, v, causal=causal, softcap=softcap, num_splits=1, **masks)
 
     mangled = f"{len(instance.name)}{instance.name}E"
-    if instance.role == "quantized_backward":
+    if kernel.name != instance.name:
         mangled += f"Lb{int(loops_over_queries)}E"  # The second argument of its traits.
     length = max(512, 8 * kernel.tile)
     sweeps = instance.options.get("key_sweeps", 1) if loops_over_queries else 1
     return Workload(kernel.name + " causal" * causal, rows, _recorded(call, mangled), length, sweeps)
+
+
+def _needs_softcap(instance: Instance) -> bool:
+    """Whether a call without one would go to a plain instance. A masked instance gets a mask instead."""
+    plain = instance.name.replace("_general", "")
+    return instance.general and plain != instance.name and any(each.name == plain for each in all_instances())
+
+
+def _masks(instance: Instance, queries: int, keys: int) -> dict[str, torch.Tensor]:
+    """A float mask if the instance takes one, or else a boolean one that hides nothing."""
+    if Feature.TILE_MASK not in instance.features:
+        return {}
+    dtype = DTYPES[instance.dtype] if Feature.BIAS in instance.features else torch.bool
+    return {"attn_mask": torch.ones(queries, keys, dtype=dtype)}
 
 
 def assembly_forward(arch: str) -> Workload:

@@ -14,6 +14,7 @@
 #include "amd/cdna/lift.hpp"
 #include "amd/cdna/schedule.hpp"
 #include "amd/cdna/scores.hpp"
+#include "amd/common/mask_loader.hpp"
 #include "core/schedule/work_order.h"
 
 namespace fa::cdna {
@@ -45,7 +46,9 @@ struct BackwardTraits : Config {
   static constexpr bool kScalesDs = needs_lift(Config::kDType) && kMakesDs;
 
   static constexpr Streams kStreams = kOwnsKeys ? Streams::kQueries : Streams::kKeys;
-  using Walk = TileWalk<kStreams, kStepRows>;
+  using Walk = WalkOf<Config::kFeatures, kStreams, kStepRows>;
+  using Masks = MaskLoaderOf<MfmaScores, Config::kFeatures, kStreams>;
+  static constexpr bool kSumsBiasGradients = has_any(Config::kFeatures, kBiasGradient) && (kResults & kDk);
 
   // The five GEMMs. One that the sweep does not need is empty.
   static constexpr Gemm kGemmS = Gemm::first(Config::kHeadDim / kMfmaDepth);

@@ -4,6 +4,7 @@
 
 #include "amd/cdna/backward/epilogue.hpp"
 #include "amd/cdna/backward/mainloop.hpp"
+#include "amd/cdna/backward_dq/kernel.hpp"
 #include "amd/common/grid.hpp"
 
 namespace fa::cdna {
@@ -16,20 +17,21 @@ FA_DEVICE void sweep_queries(const WorkItem& item, LdsBytes lds) {
   OwnRows<Traits> own(item.tile * Traits::kBlockK);
 
   const Interval queries = uniform(Mask(problem.window, sequence).queries_of_any(own.block_first, Traits::kBlockK));
-  if (!queries.empty()) {
+  const int group = problem.group_size(), first_head = item.head * group;
+  const typename Traits::Walk walk(queries, problem.mask_plan.lists, sequence.index, first_head, item.tile);
+  if (!walk.empty()) {
     own.load(key_rows(problem.k, sequence, item.head, problem.head_dim, sequence.len_k),
              key_rows(problem.v, sequence, item.head, problem.head_dim_v, sequence.len_k), lds);
-    const int group = problem.group_size(), first_head = item.head * group;
     // These copy what they read, so that the lanes' offsets are computed once and not for each head.
     const auto heads_of = [&](Strided tensor, int width) FA_LAMBDA {
       return [=, &sequence](int member) FA_LAMBDA { return query_rows(tensor, sequence, first_head + member, width); };
     };
     const auto q = heads_of(problem.q, problem.head_dim), dout = heads_of(call.gradients.dout, problem.head_dim_v);
-    own.measure_streamed(typename Traits::Walk(queries), group, q, dout, lds);
+    own.measure_streamed(walk, group, q, dout, lds);
     int member = 0;
     do {
       BackwardMainloop<Traits>(reread_first_parameter<BackwardCall>(), sequence, first_head + member, q(member),
-                               dout(member), queries, own, lds)
+                               dout(member), walk, queries.end, own, lds)
           .run();
     } while (++member < group);
   }
@@ -75,11 +77,31 @@ auto kernel_without_dq() {
 }
 
 template <class Config>
+struct OwningQueries : Config {
+  static constexpr int kBlockQ = Config::kBlockK, kBlockK = Config::kBlockQ;
+};
+
+// An instance that has no registers for its share of dQ holds the kernel for dQ too.
+template <class Config, bool kOwnsKeys>
+__global__ __launch_bounds__(Config::kBlockK / kMfmaRows * kWaveSize,
+                             Config::kWavesPerSimd) void backward_pair_kernel(const BackwardCall) {
+  if constexpr (kDevicePass && kOwnsKeys) key_block<Config, kDk, kDv>();
+  if constexpr (kDevicePass && !kOwnsKeys) query_block<OwningQueries<Config>>();
+}
+
+template <class Config>
 void launch_backward(const Problem& problem, const Gradients& gradients, const Launch& launch) {
-  const WorkOrder order = whole_rounds(key_tile_order(problem, Config::kBlockK, kCacheBytes), 1);
-  const auto kernel = gradients.dq_accumulator.data ? kernel_with_dq<Config>() : kernel_without_dq<Config>();
-  launch_blocks(kernel, "the backward kernel", order.count(), Config::kBlockK / kMfmaRows * kWaveSize, launch,
-                BackwardCall{problem, gradients, order});
+  constexpr int kRows = Config::kBlockK, kThreads = kRows / kMfmaRows * kWaveSize;
+  const BackwardCall call{with_mask_plan<Config>(problem, Streams::kQueries, launch), gradients,
+                          key_order(problem, kRows, launch)};
+  if constexpr (Config::kWritesDq) {
+    launch_blocks(backward_pair_kernel<Config, true>, "the kernel for dk and dv", call.order.count(), kThreads, launch,
+                  call);
+    launch_query_blocks<OwningQueries<Config>>(backward_pair_kernel<Config, false>, problem, gradients, launch);
+  } else {
+    const auto kernel = gradients.dq_accumulator.data ? kernel_with_dq<Config>() : kernel_without_dq<Config>();
+    launch_blocks(kernel, "the backward kernel", call.order.count(), kThreads, launch, call);
+  }
 }
 
 }  // namespace fa::cdna

@@ -126,12 +126,13 @@ class BackwardLoader {
   // Ends a step that has made kOtherAccesses to global memory beside this loader's.
   template <int kOtherAccesses>
   FA_DEVICE void advance() {
-    if constexpr (kCdna4) wait_for_loads<kEarlyFillers + kOtherAccesses>();
-    lds_barrier();
     if constexpr (kCdna4) {
+      barrier_after<kEarlyFillers + kOtherAccesses, 0>();
       const int freed = reading_;
       reading_ = 3 * kStageBytes - reading_ - filling_;
       filling_ = freed;
+    } else {
+      lds_barrier();
     }
   }
 

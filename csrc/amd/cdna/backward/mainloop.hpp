@@ -15,20 +15,22 @@ class BackwardMainloop {
   static constexpr int kAhead = Traits::kAhead;
   using Dq = typename OwnRows<Traits>::Dq;
   using Loader = BackwardLoader<Traits>;
+  using Masks = typename Traits::Masks;
   using Statistics = std::conditional_t<Traits::kOwnsKeys, StatisticsLoader<Traits>, OwnStatistics<>>;
   static constexpr int kDsAt = Statistics::kBytes, kLoaderAt = kDsAt + Dq::kBytes;
 
  public:
   static constexpr int kLdsUsed = max_of(kLoaderAt + Loader::kBytes, Dq::kSetUpBytes);
 
-  // `streamed` is not empty.
+  // The walk is not empty, and its rows end at `end`.
   FA_DEVICE BackwardMainloop(const BackwardCall& call, const Sequence& sequence, int head, const Rows& q_or_k,
-                             const Rows& do_or_v, Interval streamed, OwnRows<Traits>& own, LdsBytes lds)
+                             const Rows& do_or_v, const typename Traits::Walk& walk, int end, OwnRows<Traits>& own,
+                             LdsBytes lds)
       : own_(own),
         lds_(lds),
-        walk_(streamed),
+        walk_(walk),
         step_(walk_),
-        end_(streamed.end),
+        end_(end),
         dq_row_bytes_(Dq::row_bytes(call.problem.head_dim)),
         dq_rows_(call.gradients.dq_accumulator.at(sequence.batch_q, sequence.begin_q + step_.row() - kStepRows, head)),
         loader_(lds + kLoaderAt, q_or_k, do_or_v, own.lifts, walk_),
@@ -37,7 +39,8 @@ class BackwardMainloop {
                     {call.problem.lse.at(sequence.batch_q, sequence.begin_q, head),
                      call.gradients.delta.at(sequence.batch_q, sequence.begin_q, head), sequence.len_q,
                      modifier_.lse_factor(), -own.dp_lift()},
-                    own.first, walk_) {}
+                    own.first, walk_),
+        masks_(call.problem, sequence, head, own.first, walk_, 0) {}
 
   FA_DEVICE void run() {
     loader_.prime();
@@ -109,7 +112,7 @@ class BackwardMainloop {
     }
 
     if constexpr (kSlot == Traits::kFirstBarrier) loader_.publish_mn_major();
-    if constexpr (kSlot == Traits::kLastBarrier) advance<2 * Dq::kAddFillers + Traits::kOwnsKeys>();
+    if constexpr (kSlot == Traits::kLastBarrier) advance<2 * Dq::kAddFillers + Traits::kOwnsKeys + Masks::kLoads>();
   }
 
   template <int kHalf>
@@ -134,13 +137,7 @@ class BackwardMainloop {
   }
 
   FA_DEVICE void modify_scores() {
-    if constexpr (Traits::kModifiesScores) {
-      modifier_.transform(
-          s_, dp_, step_.row(), [&]() FA_LAMBDA { return statistics_.score_terms(); },
-          [&]() FA_LAMBDA { return statistics_.dp_terms(); });
-    }
-    if (__builtin_expect(modifier_.needed(step_.row(), some_score_term_), false))
-      modifier_.bound_and_mask(s_, step_.row());
+    modifier_.apply(s_, dp_, step_.row(), masks_, statistics_, some_score_term_, own_.s_unit(), own_.dp_unit());
   }
 
   // A score passes through three fillers, so that no instruction waits for the one before.
@@ -155,29 +152,12 @@ class BackwardMainloop {
 
   FA_DEVICE void make_ds(int half, int word) {
     const int element = 8 * half + 2 * word;
-    ds_[element] = p_[element] * dp_[element];
-    ds_[element + 1] = p_[element + 1] * dp_[element + 1];
-    if constexpr (Traits::kScalesDs) {
-      ds_peak_ = __builtin_fmaxf(__builtin_fmaxf(element ? ds_peak_ : 0.f, magnitude(ds_[element])),
-                                 magnitude(ds_[element + 1]));
-      pin_value(ds_peak_);
-    } else {
-      ds_operands_[half][word] = pack_operand<kDType>(ds_[element], ds_[element + 1]);
-    }
+    own_.make_ds(element / 2, p_[element] * dp_[element], p_[element + 1] * dp_[element + 1], ds_, ds_peak_,
+                 ds_operands_);
   }
 
   FA_DEVICE void scale_ds() {
-    own_.ds_scale.fit(ds_, ds_peak_, [&](float rescale) FA_LAMBDA {
-      if constexpr (Traits::kSumsDkOrDq) {
-        unrolled<Traits::kHeadDim / kMfmaRows>([&](int tile) FA_LAMBDA { own_.dk_or_dq[tile] *= rescale; });
-      }
-    });
-    const float factor = power_of_two(own_.ds_scale.exponent);
-    unrolled<kAccumulatorSize / 2>([&](int pair) FA_LAMBDA {
-      uint32_t word = pack_operand<kDType>(ds_[2 * pair] * factor, ds_[2 * pair + 1] * factor);
-      refresh(word);  // or the compiler would round each value again for LDS
-      ds_operands_[pair / 4][pair % 4] = word;
-    });
+    own_.scale_ds(ds_, ds_peak_, ds_operands_);
     if constexpr (Traits::kAddsDq) Dq::write_unit(lds_ + kDsAt, own_.dq_unit());
   }
 
@@ -189,7 +169,7 @@ class BackwardMainloop {
 
   FA_DEVICE void add_last_dq() {
     pin_order();
-    pending_rows_ = end_ - (step_.row() - behind_);
+    pending_rows_ = min_of(end_ - (step_.row() - behind_), kStepRows);
     own_.dq.read_units(lds_ + kDsAt);
     unrolled<Traits::kGemmDq.fragments>([&](int index) FA_LAMBDA {
       const Fragment ds = own_.dq.fragment(lds_ + kDsAt, index);
@@ -252,6 +232,7 @@ class BackwardMainloop {
   Loader loader_;
   BackwardModifier<Traits> modifier_;
   Statistics statistics_;
+  Masks masks_;
   Fragment fragments_[Traits::kFragments + kAhead];
   Accumulator s_, next_s_, dp_;
   float some_score_term_, p_[kAccumulatorSize], ds_[kAccumulatorSize], ds_peak_;

@@ -11,7 +11,7 @@ template <class Traits>
 struct OwnRows {
   using Dq = std::conditional_t<Traits::kAddsDq, DqShare<Traits>, NoDqShare>;
 
-  int block_first, first = block_first + wave_index() * kMfmaRows;
+  int block_first, first = block_first + (Traits::kWaves > 1 ? wave_index() * kMfmaRows : 0);
   Fragment k_or_q[Traits::kHeadDim / kMfmaDepth], v_or_do[Traits::kHeadDimV / kMfmaDepth];
   Accumulator dk_or_dq[Traits::kHeadDim / kMfmaRows] = {}, dv[Traits::kHeadDimV / kMfmaRows] = {};
   Dq dq;
@@ -37,7 +37,7 @@ struct OwnRows {
                                   LdsBytes lds) {
     const auto steps_of = [&](auto rows) FA_LAMBDA {
       return [&, rows](int index)
-                 FA_LAMBDA { return rows(index % heads).tile(walk.first_row(index / heads), kStepRows); };
+                 FA_LAMBDA { return rows(index % heads).tile(uniform(walk.first_row(index / heads)), kStepRows); };
     };
     const int count = heads * walk.steps();
     lifts.q_or_k = measure_lift<Traits::kDType, Traits::kHeadDim, Traits::kWaves>(count, steps_of(q_or_k_rows), lds);
@@ -45,8 +45,36 @@ struct OwnRows {
         count, steps_of(do_or_v_rows), lds);
   }
 
+  // Takes two adjacent elements of dS. They become part of the operands now, or where dS is scaled, in scale_ds().
+  FA_DEVICE static void make_ds(int pair, float low, float high, float (&ds)[kAccumulatorSize], float& peak,
+                                Fragment (&operands)[2]) {
+    if constexpr (Traits::kScalesDs) {
+      ds[2 * pair] = low;
+      ds[2 * pair + 1] = high;
+      peak = __builtin_fmaxf(__builtin_fmaxf(pair ? peak : 0.f, magnitude(low)), magnitude(high));
+      pin_value(peak);
+    } else {
+      operands[pair / 4][pair % 4] = pack_operand<Traits::kDType>(low, high);
+    }
+  }
+
+  FA_DEVICE void scale_ds(const float (&ds)[kAccumulatorSize], float peak, Fragment (&operands)[2]) {
+    ds_scale.fit(ds, peak, [&](float rescale) FA_LAMBDA {
+      if constexpr (Traits::kSumsDkOrDq) {
+        unrolled<Traits::kHeadDim / kMfmaRows>([&](int tile) FA_LAMBDA { dk_or_dq[tile] *= rescale; });
+      }
+    });
+    const float factor = power_of_two(ds_scale.exponent);
+    unrolled<kAccumulatorSize / 2>([&](int pair) FA_LAMBDA {
+      uint32_t word = pack_operand<Traits::kDType>(ds[2 * pair] * factor, ds[2 * pair + 1] * factor);
+      refresh(word);  // or the compiler would round each value again for LDS
+      operands[pair / 4][pair % 4] = word;
+    });
+  }
+
   // What the GEMMs' results have to be multiplied by, to undo the lifts and the scale of dS.
   FA_DEVICE float s_unit() const { return power_of_two(-lifts.k_or_q.exponent - lifts.q_or_k.exponent); }
+  FA_DEVICE float dp_unit() const { return power_of_two(-dp_exponent()); }
   FA_DEVICE float dv_unit() const { return lifts.do_or_v.inverse(); }
   FA_DEVICE float dk_or_dq_unit() const { return power_of_two(-ds_exponent() - lifts.q_or_k.exponent); }
   FA_DEVICE float dq_unit() const { return power_of_two(-ds_exponent() - lifts.k_or_q.exponent); }

@@ -4,6 +4,7 @@
 #include "amd/cdna/backward/config.hpp"
 #include "core/dropout.h"
 #include "core/softmax.h"
+#include "core/variant/bias_gradient.h"
 
 namespace fa::cdna {
 
@@ -57,6 +58,7 @@ class BackwardModifier {
       : variant_(problem, sequence.index, head),
         layout_(Mask(problem.window, sequence), sequence.index, head, first_own + lane_column(), first_own, kMfmaRows),
         first_own_(first_own),
+        sums_bias_gradients_(wants_bias_gradients<Traits::kFeatures>(problem)),
         drops_(kMayDrop && problem.dropout.rng_state),
         keep_scale_(problem.dropout.keep_scale) {
     variant_.scale_products(score_unit);
@@ -89,19 +91,24 @@ class BackwardModifier {
     apply_mask(exponents, first);
   }
 
-  // Makes exponents of S, and of dP what P must be multiplied by to give dS. The terms come from functions, so that
-  // they take registers only when they are needed. GEMMs of quantized operands come with their units.
-  FA_DEVICE void transform(Accumulator& scores, Accumulator& dp, int first, auto score_terms, auto dp_terms,
-                           float score_unit = 1.f, float dp_unit = 1.f) {
+  // Makes exponents of S, and of dP what P must be multiplied by to give dS. Returns dP - delta, which lacks the
+  // variant's derivative. The terms come from functions, so that they take registers only when they are needed. GEMMs
+  // of quantized operands come with their units.
+  FA_DEVICE Accumulator transform(Accumulator& scores, Accumulator& dp, int first, const auto& masks, auto score_terms,
+                                  auto dp_terms, float score_unit = 1.f, float dp_unit = 1.f) {
     if (drops_) {
       kept_.draw(dropout_, first_own_, first);
       unrolled<kAccumulatorSize>([&](int element)
                                      FA_LAMBDA { dp[element] = kept_.kept(dp[element] * keep_scale_, element); });
     }
     multiply_add(dp, dp_unit, dp_terms());
+    const Accumulator dp_less_delta = dp;
     auto variant = variant_;
     variant.scale_products(score_unit);
-    variant.apply_with_gradient([&](auto visit) FA_LAMBDA {
+    // ALiBi alone may follow the LSE, and so leave the scale to that multiply-add.
+    const bool alibi_last = variant.uses(kAlibi) && !variant.uses(kBias);
+    if (alibi_last) variant.used &= kSoftCap;
+    variant.template apply_with_gradient</*kWithBias=*/false>([&](auto visit) FA_LAMBDA {
       layout_.for_each_score(first, [&](int element, const At<>& at) FA_LAMBDA {
         float s = scores[element], ds = dp[element];
         visit(s, ds, at);
@@ -109,8 +116,37 @@ class BackwardModifier {
         dp[element] = ds;
       });
     });
+    layout_.add_bias(variant, masks, scores, first);
     multiply_add(scores, variant.exponent_scale(), score_terms());
+    if (alibi_last) {
+      const ScaleAndBias<ScalarMath, true> alibi{1.f, variant.slope_log2};
+      layout_.visitor(scores, first)([&](float& s, const At<>& at) FA_LAMBDA { s = alibi.score(s, at); });
+    }
+    return dp_less_delta;
   }
+
+  // All of the above for a step of a 16-bit kernel, which also requests the next step's masks. The units are those in
+  // which S and dP come.
+  FA_DEVICE void apply(Accumulator& scores, Accumulator& dp, int first, auto& masks, auto& statistics,
+                       float some_score_term, float score_unit, float dp_unit) {
+    const Accumulator products = scores;
+    Accumulator dp_less_delta;
+    if constexpr (!kPlain) {
+      dp_less_delta = transform(
+          scores, dp, first, masks, [&]() FA_LAMBDA { return statistics.score_terms(); },
+          [&]() FA_LAMBDA { return statistics.dp_terms(); });
+    }
+    if (masks.partial()) masks.hide(scores);
+    if (__builtin_expect(needed(first, some_score_term), false)) bound_and_mask(scores, first);
+    if constexpr (Traits::kSumsBiasGradients) {
+      if (__builtin_expect(sums_bias_gradients_, false))
+        add_bias_gradients(first, products * score_unit, scores, dp_less_delta * dp_unit);
+    }
+    masks.request();
+  }
+
+  // For a wave whose scores another wave has too.
+  FA_DEVICE void skip_bias_gradients() { sums_bias_gradients_ = false; }
 
   FA_DEVICE bool drops() const { return drops_; }
   // What a probability adds to dV, less dv_factor().
@@ -120,6 +156,20 @@ class BackwardModifier {
   FA_DEVICE static float dv_factor(const Problem& problem) { return problem.dropout.keep_scale / kLift; }
 
  private:
+  // The gradients of a float mask and of the slopes. The exponents have been masked.
+  FA_DEVICE void add_bias_gradients(int first, const Accumulator& products, const Accumulator& exponents,
+                                    Accumulator dp_less_delta) const {
+    const Problem& problem = reread_first_parameter<BackwardCall>().problem;
+    unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA {
+      const float p = fast_exp2(exponents[element]);
+      dp_less_delta[element] = p == 0.f ? 0.f : p * dp_less_delta[element];
+    });
+    fa::add_bias_gradients(problem, layout_.sequence(), layout_.head(), [&](auto visit) FA_LAMBDA {
+      layout_.template for_each_score<true>(
+          first, [&](int element, const At<>& at) FA_LAMBDA { visit(dp_less_delta[element], at, products[element]); });
+    });
+  }
+
   // Element by element: a packed instruction would name a neighbouring register, and wait for any load into it.
   FA_DEVICE static void multiply_add(Accumulator& values, float factor, const Accumulator& terms) {
     unrolled<kAccumulatorSize>([&](int element)
@@ -130,7 +180,7 @@ class BackwardModifier {
   ScoreLayout<kOwnsKeys ? Streams::kQueries : Streams::kKeys> layout_;
   float exponent_scale_, term_limit_;
   int first_own_;
-  bool drops_;
+  bool sums_bias_gradients_, drops_;
   float keep_scale_;
   union {
     DropoutStream dropout_;  // only when drops_

@@ -59,7 +59,7 @@ class OwnStatistics {
 // The terms of a step's kRows queries, in two buffers that alternate. Each wave loads an equal share of them.
 template <class Traits, int kRows = kStepRows, bool kFromOffsets = false>
 class StatisticsLoader {
-  using Walk = TileWalk<Streams::kQueries, kRows>;
+  using Walk = typename Traits::Walk;
   static constexpr int kShare = 2 * kRows / Traits::kWaves, kBufferBytes = 2 * kRows * 4;
 
  public:

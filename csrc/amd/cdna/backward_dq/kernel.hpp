@@ -24,15 +24,19 @@ FA_DEVICE void query_block() {
   const auto rows = [&](const Strided& tensor, int width)
                         FA_LAMBDA { return query_rows(tensor, sequence, item.head, width); };
 
-  if (const Interval keys = uniform(mask.keys_of_any(own.block_first, Config::kBlockQ)); !keys.empty()) {
+  const Interval keys = uniform(mask.keys_of_any(own.block_first, Config::kBlockQ));
+  const typename Traits::Walk walk(keys, problem.mask_plan.lists, sequence.index, item.head, item.tile);
+  if (!walk.empty()) {
     own.load(rows(problem.q, problem.head_dim), rows(call.gradients.dout, problem.head_dim_v), (LdsBytes)lds);
     const int head_k = item.head / problem.group_size();
     const auto k = [&](int) FA_LAMBDA { return key_rows(problem.k, sequence, head_k, problem.head_dim, keys.end); };
     const auto v = [&](int) FA_LAMBDA { return key_rows(problem.v, sequence, head_k, problem.head_dim_v, keys.end); };
-    own.measure_streamed(typename Traits::Walk(keys), 1, k, v, (LdsBytes)lds);
-    Mainloop(call, sequence, item.head, k(0), v(0), keys, own, (LdsBytes)lds).run();
+    own.measure_streamed(walk, 1, k, v, (LdsBytes)lds);
+    Mainloop(reread_first_parameter<BackwardCall>(), sequence, item.head, k(0), v(0), walk, keys.end, own,
+             (LdsBytes)lds)
+        .run();
   }
-  store_gradients(call, sequence, item.head, own);
+  store_gradients(reread_first_parameter<BackwardCall>(), sequence, item.head, own);
 }
 
 template <class Config>
@@ -42,10 +46,16 @@ __global__ __launch_bounds__(Config::kBlockQ / kMfmaRows * kWaveSize,
 }
 
 template <class Config>
+void launch_query_blocks(void (*kernel)(BackwardCall), const Problem& problem, const Gradients& gradients,
+                         const Launch& launch) {
+  const WorkOrder order = query_order(problem, Config::kBlockQ, launch);
+  launch_blocks(kernel, "the kernel for dq", order.count(), Config::kBlockQ / kMfmaRows * kWaveSize, launch,
+                BackwardCall{with_mask_plan<Config>(problem, Streams::kKeys, launch), gradients, order});
+}
+
+template <class Config>
 void launch_backward_dq(const Problem& problem, const Gradients& gradients, const Launch& launch) {
-  const WorkOrder order = whole_rounds(query_tile_order(problem, Config::kBlockQ, kCacheBytes), problem.group_size());
-  launch_blocks(backward_dq_kernel<Config>, "the kernel for dq", order.count(), Config::kBlockQ / kMfmaRows * kWaveSize,
-                launch, BackwardCall{problem, gradients, order});
+  launch_query_blocks<Config>(backward_dq_kernel<Config>, problem, gradients, launch);
 }
 
 }  // namespace fa::cdna

@@ -4,12 +4,11 @@
 // and then V through a patch of LDS that is its alone, so the loop has no barrier.
 #pragma once
 
+#include "amd/cdna/decode/segments.hpp"
 #include "amd/cdna/lds_tile.hpp"
 #include "amd/cdna/softmax.hpp"
 
 namespace fa::cdna {
-
-constexpr int kDecodeWaves = 4, kDecodeThreads = kDecodeWaves * kWaveSize;
 
 template <class Config>
 struct DecodeTraits : Config {

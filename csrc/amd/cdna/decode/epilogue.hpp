@@ -29,8 +29,7 @@ FA_DEVICE void DecodeWave<Traits>::epilogue(const Split& split, LdsBytes lds) co
   });
 
   // O, a tile at a time.
-  const bool live = lane_column() < static_cast<uint32_t>(segment_.rows);
-  const RowTarget target = finish_row(problem_, split, segment_, row_, offset, sum, live && thread_index() < kMfmaRows);
+  Run totals[kOutTiles] = {};
   unrolled<kOutTiles>([&](int tile) FA_LAMBDA {
     lds_barrier();
     unrolled<4>([&](int run) FA_LAMBDA {
@@ -38,20 +37,22 @@ FA_DEVICE void DecodeWave<Traits>::epilogue(const Split& split, LdsBytes lds) co
       lds_write(address(wave, run), Run{channel(0), channel(1), channel(2), channel(3)});
     });
     lds_barrier();
-    Run total{};
     unrolled<kDecodeWaves>([&](int other) FA_LAMBDA {
       // Channel by channel, since gfx950 executes one form of the packed multiply-add wrongly.
       const Run run = lds_read<Run>(address(other, wave));
-      unrolled<4>([&](int index) FA_LAMBDA { total[index] += rescale[other] * run[index]; });
+      unrolled<4>([&](int index) FA_LAMBDA { totals[tile][index] += rescale[other] * run[index]; });
     });
-    // A row without keys is zero even if its neighbours saw a NaN.
-    if (sum == 0.f) total = Run{};
-    const int channel = DecodeLoader<Traits>::value_channel(tile * 32 + 16 * lane_half() + 4 * wave);
-    if (live && channel < problem_.head_dim_v) {
-      target.store<kDType>(channel, {{total.x, total.y, total.z, total.w}});
-    }
   });
   lds_barrier();
+
+  // Where V is transposed as it is written, the runs of two tiles are adjacent: see TransposingCopy.
+  constexpr int kRun = Traits::Values::kTransposedOnWrite ? 8 : 4;
+  const bool live = lane_column() < static_cast<uint32_t>(segment_.rows);
+  const RowTarget target = finish_row(problem_, split, segment_, row_, offset, sum, live && thread_index() < kMfmaRows);
+  // A row without keys is zero even if its neighbours saw a NaN.
+  store_lane_row<kDType, Traits::kHeadDimV, kRun, kDecodeWaves>(
+      target, live ? problem_.head_dim_v : 0,
+      [&](int index) FA_LAMBDA { return sum == 0.f ? 0.f : totals[index / 4][index % 4]; });
 }
 
 }  // namespace fa::cdna

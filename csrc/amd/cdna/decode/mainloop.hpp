@@ -2,20 +2,10 @@
 #pragma once
 
 #include "amd/cdna/decode/load.hpp"
+#include "amd/cdna/schedule.hpp"
+#include "amd/cdna/step_bias.hpp"
 
 namespace fa::cdna {
-
-// Calls use(i, read(i)) for each i below kCount, with the reads a few ahead.
-template <int kCount, class Read, class Use>
-FA_DEVICE void read_ahead(Read&& read, Use&& use) {
-  constexpr int kAhead = 4;
-  Fragment fragments[kCount];
-  unrolled<kCount + kAhead>([&](auto index) FA_LAMBDA {
-    if constexpr (index() >= kAhead) use(index() - kAhead, fragments[index() - kAhead]);
-    if constexpr (index() < kCount) fragments[index()] = read(index());
-    pin_order();
-  });
-}
 
 // One wave's share of a segment's keys.
 template <class Traits>
@@ -29,15 +19,12 @@ class DecodeWave {
       : problem_(problem),
         segment_(segment),
         row_(min_of<int>(lane_column(), segment.rows - 1)),
-        mask_(problem.window, segment.sequence),
-        modifier_(problem, mask_, segment.sequence.index, segment.head(row_), segment.query(row_), segment.query(0),
-                  segment.queries()),
+        modifier_(problem, Mask(problem.window, segment.sequence), segment.sequence.index, segment.head(row_),
+                  segment.query(row_), segment.query(0), segment.queries()),
         softmax_(modifier_.exponent_scale()) {}
 
   FA_DEVICE void mainloop(auto widener, const ck_tile::mdiv& page_size, LdsBytes lds) {
-    const Interval keys =
-        uniform(mask_.keys_of_any(segment_.query(0), segment_.queries())
-                    .overlap({segment_.tiles.begin * Traits::kBlockK, segment_.tiles.end * Traits::kBlockK}));
+    const Interval keys = keys_of<Traits>(problem_, segment_);
     const typename Traits::Walk walk(keys);
     RowCursor key(walk, 0, wave_index() * kStepKeys);
     if (walk.empty() || key.row() >= keys.end) return;
@@ -51,10 +38,12 @@ class DecodeWave {
     KeyPlace place = cursor.next();
     DecodeLoader<Traits> loader(problem_, segment_.head_k, place, lds + wave_index() * Traits::kPatchBytes);
     loader.measure_lifts(problem_, segment_.head_k, walk.steps(), cursor_at);
-    modifier_.variant.scale_products(q.await(problem_).inverse() * loader.key_lift().inverse());
+    modifier_.variant.scale_products(q.await().inverse() * loader.key_lift().inverse());
     softmax_ = OnlineSoftmax<kDType>(modifier_.exponent_scale());
 
     for (; key.row() < keys.end; key.advance()) {
+      const StepBias bias(modifier_, key.row());
+
       // S' = K Q'.
       place = cursor.next();
       loader.stage_keys(widener);
@@ -64,11 +53,12 @@ class DecodeWave {
       loader.stage_values(widener);
 
       // P = exp2(scale * S - maximum).
-      if (modifier_.needed(key.row())) modifier_.apply(s, key.row());
+      if (modifier_.needed(key.row())) {
+        if (bias.hides_all()) continue;
+        modifier_.apply(s, key.row(), bias);
+      }
       softmax_.update_maximum(s, largest(s), out_);
-      P p;
-      unrolled<P::kFillers>([&](auto filler) FA_LAMBDA { p.exponentiate(filler, s, softmax_); });
-      unrolled<P::kLateSums>([&](int index) FA_LAMBDA { p.add_to_sum(index, softmax_); });
+      const P p(s, softmax_);
 
       // O' += V' P'.
       read_ahead<2 * kOutTiles>([&](int index) FA_LAMBDA { return loader.value_fragment(index); },
@@ -85,7 +75,6 @@ class DecodeWave {
   const Problem& problem_;
   const Segment& segment_;
   int row_;  // rows past the segment repeat its last
-  Mask mask_;
   ScoreModifier<Traits::kFeatures> modifier_;
   OnlineSoftmax<kDType> softmax_;
   Accumulator out_[kOutTiles] = {};

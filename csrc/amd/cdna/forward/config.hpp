@@ -14,7 +14,8 @@
 #include "amd/cdna/lds_tile.hpp"
 #include "amd/cdna/schedule.hpp"
 #include "amd/cdna/softmax.hpp"
-#include "amd/common/key_stream.hpp"
+#include "amd/common/mask_loader.hpp"
+#include "amd/common/page_stream.hpp"
 
 namespace fa::cdna {
 
@@ -25,9 +26,14 @@ struct ForwardTraits : Config {
   static constexpr int kOutTiles = Config::kHeadDimV / kMfmaRows;
   static constexpr bool kPaged = has_any(Config::kFeatures, kPages);
 
-  using Walk = TileWalk<Streams::kKeys, Config::kBlockK>;
-  using Stream = std::conditional_t<kPaged, GatherStream<is_fp8(Config::kKvDType), KeyCursor<Walk>>,
-                                    DenseStream<Config::kBlockK, Walk>>;
+  using Walk = WalkOf<Config::kFeatures, Streams::kKeys, Config::kBlockK>;
+  using Masks = MaskLoaderOf<MfmaScores, Config::kFeatures, Streams::kKeys>;
+  static_assert(Masks::kLoads == 0 || (kSteps == 1 && !kPaged));
+  // A RowStream reaches any key. Where pages are aligned, the main loop has a cheaper stream.
+  using RowStream = std::conditional_t<kPaged, GatherStream<is_fp8(Config::kKvDType), KeyCursor<Walk>>,
+                                       DenseStream<Config::kBlockK, Walk>>;
+  using Stream =
+      std::conditional_t<Config::kAlignedPages, PageStream<is_fp8(Config::kKvDType), Config::kBlockK>, RowStream>;
   using Keys = KMajorTile<Config::kBlockK, Config::kHeadDim>;
   using Values = MnMajorTile<Config::kBlockK, Config::kHeadDimV>;
 

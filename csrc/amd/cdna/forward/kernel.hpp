@@ -1,4 +1,4 @@
-// The forward pass. A block takes one tile of queries of one head, and each of its waves takes 32 of them.
+// The forward pass. A block takes one tile of rows and some or all of their keys, and each of its waves takes 32 rows.
 #pragma once
 
 #include "amd/cdna/forward/epilogue.hpp"
@@ -9,7 +9,7 @@ namespace fa::cdna {
 
 struct ForwardCall {
   Problem problem;
-  WorkOrder order;
+  ForwardOrder order;
   ck_tile::mdiv page_size;
 };
 
@@ -19,13 +19,14 @@ FA_DEVICE void forward_block() {
   const auto& [problem, order, page_size] = first_parameter<ForwardCall>();
   static_assert(ForwardLoader<Traits>::kBytes <= kLdsBytes);
   __shared__ __attribute__((aligned(256))) char lds[ForwardLoader<Traits>::kBytes];
-  const WorkItem item = order.locate(problem, item_of_block(order.count(), problem.group_size()));
+  const ForwardItem item =
+      order.locate(problem, item_of_block(order.count(), problem.group_size() / order.packing.heads));
   if (!item.live) return;
-  const int first_query = item.tile * Config::kBlockQ;
-  ForwardWave<Traits> wave(problem, item, first_query + wave_index() * kMfmaRows);
-  const Interval keys = uniform(Mask(problem.window, item.sequence).keys_of_any(first_query, Config::kBlockQ));
-  if (!keys.empty())
-    wave.mainloop({problem, item.sequence, page_size, item.head / problem.group_size(), keys}, (LdsBytes)lds);
+  ForwardWave<Traits> wave(problem, order, item);
+  const Interval keys = uniform(item.keys);
+  const typename Traits::Walk walk(keys, problem.mask_plan.lists, item.sequence.index, item.head, item.tile);
+  if (!walk.empty())
+    wave.mainloop({problem, item.sequence, page_size, item.head / problem.group_size(), keys, walk}, (LdsBytes)lds);
   wave.epilogue();
 }
 
@@ -36,9 +37,12 @@ __global__ __launch_bounds__(ForwardTraits<Config>::kThreads, Config::kWavesPerS
 
 template <class Config>
 void launch_forward(const Problem& problem, const Launch& launch) {
-  const WorkOrder order = whole_rounds(query_tile_order(problem, Config::kBlockQ, kCacheBytes), problem.group_size());
-  launch_blocks(forward_kernel<Config>, "the forward kernel", order.count(), ForwardTraits<Config>::kThreads, launch,
-                ForwardCall{problem, order, page_divisor(problem.geometry)});
+  const ForwardOrder order =
+      forward_order(problem, ForwardTile::of<Config>(), Config::kResidentBlocks, kCacheBytes, launch, kMostChiplets);
+  launch_blocks(
+      forward_kernel<Config>, "the forward kernel", order.count(), ForwardTraits<Config>::kThreads, launch,
+      ForwardCall{with_mask_plan<Config>(problem, Streams::kKeys, launch), order, page_divisor(problem.geometry)});
+  merge_split_items(problem, order, launch);
 }
 
 }  // namespace fa::cdna

@@ -10,25 +10,34 @@ namespace fa::cdna {
 // The keys and values that a block sees, and the walk over their tiles.
 template <class Traits>
 struct BlockKeys {
-  using Cursor = RowCursor<typename Traits::Walk>;
-
   const Problem& problem;
   const Sequence& sequence;
   const ck_tile::mdiv& page_size;
   int head_k;
-  Interval range;  // not empty
-  typename Traits::Walk walk{range};
+  Interval range;
+  typename Traits::Walk walk;  // not empty
 
-  // Streams that take the rows from `offset` on of each tile in turn, from `step` on.
-  FA_DEVICE auto k(int step, int offset) const {
-    return stream(problem.k, problem.head_dim, Cursor(walk, step, offset));
+  // Sources from which each lane can load its row of the 32 that lie `offset` rows into a step's tile.
+  FA_DEVICE auto k_rows(int step, int offset) const {
+    return first_rows(rows(problem.k, problem.head_dim, step, offset));
   }
-  FA_DEVICE auto v(int step, int offset) const {
-    return stream(problem.v, problem.head_dim_v, Cursor(walk, step, offset));
+  FA_DEVICE auto v_rows(int step, int offset) const {
+    return first_rows(rows(problem.v, problem.head_dim_v, step, offset));
   }
 
- private:
-  FA_DEVICE typename Traits::Stream stream(const Strided& tensor, int width, const Cursor& cursor) const {
+  // Takes the rows from `offset` on of each tile in turn, from `step` on, for this wave's share of a Copy.
+  template <class Copy>
+  FA_DEVICE typename Traits::Stream stream(const Strided& tensor, int width, int step, int offset) const {
+    if constexpr (Traits::kAlignedPages) {
+      const int first_key = walk.first_row(step) + offset + Copy::row(0) / kGroupKeys * kGroupKeys;
+      return {{problem, page_size, sequence}, sequence, range, first_key, tensor, head_k, width};
+    } else {
+      return rows(tensor, width, step, offset);
+    }
+  }
+
+  FA_DEVICE typename Traits::RowStream rows(const Strided& tensor, int width, int step, int offset) const {
+    const RowCursor cursor(walk, step, offset);
     if constexpr (Traits::kPaged) {
       return {{problem, page_size, sequence, range, cursor}, tensor, head_k, width};
     } else {
@@ -55,13 +64,16 @@ class ForwardLoader {
 
   // Requests the first tile.
   FA_DEVICE ForwardLoader(LdsBytes lds, const BlockKeys<Traits>& keys)
-      : stages_(lds), stored_(keys.problem.kv_dtype), keys_{keys_a_step_ahead(keys)}, values_{keys.v(0, 0)} {
+      : stages_(lds),
+        stored_(keys.problem.kv_dtype),
+        keys_{keys_a_step_ahead(keys)},
+        values_{keys.template stream<ValueCopy>(keys.problem.v, keys.problem.head_dim_v, 0, 0)} {
     keys_.start(lds);
     values_.start(lds + kValuesAt);
     constexpr int kSteps = Traits::kSteps, kWaves = Traits::kThreads / kWaveSize;
     const int steps = keys.walk.steps() * kSteps;
-    const auto k = [&](int step) FA_LAMBDA { return first_rows(keys.k(step / kSteps, step % kSteps * kStepKeys)); };
-    const auto v = [&](int step) FA_LAMBDA { return first_rows(keys.v(step / kSteps, step % kSteps * kStepKeys)); };
+    const auto k = [&](int step) FA_LAMBDA { return keys.k_rows(step / kSteps, step % kSteps * kStepKeys); };
+    const auto v = [&](int step) FA_LAMBDA { return keys.v_rows(step / kSteps, step % kSteps * kStepKeys); };
     keys_.lift = measure_lift<Traits::kKvDType, Traits::kHeadDim, kWaves>(steps, k, lds);
     values_.lift = measure_lift<Traits::kKvDType, Traits::kHeadDimV, kWaves>(steps, v, lds);
   }
@@ -93,7 +105,7 @@ class ForwardLoader {
     }
   }
 
-  FA_DEVICE void advance() { stages_.advance(); }
+  FA_DEVICE void advance() { stages_.template advance<Traits::Masks::kLoads>(); }
   FA_DEVICE void drain() const { stages_.drain(); }
 
   // Helps to load a tile that this wave does not read.
@@ -112,7 +124,8 @@ class ForwardLoader {
     static_assert(Traits::kSteps == 1 || KeyCopy::kRowsAtOnce == Traits::kBlockK);
     const int wave_row = wave_index() * (kWaveSize / KeyCopy::kThreadsInRow);
     const bool next_tile = Traits::kSteps == 1 || wave_row + kStepKeys >= Traits::kBlockK;
-    return keys.k(next_tile, kStepKeys - next_tile * Traits::kBlockK);
+    return keys.template stream<KeyCopy>(keys.problem.k, keys.problem.head_dim, next_tile,
+                                         kStepKeys - next_tile * Traits::kBlockK);
   }
 
   Stages stages_;

@@ -2,51 +2,65 @@
 #pragma once
 
 #include "amd/cdna/forward/load.hpp"
-#include "amd/cdna/wave_rows.hpp"
-#include "core/schedule/work_order.h"
+#include "amd/common/lane_rows.hpp"
+#include "core/schedule/forward_order.h"
 
 namespace fa::cdna {
 
-// One wave's 32 queries.
+// One wave's 32 rows: consecutive queries of one head, or the same few queries of several.
 template <class Traits>
 class ForwardWave {
   using Loader = ForwardLoader<Traits>;
-  using Stream = typename Traits::Stream;
+  using Source = typename Traits::RowStream::Source;
   using Walk = typename Traits::Walk;
+  using Masks = typename Traits::Masks;
   using P = Probabilities<Traits::kDType>;
+  static constexpr bool kMixesHeads = Traits::kPacks % kMfmaRows != 0;
+  static_assert(!kMixesHeads || !has_any(Traits::kFeatures, kDropout | kTileMask));
   static constexpr DType kDType = Traits::kDType;
   static constexpr int kDepth = Traits::kQk.fragments, kOutTiles = Traits::kOutTiles;
   static constexpr int kSteps = Traits::kSteps, kFragments = Traits::kFragments, kAhead = Traits::kAhead;
 
  public:
-  FA_DEVICE ForwardWave(const Problem& problem, const WorkItem& item, int first_query)
+  FA_DEVICE ForwardWave(const Problem& problem, const ForwardOrder& order, const ForwardItem& item)
       : problem_(problem),
+        order_(order),
         item_(item),
-        first_query_(first_query),
         drops_(problem.dropout.rng_state),
         mask_(problem.window, item.sequence),
-        modifier_(problem, mask_, item.sequence.index, item.head, min_of(query(), mask_.len_q - 1), first_query,
-                  kMfmaRows),
-        softmax_(modifier_.exponent_scale()) {}
+        first_query_(row(0).live ? item.first_query + row(0).query : mask_.len_q),
+        queries_(kMixesHeads ? min_of(order.packing.queries.value, kMfmaRows) : kMfmaRows),
+        modifier_(problem, mask_, item.sequence.index, head(), live_query(), first_query_, queries_),
+        softmax_(modifier_.exponent_scale()) {
+    // A part's last step looks ahead to keys that belong to the next part.
+    if constexpr (Traits::kSplitsKeys) modifier_.end_at(item.keys.end);
+  }
 
   FA_DEVICE void mainloop(const BlockKeys<Traits>& keys, LdsBytes lds) {
     // The wave helps to load all of the block's tiles, and computes on those that its own queries see.
     const Walk& walk = keys.walk;
-    const Interval seen = mask_.keys_of_any(first_query_, kMfmaRows).tiles(Traits::kBlockK);
+    const Interval seen = mask_.keys_of_any(first_query_, queries_).tiles(Traits::kBlockK);
     const Interval own = uniform(Interval{walk.steps_before(seen.begin), walk.steps_before(seen.end)});
     Loader loader(lds, keys);
-    key_ = walk.first_row(own.begin);
-    prologue(first_rows(keys.k(own.begin, 0)), loader.key_lift());
+    key_ = uniform(walk.first_row(own.begin));
+    Masks masks(problem_, item_.sequence, item_.head, first_query_, walk, own.begin);
+    prologue(keys.k_rows(own.begin, 0), loader.key_lift());
+    mask_and_rescale(largest(s_), masks);
 
     int tile = -1;
     for (; tile < own.begin; ++tile) loader.skip_tile();
     if (tile < own.end) {
       unrolled<kAhead>([&](auto index) FA_LAMBDA { read<index()>(loader, 0); });
       do {
+        masks.request();
         unrolled<kSteps>([&](auto index) FA_LAMBDA {
           const float top = step<index()>(loader);
-          key_ = index() + 1 < kSteps ? key_ + kStepKeys : walk.row_after(tile, key_ - index() * kStepKeys);
-          mask_and_rescale(top);
+          if constexpr (Masks::kLoads > 0) {
+            key_ = masks.row();
+          } else {
+            key_ = index() + 1 < kSteps ? key_ + kStepKeys : walk.row_after(tile, key_ - index() * kStepKeys);
+          }
+          mask_and_rescale(top, masks);
         });
       } while (++tile < own.end);
     }
@@ -58,17 +72,25 @@ class ForwardWave {
   FA_DEVICE void epilogue() const;
 
  private:
-  FA_DEVICE int query() const { return first_query_ + lane_column(); }
+  FA_DEVICE static int first_row() { return wave_index() * kMfmaRows; }
+  FA_DEVICE PackedRow row(int index) const {
+    return Traits::kPacks ? order_.packing.row(first_row() + index) : PackedRow{0, first_row() + index, true};
+  }
+  // This lane's. A row past the sequence's end repeats its last query.
+  FA_DEVICE int head() const { return item_.head + row(kMixesHeads ? lane_column() : 0).head; }
+  FA_DEVICE int live_query() const { return min_of(item_.first_query + row(lane_column()).query, mask_.len_q - 1); }
   FA_DEVICE bool drops() const { return has_any(Traits::kFeatures, kDropout) && drops_; }
 
   // Loads Q, and computes the first step's S from keys that come straight from global memory.
-  FA_DEVICE void prologue(const typename Stream::Source& first_keys, auto key_lift) {
-    load_wave_rows(q_, query_rows(problem_.q, item_.sequence, item_.head, problem_.head_dim), first_query_);
-    typename Stream::Source::template Packet<8> packets[kDepth];
+  FA_DEVICE void prologue(const Source& first_keys, auto key_lift) {
+    const Sequence& sequence = item_.sequence;
+    load_lane_row(q_, problem_.q.at<uint16_t>(sequence.batch_q, sequence.begin_q + live_query(), head()),
+                  problem_.head_dim);
+    typename Source::template Packet<8> packets[kDepth];
     unrolled<kDepth>([&](int index) FA_LAMBDA {
       packets[index] = first_keys.template load<8>(lane_column(), index * kMfmaDepth + 8 * lane_half());
     });
-    if (drops()) dropout_ = DropoutStream(problem_.dropout, item_.sequence.index, item_.head);
+    if (drops()) dropout_ = DropoutStream(problem_.dropout, sequence.index, head());
     modifier_.variant.scale_products(lift_in_place<kDType>(q_).inverse() * key_lift.inverse());
     softmax_ = OnlineSoftmax<kDType>(modifier_.exponent_scale());
     s_ = {};
@@ -78,7 +100,6 @@ class ForwardWave {
                            [&](auto widener) FA_LAMBDA { k = widener.template widen<8>(packets[index]); });
       mfma<kDType>(s_, key_lift(k), q_[index]);
     });
-    mask_and_rescale(largest(s_));
   }
 
   // Returns the largest of this lane's scores in the next step.
@@ -122,9 +143,9 @@ class ForwardWave {
   }
 
   // The rare work between steps. `top` is the largest of this lane's scores.
-  FA_DEVICE void mask_and_rescale(float top) {
-    if (__builtin_expect(modifier_.needed(key_), false)) {
-      modifier_.apply(s_, key_);
+  FA_DEVICE void mask_and_rescale(float top, const Masks& masks) {
+    if (__builtin_expect(modifier_.needed(key_) || masks.partial(), false)) {
+      modifier_.apply(s_, key_, masks);
       top = largest(s_);
     }
     softmax_.update_maximum(s_, top, out_);
@@ -132,7 +153,7 @@ class ForwardWave {
 
   FA_DEVICE void drop(P& p, DropoutDraws& draws, int half) const {
     if (__builtin_expect(drops(), false)) {
-      if (half == 0) draws.draw(dropout_, query(), key_);
+      if (half == 0) draws.draw(dropout_, first_query_ + lane_column(), key_);
       draws.drop(dropout_, p.operands[half], half);
     }
   }
@@ -170,10 +191,11 @@ class ForwardWave {
   }
 
   const Problem& problem_;
-  const WorkItem& item_;
-  int first_query_;
+  const ForwardOrder& order_;
+  const ForwardItem& item_;
   bool drops_;
   Mask mask_;
+  int first_query_, queries_;  // this wave's; a wave below the tile's last head has no live query
   ScoreModifier<Traits::kFeatures> modifier_;
   OnlineSoftmax<kDType> softmax_;
   union {

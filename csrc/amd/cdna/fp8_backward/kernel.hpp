@@ -106,11 +106,9 @@ void launch_quantized_backward(const Problem& problem, const Gradients& gradient
     launch_blocks(quantized_backward_kernel<Traits>, what, order.count(), Traits::kThreads, launch,
                   QuantizedBackwardCall{problem, gradients, operands, order});
   };
-  run(QuantizedBackwardTraits<Config, true>{}, whole_rounds(key_tile_order(problem, kOperandRows, kCacheBytes), 1),
+  run(QuantizedBackwardTraits<Config, true>{}, key_order(problem, kOperandRows, launch),
       "the FP8 kernel for dk and dv");
-  run(QuantizedBackwardTraits<Config, false>{},
-      whole_rounds(query_tile_order(problem, kOperandRows, kCacheBytes), problem.group_size()),
-      "the FP8 kernel for dq");
+  run(QuantizedBackwardTraits<Config, false>{}, query_order(problem, kOperandRows, launch), "the FP8 kernel for dq");
 }
 
 }  // namespace fa::cdna

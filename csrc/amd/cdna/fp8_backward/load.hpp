@@ -44,9 +44,7 @@ class ScaleLoader {
   }
 
  private:
-  FA_DEVICE float in_lane(int lane) const {
-    return bit_cast<float>(__builtin_amdgcn_readlane(bit_cast<int>(loaded_), lane));
-  }
+  FA_DEVICE float in_lane(int lane) const { return bit_cast<float>(amd::in_lane(bit_cast<uint32_t>(loaded_), lane)); }
 
   Global source_;
   float loaded_;
@@ -135,8 +133,11 @@ class OperandLoader {
   // Either barrier waits for the loads of a step ago. A step makes kOtherLoads beside this loader's.
   template <int kOtherLoads>
   FA_DEVICE void publish_row_major() const {
-    if constexpr (kCdna4) wait_for_loads<kTransposedFillers + kRowMajorFillers + kOtherLoads>();
-    lds_barrier();
+    if constexpr (kCdna4) {
+      barrier_after<kTransposedFillers + kRowMajorFillers + kOtherLoads, 0>();
+    } else {
+      lds_barrier();
+    }
   }
   template <int kOtherLoads>
   FA_DEVICE void publish_transposed() {

@@ -71,7 +71,7 @@ class QuantizedHeadSteps {
         statistics_(lds,
                     {call.operands.offset.at(head, first_row_q), call.operands.delta.at(head, first_row_q),
                      round_up(sequence.len_q, kOperandRows), -1.f, -1.f},
-                    own.first, TileWalk<Streams::kQueries, kScaleRows>(streamed.rows)) {}
+                    own.first, walk_) {}
 
   FA_DEVICE void run() {
     if constexpr (kScalesDp) own_exponent_ = shared_exponent(own_.v_or_do.scale);
@@ -205,7 +205,7 @@ class QuantizedHeadSteps {
     if (kOwnsKeys && half == 1) own_.met_nan |= __builtin_amdgcn_ballot_w64(some_score_term_ != some_score_term_);
     if constexpr (kModifiesScores) {
       modifier_.transform(
-          scores_[half], dp_[half], first, [&]() FA_LAMBDA { return statistics_.score_terms(offset); },
+          scores_[half], dp_[half], first, NoMasks(), [&]() FA_LAMBDA { return statistics_.score_terms(offset); },
           [&]() FA_LAMBDA { return statistics_.dp_terms(offset); }, score_unit_, dp_unit_);
     }
     if (__builtin_expect(!modifier_.unmasked(first), false)) modifier_.apply_mask(scores_[half], first);

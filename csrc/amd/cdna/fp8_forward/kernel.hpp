@@ -38,7 +38,7 @@ __global__ __launch_bounds__(QuantizedForwardTraits<Config>::kThreads,
 
 template <class Config>
 void launch_quantized_forward(const Problem& problem, const ForwardOperands& operands, const Launch& launch) {
-  const WorkOrder order = whole_rounds(query_tile_order(problem, Config::kBlockQ, kCacheBytes), problem.group_size());
+  const WorkOrder order = query_order(problem, Config::kBlockQ, launch);
   launch_blocks(quantized_forward_kernel<Config>, "the quantized forward kernel", order.count(),
                 QuantizedForwardTraits<Config>::kThreads, launch, QuantizedForwardCall{problem, operands, order});
 }

@@ -1,0 +1,177 @@
+// Loads the bits of a boolean mask and the values of a float mask into registers, a step before they are needed.
+//
+// The loads are issued whether or not a step needs them, through descriptors that are then empty. A main loop's waits
+// count loads, and would otherwise have to assume the fewest.
+#pragma once
+
+#include "amd/common/list_walk.hpp"
+#include "amd/common/pack.hpp"
+#include "amd/common/scores.hpp"
+#include "core/mask/mask_bits.h"
+
+namespace fa::amd {
+
+// A float mask's values for one accumulator, in which runs of four elements are adjacent streamed rows. A lane that
+// holds a query loads each run at once, and one that holds a key loads the word round each value.
+template <class Matrix, Streams kStreams>
+class BiasLoader {
+  using Accumulator = typename Matrix::Accumulator;
+  static constexpr bool kOwnsKeys = kStreams == Streams::kQueries;
+  static constexpr int kCount = kElements<Accumulator>;
+
+ public:
+  static constexpr int kLoads = kOwnsKeys ? kCount : kCount / 4;
+
+  // The wave holds the rows from `first_own` on.
+  FA_DEVICE BiasLoader(const Problem& problem, const Sequence& sequence, int head, int first_own)
+      : type_(problem.mask.type), query_stride_(problem.mask.query_stride) {
+    const MaskTensor& mask = problem.mask;
+    const uint32_t size = element_bytes(type_), own = lane_index() % (kWaveSize / 2);
+    origin_ = mask.origin(sequence.index, head);
+    const uint32_t row_bytes = mask.columns * size;
+    const bool in_words = (reinterpret_cast<uint64_t>(origin_) | query_stride_ | row_bytes) % 4 == 0;
+    const bool covers = mask.queries >= sequence.len_q && mask.columns >= sequence.len_k && !mask.from_diagonal &&
+                        !problem.geometry.leftpad_k;
+    const bool small = (query_stride_ | row_bytes) < kOutOfRange / kWaveSize;
+    const bool fits = mask.additive() && mask.column_stride == size && in_words && covers && small;
+    row_bytes_ = uniform(static_cast<int>(fits ? row_bytes : 0));
+    queries_ = sequence.len_q;
+    first_own_ = first_own;
+    offset_ = kOwnsKeys ? Matrix::first_row() * query_stride_ + (first_own + own) * size / 4 * 4
+                        : own * query_stride_ + Matrix::first_row() * size;
+  }
+
+  // False without a float mask, and for one whose rows are not plain runs of whole words.
+  FA_DEVICE bool in_use() const { return row_bytes_; }
+
+  // For the streamed rows from `first` on. A score outside the sequence may get anything, since Mask hides it.
+  FA_DEVICE void request(int first) {
+    const uint32_t first_query = kOwnsKeys ? first : first_own_;
+    const int live = in_use() ? min_of<int>(queries_ - first_query, kWaveSize / 2) : 0;
+    const Buffer rows(origin_ + uint64_t{first_query} * query_stride_,
+                      ((live - 1) * query_stride_ + row_bytes_) & -live >> 31);
+    uint32_t offset = offset_;
+    refresh(offset);
+    unrolled<kLoads>([&](int load) FA_LAMBDA {
+      if constexpr (kOwnsKeys) {
+        words_[load / 4][load % 4] = rows.load<uint32_t>(offset + Matrix::row(load) * query_stride_);
+      } else {
+        words_[load] = rows.load<Words<4>>(offset + (first + Matrix::row(4 * load)) * element_bytes(type_));
+      }
+    });
+  }
+
+  // To scores in log2 units.
+  FA_DEVICE void add_to(Accumulator& scores) const {
+    if (type_ == MaskType::kFp32) {
+      unrolled<kCount>([&](int element) FA_LAMBDA {
+        scores[element] += bias_log2(bit_cast<float, uint32_t>(words_[element / 4][element % 4]));
+      });
+    } else if (type_ == MaskType::kBf16) {
+      unrolled<kCount>([&](int element)
+                           FA_LAMBDA { scores[element] += bias_log2(widen<DType::kBf16>(half(element))); });
+    } else {
+      // No fp16 value needs to saturate.
+      unrolled<kCount>([&](int element) FA_LAMBDA { scores[element] += widen<DType::kFp16>(half(element)) * kLog2e; });
+    }
+  }
+
+ private:
+  FA_DEVICE uint16_t half(int element) const {
+    if constexpr (kOwnsKeys) return words_[element / 4][element % 4] >> lane_index() % 2 * 16;
+    return words_[element / 4][element % 4 / 2] >> element % 2 * 16;
+  }
+
+  MaskType type_;
+  const char* origin_;
+  uint32_t query_stride_, row_bytes_, offset_;
+  int queries_, first_own_;
+  Words<4> words_[kCount / 4];
+};
+
+// For an instance that has no float mask.
+struct NoBiasLoader {
+  static constexpr int kLoads = 0;
+
+  FA_DEVICE explicit NoBiasLoader(const auto&...) {}
+  FA_DEVICE bool in_use() const { return false; }
+  FA_DEVICE void request(int) const {}
+  FA_DEVICE void add_to(auto&) const {}
+};
+
+// Both masks, for one (sequence, query head) and a walk whose tiles are one accumulator each.
+template <class Matrix, Streams kStreams, bool kLoadsBias>
+class MaskLoader {
+  using Accumulator = typename Matrix::Accumulator;
+  using Walk = ListWalk<kStreams, 2 * kElements<Accumulator>>;
+  using Bias = std::conditional_t<kLoadsBias, BiasLoader<Matrix, kStreams>, NoBiasLoader>;
+
+ public:
+  static constexpr int kLoads = 1 + Bias::kLoads;  // in each request()
+
+  // Requests `step`.
+  FA_DEVICE MaskLoader(const Problem& problem, const Sequence& sequence, int head, int first_own, const Walk& walk,
+                       int step)
+      : plan_(problem.mask_plan),
+        cells_(plan_.cells, sequence.index, head, first_own),
+        walk_(walk),
+        cursor_(walk, step),
+        step_(step),
+        first_own_(first_own),
+        bias_(problem, sequence, head, first_own) {
+    load(slots_.first(step, slot_of_step()));
+  }
+
+  // Requests the next step, in place of the one that has been used.
+  FA_DEVICE void request() {
+    cursor_.advance();
+    load(slots_.next(++step_, slot_of_step()));
+  }
+
+  // The first streamed row of the step that was requested last, which the rest applies to.
+  FA_DEVICE int row() const { return cursor_.row(); }
+
+  FA_DEVICE bool has_bias() const { return bias_.in_use(); }
+  FA_DEVICE void add_to(Accumulator& scores) const { bias_.add_to(scores); }
+
+  FA_DEVICE bool partial() const { return slot_ != kWhole; }
+  FA_DEVICE void hide(Accumulator& scores) const {
+    const uint32_t bits = bits_ >> (row() % 32 + Matrix::first_row());
+    unrolled<kElements<Accumulator>>([&](int element) FA_LAMBDA {
+      uint32_t visible = __builtin_amdgcn_sbfe(bits, Matrix::row(element), 1);
+      refresh(visible);  // or the compiler would compare and select, which takes a third instruction and a pause
+      scores[element] = bit_cast<float>((bit_cast<uint32_t, float>(scores[element]) & visible) |
+                                        (bit_cast<uint32_t>(-kInfinity) & ~visible));
+    });
+  }
+
+ private:
+  FA_DEVICE auto slot_of_step() const {
+    return [this](int step)
+               FA_LAMBDA { return plan_.lists.data ? cells_.slot(plan_.cells, walk_.first_row(step)) : kWhole; };
+  }
+
+  FA_DEVICE void load(int slot) {
+    constexpr int kRows = kWaveSize / 2;
+    slot_ = slot;
+    const char* words = reinterpret_cast<const char*>(MaskBits::row_at(plan_.cells, slot, first_own_));
+    const Buffer rows(words + (row() >> 5 & 1) * 4, partial() ? kRows * 8 - 4 : 0);
+    bits_ = rows.load<uint32_t>(lane_index() % kRows * 8);
+    bias_.request(row());
+  }
+
+  MaskPlan plan_;
+  MaskBits cells_;
+  Walk walk_;
+  RowCursor<Walk> cursor_;
+  StepValues slots_;
+  int step_, first_own_, slot_;
+  uint32_t bits_;
+  Bias bias_;
+};
+
+template <class Matrix, Features kFeatures, Streams kStreams>
+using MaskLoaderOf =
+    std::conditional_t<has_any(kFeatures, kTileMask), MaskLoader<Matrix, kStreams, has_any(kFeatures, kBias)>, NoMasks>;
+
+}  // namespace fa::amd
