@@ -7,7 +7,7 @@ namespace {
 constexpr int kThreads = 128, kPacks = 2;
 
 template <bool kBackward, class Load>
-__global__ __launch_bounds__(kThreads) void activation_kernel(const Activation call, const Divisor chunks) {
+__global__ __launch_bounds__(kSmallBlock) void activation_kernel(const Activation call, const Divisor chunks) {
   const int group = chunks.quotient(blockIdx.x);
   const int row = group * blockDim.y + threadIdx.y;
   if (row >= call.rows) return;

@@ -52,8 +52,8 @@ __global__ __launch_bounds__(kMostLanes) void cross_entropy_kernel(CrossEntropyF
 }
 
 template <class Load>
-__global__ __launch_bounds__(kThreads) void cross_entropy_backward_kernel(const CrossEntropyBackward call,
-                                                                          const Divisor chunks) {
+__global__ __launch_bounds__(kSmallBlock) void cross_entropy_backward_kernel(const CrossEntropyBackward call,
+                                                                             const Divisor chunks) {
   const int group = chunks.quotient(blockIdx.x);
   const int row = group * blockDim.y + threadIdx.y;
   if (row >= call.rows) return;

@@ -42,7 +42,7 @@ FA_FUSED void for_each_part(const Merge& call, Body body) {
 }
 
 template <class Instance>
-__global__ __launch_bounds__(kThreads) void merge_attention_kernel(MergeForward call, const int chunks) {
+__global__ __launch_bounds__(kSmallBlock) void merge_attention_kernel(MergeForward call, const int chunks) {
   specialize<Instance>(call);
   const int row = team_in_grid();
   if (row >= call.rows) return;
@@ -72,9 +72,9 @@ __global__ __launch_bounds__(kThreads) void merge_attention_kernel(MergeForward 
 }
 
 template <class Instance>
-__global__ __launch_bounds__(kThreads) void merge_attention_backward_kernel(MergeBackward call, const int chunks) {
+__global__ __launch_bounds__(kSmallBlock) void merge_attention_backward_kernel(MergeBackward call, const int chunks) {
   constexpr int kParts = Instance::kLean ? 2 : kMaxParts;
-  __shared__ float lses[kParts][kThreads], dots[kParts][kThreads];
+  __shared__ float lses[kParts][kSmallBlock], dots[kParts][kSmallBlock];
   specialize<Instance>(call);
   const int row = min_of(team_in_grid(), call.rows - 1), width = row == team_in_grid() ? call.width : kNoWidth;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x, phase = call.douts[0][row].phase();
@@ -82,6 +82,7 @@ __global__ __launch_bounds__(kThreads) void merge_attention_backward_kernel(Merg
   const float dlse = call.dlse_of(at);
 
   LogSum whole;
+  Reducer team;
   float weighted_dots = 0.f;
   for_each_part<Instance>(call, [&](int part) {
     const float lse = call.lse_of(part, at);
@@ -97,7 +98,7 @@ __global__ __launch_bounds__(kThreads) void merge_attention_backward_kernel(Merg
         FA_EACH (j, kPack) dot += out[j] * dout[j];
       }
     });
-    lses[part][thread] = lse, dots[part][thread] = dot = Reducer::sum_in_warp(dot);
+    lses[part][thread] = lse, dots[part][thread] = dot = team.sum(dot);
     const float rescale = whole.raise_to(lse), weight = ScalarMath::exp(lse - whole.offset());
     whole.sum += weight;
     if (lse != -kInfinity) weighted_dots = weighted_dots * rescale + weight * dot;

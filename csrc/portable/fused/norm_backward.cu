@@ -7,7 +7,7 @@ namespace fa::portable {
 namespace {
 
 constexpr int kThreads = 128, kPacks = 2, kParameters = NormBackward::kParameters;
-constexpr int kReducerBytes = 1024;
+constexpr int kReducerBytes = 4096;
 
 // The threads that a multiprocessor holds, and so the largest team. The general instance needs twice the registers.
 template <class Instance>
@@ -118,6 +118,7 @@ __global__ __launch_bounds__(kResidentThreads<Instance>) void norm_backward_kern
       const auto [mean, rstd] = call.statistics[row];
       if (sweep.summing()) {
         const int next_row = sweep.turning() ? min_of(row + teams, call.rows - 1) : row;
+        prefetch(call.statistics + next_row);
         prefetch<kPacks>(call.total[next_row], sweep.next_chunk(), call.width);
         prefetch<kPacks>(call.dout[0][next_row], sweep.next_chunk(), call.width);
       }

@@ -5,11 +5,11 @@ namespace fa::portable {
 namespace {
 
 constexpr int kThreads = 128, kLeanPacks = 4;
-// The lean instances take rows of one chunk only: with a loop, their four packs would not fit in the registers.
-constexpr int kWidestLeanRow = kMostThreads * kLeanPacks * kPack;
+constexpr int kWidestHeldRow = kMostThreads * kLeanPacks * kPack;
 
-template <class Instance>
-constexpr int kPacksOf = Instance::kLean ? kLeanPacks : 2;
+// With a loop over chunks, four packs would not fit in the registers.
+template <bool kSweeps>
+constexpr int kPacksOf = kSweeps ? 2 : kLeanPacks;
 
 // A lane's sums over its elements. They are taken about one of those elements, because squares about zero would lose
 // the variance of a row whose mean is large.
@@ -79,14 +79,14 @@ FA_FUSED void write_output(const NormForward& call, int row, const Slot& slot, c
 }
 
 // The row that is `ahead` rows further on is prefetched, so that memory stays busy while this one waits for its sums.
-template <class Instance>
+template <class Instance, bool kSweeps>
 __global__ __launch_bounds__(kMostThreads) void norm_kernel(NormForward call, const int chunks, const int ahead) {
-  constexpr int kPacks = kPacksOf<Instance>;
+  constexpr int kPacks = kPacksOf<kSweeps>;
   specialize<Instance>(call);
   Moments moments;
   float mean = 0.f, rstd = 0.f;
 #pragma unroll 1
-  for (Sweep sweep{Instance::kLean ? 1 : chunks}; sweep.step < sweep.steps(); ++sweep.step) {
+  for (Sweep sweep{kSweeps ? chunks : 1}; sweep.step < sweep.steps(); ++sweep.step) {
     const int row = recomputed(min_of(team_in_grid(), call.rows - 1));
     const Slots<kPacks> slots(sweep.chunk(), phase_of(call, row), row == team_in_grid() ? call.width : kNoWidth);
     Load xs[kPacks], residuals[kPacks];
@@ -124,24 +124,27 @@ __global__ __launch_bounds__(kMostThreads) void norm_kernel(NormForward call, co
   }
 }
 
-template <class Instance>
+template <class Instance, bool kSweeps>
 void run_instance(const NormForward& call, const Launch& launch) {
   // With fewer than four lanes, an access would cover too little of each row to use memory well.
-  const Teams<kPacksOf<Instance>> teams(call.width, call.width % kPack == 0,
-                                        Instance::kLean ? kMostThreads : kMostThreads / 2, kThreads, 4);
+  const Teams<kPacksOf<kSweeps>> teams(call.width, call.width % kPack == 0,
+                                       Instance::kLean ? kMostThreads : kMostThreads / 2, kThreads, 4);
   // Half of the rows that the device holds. Teams without a barrier, or with two inputs, keep enough loads in flight.
   const bool prefetches = teams.lanes > kWarp && !call.residual && !call.x[1];
   const int ahead = !prefetches ? 0 : launch.multiprocessors * (kMostThreads / teams.lanes) / 2;
   const auto stream = static_cast<cudaStream_t>(launch.stream);
-  norm_kernel<Instance><<<teams.blocks_for(call.rows), teams.block(), 0, stream>>>(call, teams.chunks, ahead);
+  norm_kernel<Instance, kSweeps><<<teams.blocks_for(call.rows), teams.block(), 0, stream>>>(call, teams.chunks, ahead);
   check_launch("the norm");
 }
 
 }  // namespace
 
 void run(const NormForward& call, const Launch& launch) {
-  if (call.width + (call.width % kPack ? kPack - 1 : 0) > kWidestLeanRow) return run_instance<General>(call, launch);
-  with_norm_instance(call, [&](auto instance) { run_instance<decltype(instance)>(call, launch); });
+  const bool held = call.width + (call.width % kPack ? kPack - 1 : 0) <= kWidestHeldRow;
+  with_norm_instance(call, [&](auto instance) {
+    using Instance = decltype(instance);
+    held ? run_instance<Instance, !Instance::kLean>(call, launch) : run_instance<Instance, true>(call, launch);
+  });
 }
 
 }  // namespace fa::portable

@@ -148,6 +148,22 @@ FA_FUSED uint32_t narrow_pair(float low, float high) {
 #endif
 }
 
+// Stores the live part of a 16-bit pack in the widest aligned pieces, since each store is a request to L2.
+FA_FUSED void store_part(char* address, uint32_t live, const Word128& word) {
+  FA_EACH (half, 2) {
+    if ((live >> 4 * half & 15) != 15) continue;
+    reinterpret_cast<uint64_t*>(address)[half] = uint64_t{word.part[2 * half + 1]} << 32 | word.part[2 * half];
+    live ^= 15 << 4 * half;
+  }
+  if (!live) return;
+  rarely();
+  const uint32_t pairs = live & live >> 1 & 0x55, singles = live ^ pairs * 3;
+  FA_EACH (i, 4)
+    if (pairs >> 2 * i & 1) reinterpret_cast<uint32_t*>(address)[i] = word.part[i];
+  FA_EACH (j, kPack)
+    if (singles >> j & 1) reinterpret_cast<uint16_t*>(address)[j] = word.part[j / 2] >> j % 2 * 16;
+}
+
 FA_FUSED void store(const Row& row, const Slot& slot, const Pack& pack) {
   char* address = row.address(slot.column);
   const bool whole = slot.whole();
@@ -172,8 +188,7 @@ FA_FUSED void store(const Row& row, const Slot& slot, const Pack& pack) {
   if (whole) {
     *reinterpret_cast<Word128*>(address) = word;
   } else if (slot.present()) {
-    FA_EACH (j, kPack)
-      if (slot.live() >> j & 1) reinterpret_cast<uint16_t*>(address)[j] = word.part[j / 2] >> j % 2 * 16;
+    store_part(address, slot.live(), word);
   }
 }
 
