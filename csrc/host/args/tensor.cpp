@@ -48,6 +48,29 @@ Tensor allocate_like(const Tensor& tensor, Make make) try {
   out_of_memory(tensor, shape_of(tensor), tensor.scalar_type());
 }
 
+Tensor empty_strided(const Tensor& like, const Shape& shape, const int64_t* strides, ScalarType dtype) {
+  int32_t device_type = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
+  AtenTensorHandle handle = nullptr;
+  const AOTITorchError status =
+      aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(), strides,
+                               torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)), device_type,
+                               like.get_device_index(), &handle);
+  if (status != AOTI_TORCH_SUCCESS) out_of_memory(like, shape, dtype);
+  return Tensor(handle);
+}
+
+// Whether its dimensions, in some order, are contiguous.
+bool fills_its_memory(const Tensor& tensor) {
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  const int64_t elements = tensor.numel();
+  int64_t covered = 1;
+  for (size_t round = 0; round < sizes.size() && covered < elements; ++round) {
+    for (size_t dim = 0; dim < sizes.size(); ++dim) covered *= strides[dim] == covered ? sizes[dim] : 1;
+  }
+  return covered == elements;
+}
+
 }  // namespace
 
 Shape shape_of(const Tensor& tensor) {
@@ -132,20 +155,15 @@ void require_writable(const char* name, const Tensor& tensor) {
 Tensor new_empty(const Tensor& like, const Shape& shape, ScalarType dtype) {
   Shape strides(shape.size(), 1);
   for (size_t dim = shape.size(); dim-- > 1;) strides[dim - 1] = strides[dim] * std::max<int64_t>(shape[dim], 1);
-  int32_t device_type = 0;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device_type));
-  AtenTensorHandle handle = nullptr;
-  const AOTITorchError status =
-      aoti_torch_empty_strided(static_cast<int64_t>(shape.size()), shape.data(), strides.data(),
-                               torch::stable::detail::to<int32_t>(torch::stable::detail::from(dtype)), device_type,
-                               like.get_device_index(), &handle);
-  if (status != AOTI_TORCH_SUCCESS) out_of_memory(like, shape, dtype);
-  return Tensor(handle);
+  return empty_strided(like, shape, strides.data(), dtype);
 }
 
 Tensor empty_like(const Tensor& tensor) {
-  return tensor.is_contiguous() ? fa::new_empty(tensor, shape_of(tensor), tensor.scalar_type())
-                                : allocate_like(tensor, [&] { return torch::stable::empty_like(tensor); });
+  const Shape shape = shape_of(tensor);
+  if (tensor.is_contiguous()) return fa::new_empty(tensor, shape, tensor.scalar_type());
+  // Such as a transposed tensor. Torch would give it the same strides, but at the cost of a boxed call.
+  if (fills_its_memory(tensor)) return empty_strided(tensor, shape, tensor.strides().data(), tensor.scalar_type());
+  return allocate_like(tensor, [&] { return torch::stable::empty_like(tensor); });
 }
 
 Tensor contiguous(const Tensor& tensor) {
