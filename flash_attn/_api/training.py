@@ -60,7 +60,7 @@ def flash_attn_func(
 
     Returns:
         out (batch, seqlen_q, heads, head_dim_v), or (out, lse, S_dmask). The LSE is fp32 (batch, heads, seqlen_q) and
-        carries gradient. S_dmask is empty without dropout; with it, it is slow to make and negative where dropped.
+        carries gradient. S_dmask is empty without dropout; with it, it is negative where dropped.
     """
     inputs = q, k, v
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs

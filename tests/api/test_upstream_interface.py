@@ -72,6 +72,20 @@ def test_s_dmask_finds_the_longest_lengths_itself(backend):
     require(backend, backward=False, varlen=True, dropout_p=0.5)
     q, k, v, cu = ragged(backend, (130, 3), grad=False)
     assert flash_attn_varlen_func(q, k, v, cu, cu, None, None, 0.5, return_attn_probs=True)[2].shape == (2, 4, 256, 256)
+    with pytest.raises(RuntimeError, match="too small for 130 queries"):
+        flash_attn_varlen_func(q, k, v, cu, cu, 128, 128, 0.5, return_attn_probs=True)
+
+
+def test_s_dmask_follows_every_option_that_changes_a_score(backend):
+    require(backend, backward=False, dropout_p=0.25, softcap=5.0, alibi=True, attn_mask=True)
+    q, k, v = dense(backend, 37, 131, grad=False)
+    visible, slopes = torch.rand(2, 1, 37, 131, device=backend.device) < 0.8, torch.rand(4, device=backend.device) / 9
+    options = {"window_size": (70, 9), "softcap": 5.0, "alibi_slopes": slopes, "attn_mask": visible}
+    out, _, mask = flash_attn_func(q, k, v, 0.25, return_attn_probs=True, **options)
+    mask = mask[:, :, :37, :131].float()
+    kept = mask.clamp(min=0) / mask.abs().sum(-1, True) / 0.75
+    expected = kept @ v.float().transpose(1, 2).repeat_interleave(2, 1)
+    torch.testing.assert_close(out.float().transpose(1, 2), expected, atol=2e-2, rtol=2e-2)
 
 
 def test_s_dmask_is_empty_without_dropout(backend):
