@@ -61,10 +61,20 @@ def calls(backend):
     def dropped(q, k, v, seed, sink=None, cu=None):
         return ops.fwd(q, k, v, dropout_p=0.5, rng_state=seed, sink=sink, cu_seqlens_q=cu, cu_seqlens_k=cu)[0]
 
+    def masked(q, k, v, mask, slopes=None):
+        return flash_attn_func(q, k, v, attn_mask=mask, alibi_slopes=slopes)
+
+    def learned_slopes(q, k, v, slopes):
+        return flash_attn_varlen_func(q, k, v, cu, cu, 18, 18, alibi_slopes=slopes / 8)
+
     slopes, seeds = floats(3, 4), torch.arange(2 * SAMPLES, device=backend.device).view(-1, 2)
     boundaries = indices(backend, [[2, 9, 9, 27], [0, 12, 30, 0], [5, 4, 20, 99]])
     return {
         "own_boundaries": (own_boundaries, (*tokens, boundaries, boundaries.flip(0)), (0, 0, 0, 0, 0)),
+        "own_padding": (masked, (q, k, v, floats(SAMPLES, 2, 1, 1, 28) < 0.7), (0, 0, 0, 0)),
+        "shared_biases": (masked, (q, k, v, floats(4, 20, 28), floats(4) / 8), (0, 0, 0, None, None)),
+        "own_biases": (masked, (q, k, v, floats(SAMPLES, 28), floats(SAMPLES, 2, 4) / 8), (0, 0, 0, 0, 0)),
+        "ragged_slopes": (learned_slopes, (*tokens, floats(4)), (0, 0, 0, None)),
         "one_seed": (dropped, (q, k, v, seeds[0]), (0, 0, 0, None)),
         "own_seeds_and_sinks": (dropped, (q, k, v[0], seeds, floats(SAMPLES, 4)), (0, 0, None, 0, 0)),
         "ragged_dropout": (dropped, (*tokens, seeds, floats(SAMPLES, 4), cu), (0, 0, 0, 0, 0, None)),
@@ -81,6 +91,7 @@ def calls(backend):
 
 CALLS = ["dense", "shared_keys", "packed", "op_lse", "shared_sink", "own_sinks", "own_lengths", "ragged"]
 CALLS += ["own_boundaries", "one_seed", "own_seeds_and_sinks", "ragged_dropout"]
+CALLS += ["own_padding", "shared_biases", "own_biases", "ragged_slopes"]
 
 
 def with_autograd(function):
@@ -95,6 +106,8 @@ def with_autograd(function):
 @pytest.mark.parametrize("name", CALLS)
 def test_per_sample_gradients_take_one_call(backend, name):
     require(backend, alibi=True)
+    require(backend, dropout_p=0.5)
+    require(backend, attn_mask=torch.float32, bias_gradient=True)
     function, arguments, dims = calls(backend)[name]
     numbers = tuple(index for index, x in enumerate(arguments) if x.is_floating_point())
 
@@ -110,6 +123,8 @@ def test_per_sample_gradients_take_one_call(backend, name):
 @pytest.mark.parametrize("name", CALLS)
 def test_autograd_reaches_through_vmap(backend, name):
     require(backend, alibi=True)
+    require(backend, dropout_p=0.5)
+    require(backend, attn_mask=torch.float32, bias_gradient=True)
     function, arguments, dims = calls(backend)[name]
     loop = looped(lambda *sample: (function(*sample),), dims)
     actual = with_autograd(vmap(function, dims))(*arguments)
