@@ -32,6 +32,7 @@ class Case:
     page_size: int = 0
     fp8_cache: bool = False
     precision: str = ""  # One of PRECISIONS.
+    sharpness: int = 1  # A factor on q. With larger scores, the rows' maxima keep rising.
 
     @property
     def quantization(self) -> str | None:
@@ -87,7 +88,7 @@ class Inputs:
             tokens = (sum(case.lengths),) if case.lengths else (case.batch, length)
             return torch.randn(*tokens, heads, case.head_dim, dtype=dtype, device=device, generator=generator)
 
-        self.q = random(case.seqlen_q, case.heads).requires_grad_(backward)
+        self.q = random(case.seqlen_q, case.heads).mul_(case.sharpness).requires_grad_(backward)
         self.k = random(case.seqlen_k, case.heads_k).requires_grad_(backward)
         self.v = random(case.seqlen_k, case.heads_k).requires_grad_(backward)
         self.dout = random(case.seqlen_q, case.heads)
@@ -96,11 +97,14 @@ class Inputs:
         self.dtype, self.arch = dtype, arch_of(device)
         self.stored_in_fp8 = "qkv" if case.precision == "fp8_inputs" else "kv" if case.fp8_cache else ""
         for name in self.stored_in_fp8:
-            setattr(self, name, (getattr(self, name) / DESCALE).to(native_fp8(self.arch)))
+            setattr(self, name, (getattr(self, name) / self.descale_of(name)).to(native_fp8(self.arch)))
+
+    def descale_of(self, name: str) -> float:
+        return DESCALE * (self.case.sharpness if name == "q" else 1) if name in self.stored_in_fp8 else 1.0
 
     def descales(self) -> dict[str, torch.Tensor]:
-        descale = torch.full((self.case.batch, self.case.heads_k), DESCALE, device=self.q.device)
-        return {f"{name}_descale": descale for name in self.stored_in_fp8}
+        shape, device = (self.case.batch, self.case.heads_k), self.q.device
+        return {f"{x}_descale": torch.full(shape, self.descale_of(x), device=device) for x in self.stored_in_fp8}
 
     def int32(self, values: Any) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.q.device)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from flash_attn._bench.case import DESCALE, Inputs
+from flash_attn._bench.case import Inputs
 
 TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 4e-3, torch.float32: 1e-4}
 PRECISION_TOLERANCES = {"fp8_inputs": 0.04, "fp8": 0.08, "sage": 0.045, "sage_mxfp4": 0.2}
@@ -47,12 +47,12 @@ class Checker:
         sequence, head_k = sample
         group = tensor.shape[-2] // self.inputs.case.heads_k
         heads = self.inputs.sequence(tensor.detach(), sequence)[:, head_k * group : (head_k + 1) * group]
-        return heads.transpose(0, 1).float().contiguous() * (DESCALE if tensor.element_size() == 1 else 1)
+        return heads.transpose(0, 1).float().contiguous()
 
     def _exact(self, sample: tuple[int, int]) -> list[torch.Tensor]:
         inputs = self.inputs
-        q, dout = self._slice(inputs.q, sample), self._slice(inputs.dout, sample)
-        k, v = (self._slice(x, sample)[0] for x in (inputs.k, inputs.v))
+        q, k, v = (self._slice(getattr(inputs, name), sample) * inputs.descale_of(name) for name in "qkv")
+        k, v, dout = k[0], v[0], self._slice(inputs.dout, sample)
         leaves = [x.requires_grad_(inputs.backward) for x in (q, k, v)]
         group, queries, _ = q.shape
         slopes = None if inputs.slopes is None else inputs.slopes.view(-1, group)[sample[1]]

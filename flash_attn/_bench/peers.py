@@ -102,6 +102,20 @@ def _flash_attention_3(inputs: Inputs) -> Call:
     return _flash_call(flash_attention_3(), inputs)
 
 
+def _flash_attention_4(inputs: Inputs) -> Call:
+    case, operands = inputs.case, (inputs.q, inputs.k, inputs.v)
+    _allow_only(case, "lengths", "window", "softcap", "deterministic")
+    module = importlib.import_module("flash_attn.cute")
+    options: dict[str, Any] = {"causal": case.causal, "softcap": case.softcap, "deterministic": case.deterministic}
+    options["window_size"] = (case.window - 1, 0) if case.window else (None, None)
+    if not case.lengths:
+        return Call(lambda: module.flash_attn_func(*operands, **options)[0])
+    offsets, longest = inputs.int32(inputs.offsets), max(case.lengths)
+    return Call(
+        lambda: module.flash_attn_varlen_func(*operands, None, offsets, offsets, longest, longest, **options)[0]
+    )
+
+
 def _aiter(inputs: Inputs) -> Call:
     _allow_only(inputs.case, "dropout")
     attend = importlib.import_module("aiter").flash_attn_func
@@ -154,6 +168,7 @@ PEERS = {
     "cudnn": Peer(partial(_sdpa, SDPBackend.CUDNN_ATTENTION), ("cuda",)),
     "fa2": Peer(partial(_sdpa, SDPBackend.FLASH_ATTENTION), ("cuda",)),
     "fa3": Peer(_flash_attention_3, ("cuda",), FA3_MODULES),
+    "fa4": Peer(_flash_attention_4, ("cuda",), ("flash_attn.cute",)),
     "aiter": Peer(_aiter, ("hip",), ("aiter",)),
     "efficient": Peer(partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION), GPUS, by_default=False),
     "flex": Peer(_flex, ("cpu", *GPUS), by_default=False),  # It compiles for many seconds on every case.

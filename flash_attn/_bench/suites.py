@@ -11,6 +11,7 @@ from flash_attn._bench.case import PRECISIONS, Case
 from flash_attn._bench.contest import ContestRow
 from flash_attn._bench.flex import block_rows, score_rows
 from flash_attn._bench.fused import FusedCase
+from flash_attn._bench.host import LayerStack
 
 Metric = Literal["flops", "bytes", "host", "memory"]
 
@@ -59,10 +60,30 @@ def _models(gpu: bool) -> list[Row]:
         (8, 1369, 16, 16, 80, False),
         (8, 1024, 16, 16, 72, False),
         (1, 17776, 30, 30, 64, False),
+        (1, 4608, 24, 24, 128, False),
+        (3, 3000, 28, 4, 128, True),
     ]
     if not gpu:
         shapes = [(-(-b // 8), min(s, 1500), max(2, h // hk), 1 + (h == hk), d, c) for b, s, h, hk, d, c in shapes]
     return [Row(_square(*shape)) for shape in shapes]
+
+
+def _corners(gpu: bool) -> list[Row]:
+    small_heads = [_square(16, 2048, 16, 16, 32, False), _square(2, 4096, 8, 8, 40, False)]
+    crosses = [Case(1, 32760, 512, 12, 12, 128), Case(2, 4096, 77, 8, 8, 40), Case(8, 4096, 77, 10, 10, 64)]
+    sharp = replace(_square(4, 8192, 16, 16, 128, True), sharpness=4)
+    fp8 = [
+        replace(_grid_case(True, *point), sharpness=4, precision="fp8_inputs")
+        for point in ((128, False, 16384), (256, True, 4096))
+    ]
+    rows = [*map(Row, small_heads + crosses), Row(sharp, "q times 4"), *(Row(case, "FP8, q times 4") for case in fp8)]
+    return rows if gpu else [replace(row, case=_shrunk(row.case)) for row in rows]
+
+
+def _shrunk(case: Case) -> Case:
+    return replace(
+        case, batch=1, heads=2, heads_k=2, seqlen_q=min(case.seqlen_q, 2048), seqlen_k=min(case.seqlen_k, 2048)
+    )
 
 
 def _features(gpu: bool) -> list[Row]:
@@ -102,8 +123,9 @@ def _cache(gpu: bool) -> list[Row]:
     ]
 
 
-def _host(gpu: bool) -> list[Row]:
-    return [Row(_square(1, 128, 8, 8, 64, True) if gpu else _square(1, 1, 1, 1, 64, True))]
+def _host(gpu: bool) -> list[Row | ContestRow]:
+    length, heads = (128, 8) if gpu else (2, 1)
+    return [Row(_square(1, length, heads, heads, 64, True)), ContestRow(LayerStack(16, length, heads, 64))]
 
 
 def _memory(gpu: bool) -> list[Row]:
@@ -114,11 +136,11 @@ def _memory(gpu: bool) -> list[Row]:
 def _fused(gpu: bool) -> list[ContestRow]:
     widths = {
         "cross-entropy": (128, 4099, 32000, 50257, 128256, 262144),
-        "RMS norm": (64, 100, 128, 768, 4096, 4099, 8192, 16384, 32768),
-        "layer norm": (64, 768, 4096, 4099, 16384),
+        "RMS norm": (64, 65, 72, 100, 128, 768, 1152, 4096, 4099, 8192, 18432, 32768, 65536),
+        "layer norm": (64, 768, 1152, 4096, 4099, 16384, 32768),
         "RMS norm, fp32 residual": (768, 4096),
         "SwiGLU": (128, 2730, 14336),
-        "merge": (64, 128, 256),
+        "merge": (64, 72, 128, 256),
     }
     elements = 1 << (28 if gpu else 22)
     return [ContestRow(FusedCase(op, elements // width, width)) for op in widths for width in widths[op]]
@@ -127,6 +149,7 @@ def _fused(gpu: bool) -> list[ContestRow]:
 SUITES = {
     "grid": Suite("head sizes, masks and lengths at a constant number of tokens", "flops", _grid),
     "models": Suite("shapes of real models", "flops", _models),
+    "corners": Suite("small heads, cross-attention to few keys, and sharp attention", "flops", _corners),
     "features": Suite(
         "varlen, window, determinism, soft cap, ALiBi and dropout beside the plain call", "flops", _features
     ),

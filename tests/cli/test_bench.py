@@ -180,7 +180,7 @@ def test_a_rest_comes_before_each_turn_and_is_not_timed(monkeypatch):
 
 def test_a_failing_shape_does_not_lose_the_others(tmp_path, capsys):
     path = tmp_path / "results.json"
-    arguments = "bench --device cpu --dtype fp32 --rounds 1 --pass forward --causal --shape 1x8x1x512 1x64x4:2x32"
+    arguments = "bench --device cpu --dtype fp32 --rounds 1 --pass forward --causal --shape 1x8x1x1024 1x64x4:2x32"
     assert main([*arguments.split(), "--json", str(path)]) == 1
     too_wide, fine = (row["results"] for row in json.loads(path.read_text())["rows"])
     assert too_wide["ours"]["status"] == "failed" and "512" in too_wide["ours"]["reason"]
