@@ -58,6 +58,8 @@ def shapes(base, block_q, block_k, features):
         "many_items": using("softcap").but(len_q=777, len_k=901, batch=5, heads=16, heads_k=8, causal=True),
         "many_ragged": using("alibi").but(len_q=(1531, 3, 260, 700), len_k=(1400, 513, 1, 2100), heads=12),
     }
+    if Feature.CACHE_MASK in features:
+        cases = {name: case.but(qq_bias=90) for name, case in cases.items()}
     if features & MASKED & ~GENERAL:
         return with_masks(cases, features)
     if base.page_size:

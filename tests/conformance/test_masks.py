@@ -47,6 +47,11 @@ def cases():
     yield "few_queries_boolean", BASE.but(mask="squares", len_q=3, heads=4)
     yield "few_queries_blocks", BASE.but(mask="blocks", len_q=1)
     yield "long", BASE.but(mask="squares", len_q=520, len_k=600, batch=1, heads=1)
+    yield "qq_bias", BASE.but(qq_bias=100)
+    yield (
+        "qq_bias_ragged",
+        BASE.but(len_q=(70, 2, 33), len_k=(290, 140, 20), qq_bias=40, causal=True, heads=8, sink=True),
+    )
     yield "slopes_ragged", BASE.but(len_q=(70, 0, 33), len_k=(90, 4, 140), alibi="batch", learned=True, causal=True)
 
 

@@ -48,7 +48,17 @@ def test_qq_bias_covers_each_requests_own_tokens(backend, dtype, queries):
 
 @pytest.mark.parametrize("dtype", [torch.bool, DTYPE, torch.float32])
 @pytest.mark.parametrize(
-    ("queries", "kind"), [(7, "plain"), (16, "pages"), (7, "padded"), (7, "by_head"), (70, "padded"), (70, "pages")]
+    ("queries", "kind"),
+    [
+        (7, "plain"),
+        (16, "pages"),
+        (7, "padded"),
+        (7, "by_head"),
+        (40, "by_head"),
+        (40, "padded"),
+        (70, "padded"),
+        (70, "pages"),
+    ],
 )
 def test_a_mask_over_a_cache_counts_its_positions(backend, dtype, queries, kind):
     capacity, lengths, padding = (

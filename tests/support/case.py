@@ -47,6 +47,7 @@ class Case:
     mask_layout: str = "contiguous"
     mask_block: tuple[int, int] = (128, 128)
     learned: bool = False  # Whether the bias and the slopes get gradients.
+    qq_bias: int = 0  # Its side. Forward only.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -95,7 +96,9 @@ class Case:
 
     @property
     def forward_only(self):
-        return bool(self.descales or self.page_size or self.kv_dtype or self.quantization not in (None, "fp8"))
+        return bool(
+            self.qq_bias or self.descales or self.page_size or self.kv_dtype or self.quantization not in (None, "fp8")
+        )
 
     @property
     def label(self):
@@ -133,6 +136,7 @@ class Case:
             "quantization": self.quantization,
             "attn_mask": torch.float32 if self.bias else self.mask in ("random", "squares"),
             "block_mask": self.mask == "blocks",
+            "qq_bias": bool(self.qq_bias),
             "bias_gradient": self.learned,
         }
 

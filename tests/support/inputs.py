@@ -56,6 +56,7 @@ class Inputs:
         self.keep = None  # (sequences, heads, queries, keys); by default, the mask of RNG_STATE.
         self.visible = masks.draw_visible(case, self._normal) if case.mask else None
         self.bias = masks.draw_bias(case, self._normal) if case.bias else None
+        self.qq_bias = masks.draw_qq_bias(case, self._normal) if case.qq_bias else None
 
         self.live_k = torch.zeros(rows_k, dtype=torch.bool, device=self.device)
         for _, _, keys in self.groups():
@@ -104,6 +105,8 @@ class Inputs:
         if case.descales:
             factors = self.descales[:, sequences, None, :, None]
             q, k, v = q * factors[0].repeat_interleave(case.heads // case.kv_heads, 2), k * factors[1], v * factors[2]
+        if case.qq_bias:
+            mask = masks.on_the_diagonal(self.qq_bias, q.shape[1], k.shape[1])
         return oracle.attention(
             q,
             k,
@@ -187,6 +190,8 @@ class Inputs:
                 options[name] = max(lengths, default=0) if case.max_seqlen is None else case.max_seqlen
         if case.chunk:
             options["attention_chunk"] = case.chunk
+        if case.qq_bias:
+            options["qq_bias"] = self.qq_bias.to(device)
         if case.mask == "blocks":
             options["block_mask"], options["partial_blocks"] = masks.as_blocks(case, self.visible.to(device))
         if case.bias or case.mask not in ("", "blocks"):

@@ -34,6 +34,18 @@ def draw_bias(case, normal):
     return values.to(torch.float32 if case.bias == "fp32" else case.torch_dtype)
 
 
+def draw_qq_bias(case, normal):
+    values = 2 * normal(case.qq_bias, case.qq_bias)
+    return values.masked_fill(values < -1, -torch.inf)
+
+
+def on_the_diagonal(qq_bias, len_q, len_k):
+    """As a bias of all the scores."""
+    side = min(len(qq_bias), len_q)
+    among_queries = torch.nn.functional.pad(qq_bias[:side, :side], (0, len_q - side, 0, len_q - side))
+    return torch.nn.functional.pad(among_queries, (len_k - len_q, 0))[None, None]
+
+
 def laid_out(case, mask):
     """The same values with other strides."""
     if case.mask_layout == "transposed":

@@ -23,6 +23,7 @@ struct MaskTensor {
   int queries, columns;  // at least 1 each; a score outside them is left as it is
   MaskType type;
   bool from_diagonal;  // qq_bias: column 0 is the key on the first query's diagonal
+  bool over_cache;     // the call has no backward pass
 
   FA_INLINE const char* origin(int sequence, int head) const {
     return data + sequence * batch_stride + head * head_stride;

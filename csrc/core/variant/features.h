@@ -23,6 +23,8 @@ constexpr Features kBiasGradient = 1 << 7;
 constexpr Features kScoreFunction = 1 << 8;
 // Problem::latent. Unlike the others it is not optional: a kernel that has it serves only calls that need it.
 constexpr Features kLatent = 1 << 9;
+// Serves a mask of any type in place of kBias and kTileMask, if it is over a cache and so changes few scores.
+constexpr Features kCacheMask = 1 << 10;
 
 // Those that a Variant applies to the scores.
 constexpr Features kVariantFeatures = kSoftCap | kAlibi | kAnyScale | kBias;

@@ -89,6 +89,7 @@ MaskTensor read_mask(Call& call, const Tensor& mask, int64_t queries, int64_t co
           static_cast<int>(queries),
           static_cast<int>(columns),
           type_of(mask),
+          false,
           false};
 }
 
@@ -124,15 +125,16 @@ void validate_masks(const AttentionArguments& arguments, const Problem& problem)
   if (arguments.block_mask) validate_blocks(*arguments.block_mask, *arguments.partial_blocks, arguments, problem);
 }
 
-void bind_masks(Call& call, const Options& options, Problem& problem) {
+void bind_masks(Call& call, const AttentionArguments& arguments, Problem& problem) {
   const Geometry& geometry = problem.geometry;
   if (geometry.batch == 0 || geometry.rows_q == 0 || geometry.rows_k == 0 || problem.heads == 0) return;
-  if (options.attn_mask) problem.mask = read_mask(call, *options.attn_mask, geometry.rows_q, geometry.rows_k);
-  if (const OptionalTensor& bias = options.qq_bias; bias && bias->numel() > 0) {
+  if (arguments.attn_mask) problem.mask = read_mask(call, *arguments.attn_mask, geometry.rows_q, geometry.rows_k);
+  if (const OptionalTensor& bias = arguments.qq_bias; bias && bias->numel() > 0) {
     problem.mask = read_mask(call, *bias, bias->size(0), bias->size(1));
     problem.mask.from_diagonal = true;
   }
-  if (options.block_mask) problem.block_mask = read_blocks(call, *options.block_mask, *options.partial_blocks);
+  problem.mask.over_cache = arguments.cache || arguments.qq_bias || arguments.block_table;
+  if (arguments.block_mask) problem.block_mask = read_blocks(call, *arguments.block_mask, *arguments.partial_blocks);
 }
 
 }  // namespace fa

@@ -62,6 +62,8 @@ Problem problem_of(const FlashAttnQuery& query, const Options& options) {
   static char any_tensor;
   if (options.attn_mask || options.qq_bias) problem.mask.data = &any_tensor;
   if (options.qq_bias || query.additive_mask) problem.mask.type = MaskType::kFp32;
+  problem.mask.from_diagonal = options.qq_bias.has_value();
+  problem.mask.over_cache = options.qq_bias || options.block_table || options.seqused_k;
   problem.block_mask.table = placeholders.read_array<int32_t>(options.block_mask);
   if (query.backward && query.bias_gradient) {
     (problem.mask.additive() ? problem.bias_gradient : problem.slope_gradient).data = &any_tensor;

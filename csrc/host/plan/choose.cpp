@@ -16,12 +16,22 @@ bool reads(const KernelInfo& kernel, DType kv_dtype) {
   return kernel.kv_dtype == kv_dtype || (is_amd(kernel.arch) && is_fp8(kernel.kv_dtype) && is_fp8(kv_dtype));
 }
 
+// A long prompt's attn_mask may change any score, and is better planned where a kernel can do that.
+bool suits_cache_mask(const Problem& problem) {
+  constexpr int kMostDrafts = 64;
+  const MaskTensor& mask = problem.mask;
+  const Geometry& geometry = problem.geometry;
+  return mask.data && mask.over_cache && !problem.block_mask.table &&
+         (mask.from_diagonal || geometry.block_table || geometry.max_len_q <= kMostDrafts);
+}
+
 // A decode kernel has no plan: it reads a dense boolean mask as a bias. A score function gets a soft cap's tiles.
 Features needed_of(const KernelInfo& kernel, const Problem& problem) {
   Features needed = problem.features();
   if (const CompiledKernels* function = problem.score_function.kernels) {
     needed = (needed & ~kScoreFunction) | kSoftCap | (function->learns ? kBiasGradient : 0);
   }
+  if (has_any(kernel.features, kCacheMask)) return needed & ~(kBias | kTileMask);
   return kernel.role == Role::kDecode && problem.mask.boolean() ? (needed & ~kTileMask) | kBias : needed;
 }
 
@@ -35,6 +45,7 @@ bool serves(const KernelInfo& kernel, const Problem& problem) {
   const bool quantized = kernel.scheme != Scheme::kExact;
   const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
   if (has_any(kernel.features, kLatent) != problem.latent) return false;
+  if (has_any(kernel.features, kCacheMask) && !suits_cache_mask(problem)) return false;
   return takes_inputs && kernel.head_dim >= problem.head_dim && kernel.head_dim_v >= problem.head_dim_v &&
          has_all(kernel.features | (quantized ? kPages : 0), needed_of(kernel, problem));
 }

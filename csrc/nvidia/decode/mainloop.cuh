@@ -108,6 +108,7 @@ class WarpAttention {
     const Interval keys{segment_.tiles.begin * Config::kBlockK, segment_.tiles.end * Config::kBlockK};
     // qq_bias needs no search, but its first use should not wait for memory.
     if (mask.from_diagonal) {
+      if (segment_.query(first_row_) >= mask.queries) return keys;
       prefetch_into_l2(mask.data + int64_t{min_of(segment_.query(min_of(first_row_ + lane, last)), mask.queries - 1)} *
                                        mask.query_stride);
     }

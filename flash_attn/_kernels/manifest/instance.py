@@ -27,6 +27,7 @@ class Feature(enum.Flag):
     BIAS_GRADIENT = enum.auto()
     SCORE_FUNCTION = enum.auto()
     LATENT = enum.auto()  # MLA. An instance that has it serves nothing else.
+    CACHE_MASK = enum.auto()
 
     def names(self) -> list[str]:
         return [name.lower() for name, feature in Feature.__members__.items() if feature in self]

@@ -34,7 +34,8 @@ def instance_of(tile: ForwardTile | BackwardTile, dtype: str, features: Feature 
     forward = Instance("sm90", "sm90", "forward", dtype, features=features, options=options, **sizes)
     if isinstance(tile, ForwardTile):
         # Several heads in a warp's 16 rows would slow short dense calls, and the other features do not allow them.
-        return replace(forward, packs=1 if features == Feature.PAGES else 16, splits_keys=True)
+        serves_caches = features != PLAIN and features in Feature.PAGES | Feature.CACHE_MASK
+        return replace(forward, packs=1 if serves_caches else 16, splits_keys=True)
     return replace(forward, role="backward", deterministic=True, writes_dq=True, finds_delta=True)
 
 
@@ -54,7 +55,8 @@ GENERAL_FORWARD = (
     ForwardTile(128, 128, 128, 128),
     ForwardTile(256, 256, 128, 80, q_stages=1),
 )
-# For a boolean mask alone, for a bias alone, and for everything. Tiles of a bias take the room of a stage of Q or of K.
+# For a boolean mask alone or a mask over a cache, for a bias alone, and for everything. Tiles of a bias take the room
+# of a stage of Q or of K.
 LISTED_FORWARD = (*SHORT_FORWARD, PLAIN_FORWARD[3])
 MASKED_FORWARD = (
     ForwardTile(64, 64, 128, 128, stages=3),
@@ -83,6 +85,7 @@ def instances() -> Iterator[Instance]:
             yield from (instance_of(tile, dtype, pages) for tile in PLAIN_FORWARD)
             yield from (replace(instance_of(tile, dtype, pages), tag="short") for tile in SHORT_FORWARD)
             yield from (instance_of(tile, dtype, pages | GENERAL) for tile in GENERAL_FORWARD)
+            yield from (instance_of(tile, dtype, pages | Feature.CACHE_MASK) for tile in LISTED_FORWARD)
         for features, tiles in (
             (Feature.TILE_MASK, LISTED_FORWARD),
             (Feature.BIAS, BIAS_FORWARD),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nvidia/sm90/bias_tile.cuh"
+#include "nvidia/sm90/forward/cache_mask.cuh"
 #include "nvidia/sm90/forward/epilogue.cuh"
 #include "nvidia/sm90/forward/schedule.cuh"
 #include "nvidia/sm90/listed_steps.cuh"
@@ -15,6 +16,7 @@ struct ForwardArguments {
   uint32_t* counter;
   int page_box_rows;  // that one TMA copy takes from a page; 0 if the pages are gathered row by row
   BiasSource bias;
+  UnchangedKeys unchanged;
 };
 
 // Key tiles stream from the last to the first, so the only partial one comes at the start.

@@ -28,6 +28,7 @@ void launch_forward(const Problem& problem, const Launch& launch) {
   ForwardArguments arguments{
       q, {}, {}, with_mask_plan<Config>(problem, Streams::kKeys, launch), order, counter_for(order, problem, launch)};
   if constexpr (Storage::kStagesBias) arguments.bias = bias_source(problem, Config::kDType, Config::kBlockQ);
+  if constexpr (has_any(Config::kFeatures, kCacheMask)) arguments.unchanged = search_mask(problem, launch);
   if constexpr (!has_any(Config::kFeatures, kPages)) {
     arguments.k = key_map(problem, problem.k, problem.head_dim, Config::kBlockK);
     arguments.v = key_map(problem, problem.v, problem.head_dim_v, Config::kBlockK);

@@ -65,6 +65,12 @@ FA_DEVICE void divide_items(const ForwardArguments& arguments, ForwardStorage<Co
       own.head = tile.head;
       own.first_query = tile.first_row;
       own.masking = {Mask(problem.window, tile.sequence), tile.first_row, queries};
+      if constexpr (has_any(Config::kFeatures, kCacheMask)) {
+        const Interval unchanged =
+            arguments.unchanged.in_all(problem, arguments.order.packing, work, warp * kWarpRows, kWarpRows);
+        const Interval seen = Mask(problem.window, tile.sequence).keys_of_all(tile.first_row, queries);
+        own.masking = decltype(own.masking)(seen.overlap(unchanged));
+      }
       own.variant = {problem, tile.sequence.index, tile.head};
       own.epilogue = epilogue_params(problem, tile);
       own.epilogue.slot = work.slot;

@@ -192,6 +192,11 @@ class ForwardConsumer {
       }
       release_keys();
     }
+    if constexpr (has_any(Config::kFeatures, kCacheMask)) {
+      if (masking_.needed(first_key_)) {
+        add_cache_mask(problem_, order_.packing, work(), warp_ * kWarpRows, masking_, first_key_, scale_, scores);
+      }
+    }
     step_mask.hide(scores, -kInfinity, masking_.needed(first_key_), visible);
   }
 
