@@ -29,7 +29,9 @@ def _arguments(name: str, query: Tensor) -> Sequence[Tensor]:
     if not only_shapes_matter():
         return Trace(name, query.device).arguments()
     indices = [query.new_zeros((), dtype=torch.int32 if name == "score_mod" else torch.int64) for _ in range(4)]
-    return [query.new_zeros((), dtype=torch.float32), *indices] if name == "score_mod" else indices
+    # Without a gradient, Dynamo would inline an autograd.Function's forward and forget its backward.
+    score = query.new_zeros((), dtype=torch.float32, requires_grad=torch.is_grad_enabled()).clone()
+    return [score, *indices] if name == "score_mod" else indices
 
 
 @torch.compiler.allow_in_graph
@@ -76,7 +78,7 @@ def closure_of(traced: Call, inputs: Sequence[Tensor] = ()) -> Any:
     """It has a derivative if a captured tensor or one of the inputs needs one."""
     arguments, result = traced
     first: Traced = arguments[0]
-    trace = first.trace
+    trace = first.owner
     result = trace.capture(result)
     differentiable = trace.records_gradients and (trace.learned or any(x.requires_grad for x in inputs))
     return trace.close(result, first if differentiable else None)

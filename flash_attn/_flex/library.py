@@ -17,6 +17,7 @@ from flash_attn._flex.program import FLOAT, Closure, Node, Program
 from flash_attn._flex.source import function_source
 from flash_attn._kernels import flags, toolkits
 from flash_attn._kernels.generate import instance_source
+from flash_attn._kernels.headers import interface_digest
 from flash_attn._kernels.manifest import Feature, Instance, all_instances
 from flash_attn._kernels.on_demand import Recipe, Source, library_for
 from flash_attn._kernels.settings import BuildError
@@ -76,6 +77,8 @@ def _load(path: Path) -> int:
 
 
 def _recipe(program: Program, backward: bool, names: tuple[str, ...]) -> Recipe:
+    if op_library.build_record().get("interface", interface_digest()) != interface_digest():
+        raise BuildError(f"{op_library.PATH} was built from other sources than those beside it; build it again")
     function = function_source(program, backward)
     description = f"a score_mod for {' and '.join(names) or 'the CPU'}"
     if not names:

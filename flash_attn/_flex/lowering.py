@@ -176,6 +176,8 @@ def lower(trace: Trace, op: Any, arguments: Sequence[Any], named: dict[str, Any]
         if op in decomposition_table and _is_elementwise(op):
             return decomposition_table[op](*arguments, **named)
     elif op.has_kernel_for_dispatch_key(key := torch._C.DispatchKey.CompositeExplicitAutograd):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            trace.refuse(f"{op}, which has no derivative")
         return op._op_dk(key, *arguments, **named)  # A custom operator that is written in PyTorch's.
     if op._can_decompose():  # Inference mode leaves these whole.
         return op.decompose(*arguments, **named)
@@ -206,4 +208,30 @@ def _is_elementwise(op: Any) -> bool:
     return (torch.Tag.pointwise in op.tags or activation) and not random and not op._schema.is_mutable
 
 
+def _operator(dunder: str, name: str) -> Callable[..., Any]:
+    """Integers have no gradient, so their commonest operators skip the dispatcher, which is most of a trace's time."""
+    usual = getattr(Tensor, dunder)
+
+    def method(self: Traced, *others: Any) -> Any:
+        operands = self, *others
+        if any(type(x) is not int and (type(x) is not Traced or x.kind == FLOAT) for x in operands):
+            return usual(*operands)
+        with torch._C.DisableTorchFunction():
+            return _by_rule(self.owner, name, operands, {})
+
+    return method
+
+
+_OPERATORS = {
+    **{name: name for name in ("add", "sub", "mul", "abs", "gt", "ge", *COMPARISONS)},
+    **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+    "floordiv": "floor_divide",
+    "mod": "remainder",
+    "truediv": "div",
+}
+for _symbol, _name in _OPERATORS.items():
+    setattr(Traced, f"__{_symbol}__", _operator(f"__{_symbol}__", _name))
+    # `score += bias` rebinds a name, as it does in PyTorch's kernels.
+    if hasattr(Tensor, f"__i{_symbol}__"):
+        setattr(Traced, f"__i{_symbol}__", getattr(Traced, f"__{_symbol}__"))
 Traced.lower = staticmethod(lower)

@@ -10,7 +10,6 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from flash_attn._flex import capture
 from flash_attn._flex.evaluate import evaluate
 from flash_attn._flex.program import DTYPES, Closure
-from flash_attn._flex.trace import UnsupportedOperation
 
 
 class MaskFunction(NamedTuple):
@@ -38,7 +37,7 @@ def from_closure(closure: Closure) -> MaskFunction | None:
 def from_function(mask_mod: Callable[..., Any], query: Tensor) -> MaskFunction | None:
     try:
         closure = capture.closure_of(capture.call("mask_mod", mask_mod, query))
-    except UnsupportedOperation:
+    except Exception:  # If the function itself is at fault, vmap raises that again.
         return _under_vmap(mask_mod, query)
     # A program computes other dtypes in wider ones, which a comparison could notice.
     exact = all(tensor.dtype in DTYPES for tensor in closure.tensors)

@@ -128,7 +128,8 @@ class _Writer:
         """A load's address, or the element of the contiguous gradient. Its uniform indices are added in advance."""
         node = self.nodes[index]
         tensor, rank = f"inputs.tensors[{node.value}]", len(node.inputs)
-        fixed, moving = [f"{tensor}.data" if what == "address" else "0u"], []
+        fixed = [f"{tensor}.data" if what == "address" else "0u"]
+        moving: list[str] = []
         for axis, source in enumerate(node.inputs):
             user = self.prepare if self.uniform(source) else block
             last = self.prepared(f"last{node.value}_{axis}", "uint32_t", f"{tensor}.sizes[{axis}] - 1", user)

@@ -32,11 +32,8 @@ from flash_attn._flex.program import (
 )
 
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent), contextlib.__file__)
+_CPU = torch.device("cpu")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-class UnsupportedOperation(NotImplementedError):
-    """A function does something that no kernel can."""
 
 
 class Trace:
@@ -95,7 +92,7 @@ class Trace:
     def capture(self, value: Any) -> Any:
         """What stands for an operand of a traced operation. Plain numbers wait until the operation's type is known."""
         if isinstance(value, _SYMBOLS):
-            value = torch.full((), value, device=self.device)
+            value = torch.full((), value, device=self.device)  # type: ignore[call-overload]
         if isinstance(value, Tensor) and not isinstance(value, Traced):
             if value.device != self.device and value.dim() == 0:
                 if type(value) is Tensor and value.is_cpu and not value.requires_grad:
@@ -109,13 +106,13 @@ class Trace:
             return Traced(self, self.number(number, kind), kind, shape)
 
     def refuse(self, what: str) -> NoReturn:
-        raise UnsupportedOperation(f"flex_attention cannot compile {what}, in the {self.name}{_users_line(self)}")
+        raise NotImplementedError(f"flex_attention cannot compile {what}, in the {self.name}{_users_line(self)}")
 
     def close(self, result: Any, score: "Traced | None" = None) -> Closure:
         """Ends the trace. Given the score, it also differentiates the result."""
         kind = FLOAT if self.name == "score_mod" else BOOL
         result = self.capture(result)
-        if not isinstance(result, Tensor | int | float) or getattr(result, "ndim", 0):
+        if not isinstance(result, Tensor | int | float) or (isinstance(result, Tensor) and result.dim()):
             given = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(f"the {self.name} must return a tensor with no dimensions, but gave {given}")
         nodes = [operand(self, result, kind)]
@@ -165,7 +162,7 @@ def operand(trace: Trace, value: Any, kind: int) -> int:
 class Traced(Tensor):
     """A scalar or a vector inside a function. To PyTorch it lies on the CPU, so tracing launches nothing."""
 
-    trace: Trace
+    owner: Trace
     node: int | None  # None for a part of a captured tensor with several free axes.
     kind: int
     source: tuple[Tensor, Sequence[int | None]] | None = None  # Of a load.
@@ -174,24 +171,19 @@ class Traced(Tensor):
     def __new__(
         cls, trace: Trace, node: int | None, kind: int, shape: Sequence[int] = (), requires_grad: bool = False
     ) -> "Traced":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=DTYPES[kind], device="cpu", requires_grad=requires_grad)
-        self.trace, self.node, self.kind = trace, node, kind
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=DTYPES[kind], device=_CPU, requires_grad=requires_grad)
+        self.owner, self.node, self.kind = trace, node, kind
         return self
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         pass
 
-    def __repr__(self, **_: Any) -> str:
-        return f"<a value inside the {self.trace.name}>"
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"<a value inside the {self.owner.name}>"
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self.trace.device
-
-    # `score += bias` rebinds a name, as it does in PyTorch's kernels.
-    __iadd__, __isub__, __imul__, __itruediv__ = Tensor.__add__, Tensor.__sub__, Tensor.__mul__, Tensor.__truediv__
-    __iand__, __ior__, __ixor__ = Tensor.__and__, Tensor.__or__, Tensor.__xor__
-    __ifloordiv__, __imod__ = Tensor.__floordiv__, Tensor.__mod__
+        return self.owner.device
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
@@ -217,7 +209,7 @@ class Traced(Tensor):
 def find_trace(values: Any) -> Any:
     for value in values:
         if isinstance(value, Traced):
-            return value.trace
+            return value.owner
         if type(value) in (tuple, list) and (trace := find_trace(value)):
             return trace
     return None
@@ -241,7 +233,7 @@ def _index(trace: Trace, tensor: Tensor, index: Any) -> Traced:
                 captured = captured[(slice(None),) * axis + (entry,)]
             continue
         entry = trace.capture(entry)
-        if entry is None or type_of_operand(entry) not in (INT32, INT64) or getattr(entry, "ndim", 0):
+        if type_of_operand(entry) not in (INT32, INT64) or (isinstance(entry, Tensor) and entry.dim()):
             trace.refuse("an index that is not an integer scalar or a slice")
         indices[axis] = operand(trace, entry, type_of_operand(entry))
     return trace.load(captured, indices)

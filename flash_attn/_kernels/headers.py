@@ -30,7 +30,17 @@ def ck_headers() -> Path:
 @functools.cache
 def digest_of(folder: Path) -> str:
     """Of own_headers() or ck_headers()."""
-    files = headers_in(folder) or sorted((folder / "ck_tile").rglob("*.hpp"))
+    return _digest(folder, headers_in(folder) or sorted((folder / "ck_tile").rglob("*.hpp")))
+
+
+@functools.cache
+def interface_digest() -> str:
+    """Of the headers on which the op library and a library that is compiled later must agree."""
+    csrc = own_headers()
+    return _digest(csrc, [path for path in headers_in(csrc) if path.relative_to(csrc).parts[0] in ("core", "host")])
+
+
+def _digest(folder: Path, files: list[Path]) -> str:
     if not files:
         raise BuildError(f"{folder} lacks the headers of this installation; reinstall flash-attn")
     digest = hashlib.sha256()

@@ -74,3 +74,10 @@ def test_a_missing_compiler_gives_the_remedy(cache, monkeypatch):
         flex_attention(q, q, q, lambda score, b, h, q, k: -score - b)
     assert not cache.exists()
     assert flex_attention(q, q, q).isfinite().all()
+
+
+def test_an_op_library_from_other_sources_is_refused(cache, monkeypatch):
+    monkeypatch.setattr(library, "build_record", lambda: {"interface": "of an earlier revision"})
+    q = torch.randn(1, 1, 8, 8)
+    with pytest.raises(RuntimeError, match="was built from other sources"):
+        flex_attention(q, q, q, lambda score, b, h, q, k: -score - h)

@@ -169,6 +169,14 @@ def test_every_operation(backend, part):
     assert_right(inputs, score_mod=score_mod)
 
 
+@pytest.mark.native
+def test_a_custom_backward_survives_compilation(backend):
+    inputs = inputs_for(backend, 40, 40, masked=False, scored=True)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager", dynamic=True)
+    length = inputs[0].shape[2]
+    assert_right(inputs, attend=compiled, score_mod=lambda s, b, h, q, k: _StraightThrough.apply(s) + (q - k) / length)
+
+
 @pytest.mark.slow
 @pytest.mark.native
 def test_max_scores(backend):

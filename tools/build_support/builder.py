@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flash_attn._kernels.generate import architecture_table, instance_source, kernel_table
+from flash_attn._kernels.headers import interface_digest
 from flash_attn._kernels.manifest import all_instances
 from flash_attn._kernels.toolkits import Toolkit, find_cuda, find_hip
 
@@ -91,6 +92,7 @@ class Build:
             "cards": self.targets.cards,
             "kernel_filter": os.environ.get("FLASH_ATTN_KERNELS") or None,
             "kernels": len(self.instances),
+            "interface": interface_digest(),
             "torch": self.torch.version,
             "toolkit": self.toolkit.version if self.toolkit else None,
         }
