@@ -40,8 +40,9 @@ _TABLE = (
     Architecture("sm87", "nvidia", None, 32, 163, "e4m3", "sm86", "orin"),
     Architecture("sm89", "nvidia", "sm89", 32, 99, "e4m3", "sm86", "l4 l20 l40 l40s rtx4060 rtx4070 rtx4080 rtx4090"),
     Architecture("sm90", "nvidia", "sm90", 32, 227, "e4m3", None, "h20 h100 h200 h800 gh200"),
-    Architecture("sm100", "nvidia", None, 32, 227, "e4m3", "sm89", "b200 gb200"),
-    Architecture("sm103", "nvidia", None, 32, 227, "e4m3", "sm89", "b300 gb300", "sm100"),
+    # The mma.sync of these two has no FP8: their compiler widens it, in every step.
+    Architecture("sm100", "nvidia", None, 32, 227, "e4m3", "sm86", "b200 gb200"),
+    Architecture("sm103", "nvidia", None, 32, 227, "e4m3", "sm86", "b300 gb300", "sm100"),
     Architecture("sm120", "nvidia", None, 32, 99, "e4m3", "sm89", "rtx5060 rtx5070 rtx5080 rtx5090 rtxpro6000"),
     Architecture("sm121", "nvidia", None, 32, 99, "e4m3", "sm89", "gb10", "sm120"),
     Architecture("gfx90a", "amd", "cdna", 64, 64, "e4m3", None, "mi210 mi250 mi250x"),

@@ -29,16 +29,16 @@ REQUIRED_SCHEMES = {
     "gfx942": ("fp8", "sage"),
     "gfx950": SCHEMES,
     "gfx11": ("sage",),
-    "gfx12": (),
+    "gfx12": ("fp8", "sage"),
     "sm80": (),
     "sm86": (),
     "sm89": ("fp8", "sage"),
     "sm90": ("fp8", "sage"),
 }
-TRAINS_IN_FP8 = ("cpu", "gfx942", "gfx950", "sm90")
+TRAINS_IN_FP8 = ("cpu", "gfx942", "gfx950", "gfx12", "sm90")
 MULTIPLIED_ENCODING = {
     "gfx942": torch.float8_e4m3fnuz,
-    **dict.fromkeys(("gfx950", "sm89", "sm90"), torch.float8_e4m3fn),
+    **dict.fromkeys(("gfx950", "gfx12", "sm89", "sm90"), torch.float8_e4m3fn),
 }
 HEAD_SIZES = [(size, size) for size in (1, 59, 64, 72, 128, 160, 192, 256)] + [(192, 128), (32, 256), (256, 8)]
 SCORE_FEATURES = [{}, {"softcap": 30.0}, {"alibi": True}, {"softcap": 1.0, "alibi": True}]
@@ -106,6 +106,12 @@ def test_only_fp8_has_a_backward(arch):
     assert explain(arch, quantization="fp8", backward=True).supported == (arch in TRAINS_IN_FP8)
     for scheme in ("sage", "sage_mxfp4"):
         assert "no gradient" in explain(arch, quantization=scheme, backward=True).reason
+
+
+@pytest.mark.parametrize("card", ["RX 7900 XTX", "gfx1151", "B200", "B300"])
+def test_sage_runs_in_16_bits_where_8_save_nothing(card):
+    answer = explain(card, quantization="sage", dtype=torch.float32)
+    assert answer.kernels == explain(card).kernels and "16 bits" in answer.note
 
 
 def test_a_card_with_only_an_fp8_forward_says_so():

@@ -92,20 +92,7 @@ FA_DEVICE void mfma8_scaled(Accumulator& sum, ByteFragment a, uint32_t a_exponen
 #endif
 }
 
-// Four results in a word, rounded to nearest with ties to even, subnormals included. It does not saturate: on both
-// cards NaN, infinity and whatever rounds past the largest E4M3 become NaN.
-FA_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fourth) {
-#if defined(__gfx942__) || defined(__gfx950__)
-  // Each conversion keeps the other half of its register. Starting from an undefined one saves a move.
-  const int unset = __builtin_shufflevector(Words<2>{}, Words<2>{}, -1)[0];
-  const int low = __builtin_amdgcn_cvt_pk_fp8_f32(first, second, unset, false);
-  return __builtin_amdgcn_cvt_pk_fp8_f32(third, fourth, low, true);
-#else
-  return 0;
-#endif
-}
-
-// gfx950 only. The same after a division by a power of two, which takes no more instructions.
+// gfx950 only. pack_e4m3() after a division by a power of two, which takes no more instructions.
 FA_DEVICE uint32_t pack_e4m3_divided(float first, float second, float third, float fourth, float divisor) {
 #if defined(__gfx950__)
   using Halves = Vector<int16_t, 2>;

@@ -13,6 +13,19 @@ constexpr DType kNativeFp8 = DType::kE4m3Fnuz;
 constexpr DType kNativeFp8 = DType::kFp32;  // neither
 #endif
 
+// Four results in a word, rounded to nearest with ties to even, subnormals included. It does not saturate:
+// NaN, infinity and whatever rounds past the largest E4M3 become NaN.
+FA_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fourth) {
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
+  // Each conversion keeps the other half of its register. Starting from an undefined one saves a move.
+  const int unset = __builtin_shufflevector(Words<2>{}, Words<2>{}, -1)[0];
+  const int low = __builtin_amdgcn_cvt_pk_fp8_f32(first, second, unset, false);
+  return __builtin_amdgcn_cvt_pk_fp8_f32(third, fourth, low, true);
+#else
+  return 0;
+#endif
+}
+
 template <int kChannels>
 using Fp8Packet = std::conditional_t<kChannels == 2, uint16_t, Words<max_of(kChannels / 4, 1)>>;
 

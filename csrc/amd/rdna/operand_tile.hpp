@@ -38,9 +38,14 @@ class OperandTile {
         lds_window<distribution::Operand, kEightRows, kRow, kChunk, 1>(at(row_tile * kWmmaRows, 2 * depth_tile)));
   }
 
-  // Both take the patch's place in the tile that it came from.
+  // These take the patch's place in the tile that it came from.
   FA_DEVICE void write(const Patch& patch, int row, int chunk) const {
     store_share(lds_window<distribution::Patch, kRow, kChunk, 1>(at(row, chunk)), patch);
+  }
+  // A patch with one chunk for each lane, which may begin at a multiple of 4 rows.
+  template <class Encoding>
+  FA_DEVICE void write(const Chunk& own, uint32_t row, int chunk) const {
+    store_share(lds_window<Encoding, kRow, kChunk, 1>(at(row, chunk) + row % 8 * kRow), own);
   }
   FA_DEVICE void write_transposed(const Patch& patch, int row, int chunk) const {
     Words<kChunkValues> pairs;

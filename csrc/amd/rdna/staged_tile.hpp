@@ -7,6 +7,20 @@
 
 namespace fa::rdna {
 
+// (row, chunk, word) of kRows evenly spaced rows from `first` on, padded with zeros to kChunks.
+template <int kRows, int kChunks>
+FA_DEVICE auto tile_view(const Rows& rows, int first) {
+  using namespace ck_tile;
+  const int row_words = rows.row_bytes / 4, chunks = rows.width / kChunkValues;
+  // A buffer has 32-bit offsets, so the view begins at the tile. The buffer's range check finds its last row.
+  auto view = make_naive_tensor_view<address_space_enum::global>(
+      (int32_t*)rows.at(first), make_tuple(number<kRows>{}, chunks, number<kChunkWords>{}),
+      make_tuple(row_words, number<kChunkWords>{}, number<1>{}), number<kChunkWords>{}, number<1>{});
+  view.get_buffer_view().buffer_size_ = rows.bytes(first, kRows) / 4;
+  return pad_tensor_view(view, make_tuple(number<kRows>{}, kChunks, number<kChunkWords>{}),
+                         sequence<false, true, false>{});
+}
+
 // kRows rows of kWidth channels, dealt to kWaves waves in patches. FP8 rows are widened as they leave.
 template <int kRows, int kWidth, int kWaves, bool kFp8 = false>
 class StagedTile {
@@ -24,15 +38,7 @@ class StagedTile {
 
   // Evenly spaced rows from `first` on. Rows past their count and channels past their width read as zeros.
   FA_DEVICE void request(const Rows& rows, int first) {
-    using namespace ck_tile;
-    const int row_words = rows.row_bytes / 4, chunks = rows.width / kChunkValues;
-    // A buffer has 32-bit offsets, so the view begins at the tile. The buffer's range check finds its last row.
-    auto view = make_naive_tensor_view<address_space_enum::global>(
-        (int32_t*)rows.at(first), make_tuple(number<kRows>{}, chunks, number<kChunkWords>{}),
-        make_tuple(row_words, number<kChunkWords>{}, number<1>{}), number<kChunkWords>{}, number<1>{});
-    view.get_buffer_view().buffer_size_ = rows.bytes(first, kRows) / 4;
-    const auto padded = pad_tensor_view(view, make_tuple(number<kRows>{}, kAcross * kStride, number<kChunkWords>{}),
-                                        sequence<false, true, false>{});
+    const auto padded = tile_view<kRows, kAcross * kStride>(rows, first);
     for_each_patch([&](Packet(&packets)[2], int row, int chunk) FA_LAMBDA {
       const Patch patch = load_share<Patch>(window_on<distribution::Patch>(padded, {row, chunk, 0}));
       packets[0] = patch.rows[0], packets[1] = patch.rows[1];

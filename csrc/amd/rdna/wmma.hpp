@@ -1,4 +1,4 @@
-// WMMA on 16-bit operands, its lane layouts on gfx11 and gfx12, and the rounding that feeds one GEMM into the next.
+// WMMA, its lane layouts on gfx11 and gfx12, and the rounding that feeds one GEMM into the next.
 //
 // wmma() adds A (16 x 16) times B (16 x 16) to an accumulator. With n = lane % 16 and half = lane / 16:
 //   A, B         a lane holds row n of A and column n of B. On gfx12 it has terms 8 * half to 8 * half + 7 of the sum.
@@ -11,6 +11,7 @@
 // After the above, which prepares Composable Kernel's core.
 #include <ck_tile/ops/gemm/warp/warp_gemm_attribute_wmma_impl.hpp>
 #include <ck_tile/ops/gemm/warp/warp_gemm_attribute_wmma_impl_16bit_traits.hpp>
+#include <ck_tile/ops/gemm/warp/warp_gemm_attribute_wmma_impl_8bit_traits.hpp>
 
 namespace fa::rdna {
 
@@ -33,7 +34,20 @@ FA_DEVICE uint32_t wave_of_lane() { return thread_index() / kLanes; }
 FA_DEVICE uint32_t lane_column() { return lane_index() % kWmmaRows; }
 FA_DEVICE uint32_t lane_half() { return lane_index() / kWmmaRows; }
 
+// In 8 bits, which gfx12 alone has here, a fragment holds the terms of two WMMAs. A sum of integers takes INT8.
+template <DType kDType, class Sum>
+  requires(is_fp8(kDType))
+FA_DEVICE void wmma(Sum& sum, Fragment a, Fragment b) {
+  using Gemm =
+      std::conditional_t<std::is_same_v<Sum, Accumulator>, ck_tile::WarpGemmAttributeWmmaImpl_f32_16x16x16_f8_f8,
+                         ck_tile::WarpGemmAttributeWmmaImpl_i32_16x16x16_i8_i8>;
+  using Terms = typename Gemm::AVecType;
+  Gemm{}(sum, bit_cast<Terms, Words<2>>(a.lo), bit_cast<Terms, Words<2>>(b.lo));
+  Gemm{}(sum, bit_cast<Terms, Words<2>>(a.hi), bit_cast<Terms, Words<2>>(b.hi));
+}
+
 template <DType kDType>
+  requires(!is_fp8(kDType))
 FA_DEVICE void wmma(Accumulator& sum, Fragment a, Fragment b) {
   using Gemm = std::conditional_t<kDType == DType::kFp16, ck_tile::WarpGemmAttributeWmmaImpl_f32_16x16x16_f16_f16,
                                   ck_tile::WarpGemmAttributeWmmaImpl_f32_16x16x16_bf16_bf16>;
@@ -59,8 +73,8 @@ FA_DEVICE Fragment to_operand(const Accumulator& values) {
 
 // sums[m] += sum over k of a.fragment(m, k) times b[k]: every GEMM here takes A from LDS, and has B in registers.
 // Fragments are read kAhead WMMAs early. Left alone, the compiler would read them all first, and run out of registers.
-template <DType kDType, int kAhead, int kRowTiles, int kDepthTiles>
-FA_DEVICE void gemm(Accumulator (&sums)[kRowTiles], const auto& a, const Fragment (&b)[kDepthTiles]) {
+template <DType kDType, int kAhead, class Sum, int kRowTiles, int kDepthTiles>
+FA_DEVICE void gemm(Sum (&sums)[kRowTiles], const auto& a, const Fragment (&b)[kDepthTiles]) {
   constexpr int kCount = kRowTiles * kDepthTiles;
   Fragment fragments[kCount];
   unrolled<kCount + kAhead>([&](auto index) FA_LAMBDA {

@@ -48,8 +48,9 @@ std::string no_kernel(Arch arch, const char* pass, const Problem& problem) {
               options);
 }
 
-// gfx11 has no FP8, and multiplies INT8 no faster than 16 bits.
-bool int8_saves_nothing(Arch arch) {
+// gfx11 has no FP8, and multiplies INT8 no faster than 16 bits. sm100 has FP8 only in instructions that no kernel uses.
+bool sage_saves_nothing(Arch arch) {
+  if (arch == Arch::kSm100 || arch == Arch::kSm103) return true;
   const auto& kernels = kernels_of(arch, Role::kForward);
   return !kernels.empty() && kernels.front()->arch == Arch::kGfx11;
 }
@@ -168,7 +169,7 @@ Plan plan_forward(Arch arch, const Problem& problem, Precision precision, int nu
   };
   if (precision.scheme != Scheme::kExact) {
     if (problem.masked()) return arch == Arch::kCpu ? plan : in_16_bits(problem, plan_exact);
-    if (precision.scheme == Scheme::kSage && int8_saves_nothing(arch)) return in_16_bits(problem, plan_exact);
+    if (precision.scheme == Scheme::kSage && sage_saves_nothing(arch)) return in_16_bits(problem, plan_exact);
     plan_quantized_forward(arch, problem, precision.scheme, num_splits, plan);
   } else if (arch != Arch::kCpu) {
     plan_exact_forward(arch, problem, precision.q_dtype, num_splits, plan);

@@ -1,4 +1,4 @@
-"""The FP8 and INT8 forward kernels of Ada and later cards without wgmma. All their other kernels are sm86's."""
+"""The FP8 and INT8 forward kernels of sm89, which sm120 runs too. All their other kernels are sm86's."""
 
 from collections.abc import Iterator
 from itertools import product

@@ -98,7 +98,7 @@ def of_pass(kernel: Pass, causal: bool = False) -> Workload:
     if kernel.name != instance.name:
         mangled += f"Lb{int(loops_over_queries)}E"  # The second argument of its traits.
     length = max(512, 8 * kernel.tile)
-    sweeps = instance.options.get("key_sweeps", 1) if loops_over_queries else 1
+    sweeps = instance.options.get("sweeps", instance.options.get("key_sweeps", 1) if loops_over_queries else 1)
     return Workload(kernel.name + " causal" * causal, rows, _recorded(call, mangled), length, sweeps)
 
 

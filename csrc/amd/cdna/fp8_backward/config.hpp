@@ -11,17 +11,9 @@
 
 #include "amd/cdna/backward/config.hpp"
 #include "amd/cdna/mfma8.hpp"
-#include "core/quant/operands.h"
+#include "amd/common/quantized_call.hpp"
 
 namespace fa::cdna {
-
-// The one parameter of the FP8 backward's kernels.
-struct QuantizedBackwardCall {
-  Problem problem;
-  Gradients gradients;
-  BackwardOperands operands;
-  WorkOrder order;
-};
 
 // A pass that owns keys sums dK and dV; one that owns queries sums dQ.
 template <class Config, bool kKeys>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "amd/cdna/fp8_forward/config.hpp"
-#include "core/util/scalar_math.h"
+#include "amd/common/quantized_softmax.hpp"
 
 namespace fa::cdna {
 
@@ -18,23 +18,15 @@ FA_DEVICE void multiply_fragment(AccumulatorOf<kFactor>& sum, const Fragment* a,
 }
 
 template <class Config>
-class QkGemm {
+class QkGemm : public DotProducts<Config::kScheme> {
   using Traits = QuantizedForwardTraits<Config>;
   static constexpr Factor kFactor = Traits::kInt8 ? Factor::kInt8 : Factor::kE4m3;
   using Exponents = Words<max_of(Traits::kExponentBytes / 4, 1)>;
 
  public:
   using Sum = AccumulatorOf<kFactor>;
-  using Element = std::conditional_t<Traits::kInt8, int32_t, float>;
-  static constexpr Element kLeast = Traits::kInt8 ? INT32_MIN : -kInfinity;
-
-  // An integer sum that starts from this float's bits is the float kZero + sum, exactly, since 256 * 127^2 < 2^22.
-  // That saves a conversion for each score, and costs 16 registers.
-  static constexpr float kZero = Traits::kInt8 ? 0x1.8p23f : 0.f;
-
-  // A dot product plus kZero.
-  FA_DEVICE static float value(Element element) { return bit_cast<float>(element); }
-  FA_DEVICE static Element larger(Element first, Element second) { return __builtin_elementwise_max(first, second); }
+  using typename DotProducts<Config::kScheme>::Element;
+  using DotProducts<Config::kScheme>::kZero;
 
   struct Group {
     Sum sum;

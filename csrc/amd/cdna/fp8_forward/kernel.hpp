@@ -5,14 +5,9 @@
 #include "amd/cdna/fp8_forward/epilogue.hpp"
 #include "amd/cdna/fp8_forward/mainloop.hpp"
 #include "amd/common/grid.hpp"
+#include "amd/common/quantized_call.hpp"
 
 namespace fa::cdna {
-
-struct QuantizedForwardCall {
-  Problem problem;
-  ForwardOperands operands;
-  WorkOrder order;
-};
 
 template <class Config>
 __global__ __launch_bounds__(QuantizedForwardTraits<Config>::kThreads,

@@ -14,7 +14,7 @@ class QuantizedForwardWave {
   using Traits = QuantizedForwardTraits<Config>;
   using Loader = QuantizedLoader<Config>;
   using Qk = QkGemm<Config>;
-  using Softmax = QuantizedSoftmax<Config>;
+  using Softmax = QuantizedSoftmax<Config, MfmaScores, Traits::kGroups>;
   using P = QuantizedProbabilities<Traits::kGroups, Config::kLateSums>;
   static constexpr int kGroups = Traits::kGroups, kDepth = Traits::kDepth, kOutTiles = Traits::kOutTiles;
   static constexpr int kFragments = Traits::kFragments, kAhead = Traits::kAhead, kJoined = Traits::kJoined;
