@@ -95,6 +95,7 @@ RULES: dict[str, Callable[[MaskCase], Rule]] = {
     "prefix": _prefix,
     "neighbourhood": _neighbourhood,
     "random blocks": _random_blocks,
+    "triangle": lambda case: lambda b, h, q, k: k <= q,  # For the score functions.
 }
 
 
@@ -181,13 +182,18 @@ class MaskInputs:
         batches, positions = (torch.arange(size, device=self.device) for size in (case.batch, case.length))
         head, outs = batches.new_tensor(case.heads - 1), []
         for rows in positions.split(max(CHECKED_AT_ONCE // (case.batch * case.length), 1)):
-            mask = learned[0][:, rows] if learned else self.rule(batches[:, None, None], head, rows[:, None], positions)
             scores = q[:, rows] @ k.mT * case.head_dim**-0.5
-            out = (scores + mask if self.additive else scores.masked_fill(~mask, -math.inf)).softmax(-1) @ v
+            place = batches[:, None, None], head, rows[:, None], positions
+            out = self.final_scores(scores, place, learned).softmax(-1) @ v
             if self.backward:
                 out.backward(self.dout[:, -1, rows].float())
             outs.append(out.detach())
         return [leaf.grad for leaf in leaves if leaf.grad is not None] or [torch.cat(outs, 1)]
+
+    def final_scores(self, scores: Tensor, place: Sequence[Tensor], learned: Sequence[Tensor]) -> Tensor:
+        """Of the last head. `place` is a rule's arguments, and `learned` that head's part of any other leaf."""
+        mask = learned[0][:, place[2][:, 0]] if learned else self.rule(*place)
+        return scores + mask if self.additive else scores.masked_fill(~mask, -math.inf)
 
     def _tokens_first(self, attend: Callable[..., Tensor]) -> Attend:
         return lambda: attend(*(x.transpose(1, 2) for x in (self.q, self.k, self.v))).transpose(1, 2)
@@ -202,7 +208,7 @@ def rows(gpu: bool) -> list[ContestRow]:
             MaskCase("random scores", 4, 4096, 24, 128),
             MaskCase("random keys", 32, 1024, 16, 64),
         ],
-        "blocks": [MaskCase(kind, 1, 16384, 16, 128) for kind in RULES],
+        "blocks": [MaskCase(kind, 1, 16384, 16, 128) for kind in RULES if kind != "triangle"],
         "named": [MaskCase(kind, 8, 4096, 16, 128) for kind in ("causal", "padding")],
     }
     return [ContestRow(case if gpu else _smaller(case), note) for note, cases in groups.items() for case in cases]

@@ -6,10 +6,9 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
-from flash_attn._bench import masks, serving, trees
+from flash_attn._bench import masks, scores, serving, trees
 from flash_attn._bench.case import PRECISIONS, Case
 from flash_attn._bench.contest import ContestRow
-from flash_attn._bench.flex import block_rows, score_rows
 from flash_attn._bench.fused import FusedCase
 from flash_attn._bench.host import LayerStack
 
@@ -159,8 +158,7 @@ SUITES = {
     "cache": Suite("pages, four tokens and an FP8 cache beside plain decoding", "bytes", _cache),
     "serving": Suite("drafts, chunks, mixed and short batches, and a shared card", "flops", serving.rows),
     "trees": Suite("a tree of 16 draft tokens beside a chain of as many", "bytes", trees.rows),
-    "blocks": Suite("flex_attention with four block masks", "flops", block_rows),
-    "scores": Suite("flex_attention with three score functions", "flops", score_rows),
+    "scores": Suite("flex_attention with three score functions", "flops", scores.rows),
     "fused": Suite("cross-entropy, the norms, SwiGLU and merging, beside plain PyTorch", "bytes", _fused),
     "host": Suite("the time that one small call keeps the host busy", "host", _host),
     "memory": Suite("peak memory at one length and at ten times that length", "memory", _memory),

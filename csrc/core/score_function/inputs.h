@@ -32,7 +32,7 @@ struct Captured {
 struct Inputs {
   float scale;
   Captured tensors[kMaxTensors];
-  int64_t numbers[kMaxNumbers];  // a float is the bits of its fp64 value
+  int64_t numbers[kMaxNumbers];  // a float is the bits of its fp32 value
 };
 
 // Where the scores of one of the CPU's vectors lie.
