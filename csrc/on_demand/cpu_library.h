@@ -1,7 +1,6 @@
 // Ends the source of a score function's library for the CPU, whose kernels call it for each vector of scores.
 #pragma once
 
-#include "core/variant/bias.h"
 #include "host/launch.h"
 #include "on_demand/learn.h"
 
@@ -22,7 +21,7 @@ void apply(const Lanes& lanes, float* s, float* ds) {
   for (int lane = 0; lane < lanes.count; ++lane) {
     const Function& function = function_of(lanes, lane);
     if (ds) ds[lane] *= function.derivative(s[lane], lanes.query[lane], lanes.key[lane]);
-    s[lane] = bias_log2(function.score(s[lane], lanes.query[lane], lanes.key[lane]));
+    s[lane] = function.score_log2(s[lane], lanes.query[lane], lanes.key[lane]);
   }
 }
 

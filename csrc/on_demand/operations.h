@@ -13,6 +13,7 @@
 #include "core/score_function/inputs.h"
 #include "core/util/dtype.h"
 #include "core/util/scalar_math.h"
+#include "core/variant/bias.h"
 
 namespace fa::score {
 
@@ -66,6 +67,13 @@ template <class Index>
 FA_INLINE uint32_t bounded(Index index, uint32_t last) {
   using Unsigned = std::make_unsigned_t<Index>;
   const Unsigned from_start = index;
+#if defined(__CUDA_ARCH__)
+  if constexpr (sizeof index == 4) {  // The compiler would make a test for overflow of it, in two more instructions.
+    uint32_t wrapped;
+    asm("min.u32 %0, %1, %2;" : "=r"(wrapped) : "r"(from_start + last + 1), "r"(last));
+    return min(wrapped, from_start);
+  }
+#endif
   return static_cast<uint32_t>(min_of<Unsigned>(min_of<Unsigned>(from_start, from_start + last + 1), last));
 }
 

@@ -4,6 +4,7 @@ What depends only on the batch, the head and the run-time values is computed onc
 All text comes from the tables here: a program contributes only integers.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 
 from flash_attn._flex.program import BOOL, COMPARISONS, FLOAT, Program
@@ -74,6 +75,7 @@ class _Writer:
         # Only the forward pass's nodes count, so that both passes compute the same scores.
         forward = [self.nodes[index] for index in program.needed_for([program.result])]
         steps = [node for node in forward if node.op in (*COMPARISONS, *_ROUNDINGS) or node.type != FLOAT]
+        self.uses = Counter([program.result, *(source for node in forward for source in node.inputs)])
         self.exact = set(program.needed_for(source for node in steps for source in node.inputs))
 
     def uniform(self, index: int) -> bool:
@@ -118,11 +120,45 @@ class _Writer:
             block.add_loop(node.value, loop)
             return total
         fast = node.type == FLOAT and index in self.by_score and index not in self.exact
-        if fast and node.op == "div" and self.uniform(divisor := node.inputs[1]):
-            reciprocal = self.prepared(f"over{divisor}", "float", f"1.f / {self.value(divisor, self.prepare)}", block)
-            return f"{self.value(node.inputs[0], block)} * {reciprocal}"
+        if fast and (product := self.as_product(index)):
+            return self.times(*product, f"factor{index}", block)
         form = "!{}" if (node.op, node.type) == ("not", BOOL) else _FAST.get(node.op) if fast else None
         return (form or _EXACT[node.op]).format(*(self.value(source, block) for source in node.inputs))
+
+    def as_product(self, index: int) -> tuple[int, str] | None:
+        """The node that this one multiplies by a uniform factor, and that factor, if it is such a product."""
+        op, _, inputs, _ = self.nodes[index]
+        if op == "div" and self.uniform(inputs[1]):
+            return inputs[0], f"1.f / {self.value(inputs[1], self.prepare)}"
+        if op == "mul" and any(map(self.uniform, inputs)):
+            other, factor = sorted(inputs, key=self.uniform)
+            return other, self.value(factor, self.prepare)
+        return None
+
+    def times(self, index: int, factor: str, name: str, block: _Block) -> str:
+        """A node times a uniform factor, which the softmax's scale joins if the node is the score."""
+        if self.nodes[index].op == "score":
+            return f"s * {self.prepared(name, 'float', f'inputs.scale * ({factor})', block)}"
+        return f"{self.value(index, block)} * {self.prepared(name, 'float', factor, block)}"
+
+    def in_log2_units(self, index: int, block: _Block) -> str:
+        """Moves the change of units into the uniform factors of a sum's terms, where it costs nothing."""
+        (op, _, inputs, _), name = self.nodes[index], f"in_log2_{index}"
+        if self.uniform(index):
+            return self.prepared(name, "float", f"bias_log2({self.value(index, self.prepare)})", block)
+        if op == "score":
+            return self.times(index, "kLog2e", name, block)
+        if op in ("add", "sub", "where") and self.uses[index] == 1:
+            terms = [self.in_log2_units(source, block) for source in inputs[-2:]]
+            if op == "where":
+                return f"({self.value(inputs[0], block)} ? {terms[0]} : {terms[1]})"
+            terms[1] = f"-({terms[1]})" if op == "sub" else terms[1]
+            # Fusing the score's product leaves the other term, which scores on one diagonal often share, apart.
+            first, second = sorted(terms, key=lambda term: not term.startswith("s * "))
+            return f"fmaf(s, {first[4:]}, {second})" if first.startswith("s * ") else f"({first} + {second})"
+        if index not in self.exact and (product := self.as_product(index)):
+            return self.times(product[0], f"bias_log2({product[1]})", name, block)
+        return f"bias_log2({self.value(index, block)})"
 
     def place(self, index: int, block: _Block, what: str) -> str:
         """A load's address, or the element of the contiguous gradient. Its uniform indices are added in advance."""
@@ -155,7 +191,7 @@ class _Writer:
 
     def method(self, name: str, index: int | None) -> list[str]:
         block = _Block()
-        result = "0.f" if index is None else (self.value if name == "score" else self.factor)(index, block)
+        result = "0.f" if index is None else (self.factor if name == "derivative" else self.in_log2_units)(index, block)
         return _function(
             f"float {name}(float s, int32_t query, int32_t key) const", [*block.lines, f"return {result};"]
         )
@@ -187,7 +223,7 @@ def function_source(program: Program, backward: bool) -> str:
     """The forward pass's source is the same whether or not the program has derivatives."""
     writer = _Writer(program)
     learned = program.learned if backward else ()
-    methods = writer.method("score", program.result)
+    methods = writer.method("score_log2", program.result)
     methods += writer.method("derivative", program.derivative if backward else None)
     for number, (load, derivative) in enumerate(learned):
         methods += writer.site(number, load, derivative)

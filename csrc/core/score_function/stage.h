@@ -13,7 +13,7 @@ struct UserStage {
 
   Function function;
 
-  FA_INLINE float score(float s, const At<>& at) const { return bias_log2(function.score(s, at.query, at.key)); }
+  FA_INLINE float score(float s, const At<>& at) const { return function.score_log2(s, at.query, at.key); }
   FA_INLINE float gradient(float ds, float s, const At<>& at) const {
     return ds * function.derivative(s, at.query, at.key);
   }
