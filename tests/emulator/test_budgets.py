@@ -56,7 +56,7 @@ def built(keep):
 
 
 def is_tuned_size(instance):
-    return instance.head_dim == instance.head_dim_v in (64, 128, 256)
+    return instance.head_dim == instance.head_dim_v in (64, 128, 256) or instance.subfamily == "wide"
 
 
 def is_headline(instance, role):
@@ -92,7 +92,7 @@ def test_loads_are_a_tile_ahead_of_their_waits(kernel, causal):
     assert loop_of(kernel, causal).lead_rows >= kernel.tile
 
 
-@built(lambda instance: instance.role in ("forward", "quantized_forward") and instance.head_dim <= 128)
+@built(lambda instance: instance.role in ("forward", "quantized_forward") and instance.head_dim_v <= 128)
 def test_forward_keeps_two_waves_per_simd(kernel):
     assert loop_of(kernel).waves_per_simd >= 2
 
@@ -102,6 +102,20 @@ def test_instruction_count(kernel):
     count = loop_of(kernel).instructions
     assert count <= BUDGETS[kernel.name]
     assert BUDGETS[kernel.name] <= 1.05 * count, "the loop has become shorter: lower its budget"
+
+
+@built(lambda instance: instance.family == "cdna")
+def test_descriptors_are_in_scalar_registers(kernel):
+    """Otherwise the compiler puts a loop over the lanes round each load."""
+    assert [line.text for line in loop_of(kernel).lines if line.text.startswith("v_cmp_eq_u64")] == []
+
+
+@built(lambda instance: instance.aligned_pages and instance.kv_dtype == instance.dtype)
+def test_pages_add_at_most_a_tenth(kernel):
+    dense = [each for each in BUILT if each.name == kernel.name.removesuffix("_paged")]
+    if not dense:
+        pytest.skip("the dense kernel is not in this build")
+    assert loop_of(kernel).instructions <= 1.1 * loop_of(*workloads.passes(*dense)).instructions
 
 
 def test_every_budget_names_a_kernel():

@@ -8,31 +8,43 @@ namespace fa::cdna {
 // One step's values, in log2 units. The wave waits for them, and so for every earlier load. It therefore asks before it
 // requests the next step's keys, when it has to wait for this step's anyway.
 struct StepBias : NoMasks {
-  bool present = false;
+  int key, first_biased;
   Accumulator values;
 
+  // The first key of the first step that has a value. Of a tree, only a sequence's last steps do.
   template <Features kFeatures>
-  FA_DEVICE StepBias(const ScoreModifier<kFeatures>& modifier, int first_key) {
+  FA_DEVICE static int first_step(const Variant<kFeatures>& variant) {
     if constexpr (has_any(kFeatures, kBias)) {
-      present = modifier.variant.uses(kBias) && modifier.variant.bias.reaches(first_key, kStepKeys);
-      if (__builtin_expect(!present, true)) return;
-      values = {};
-      modifier.layout.add_bias(modifier.variant, NoMasks(), values, first_key);
-      pin_value(values);
+      return uniform(variant.uses(kBias) ? 1 - kStepKeys - variant.bias.first_column : INT32_MAX);
+    } else {
+      return INT32_MAX;
     }
   }
 
-  // Whether the wave may leave the step out, so that whatever its keys and values hold reaches no result.
+  FA_DEVICE StepBias(const auto& modifier, int first_key, int first_step) : key(first_key), first_biased(first_step) {
+    if (__builtin_expect(key < first_biased, true)) return;
+    modifier.layout.for_each_bias(modifier.variant, first_key,
+                                  [&](int element, float value) FA_LAMBDA { values[element] = value; });
+    pin_value(values);
+  }
+
+  // Compared anew, or every step would keep the constructor's answer.
+  FA_DEVICE bool present() const { return scalar(key) >= first_biased; }
+
+  // If so, whatever the step's keys and values hold must reach no result.
   FA_DEVICE bool hides_all() const {
-    if (!present) return false;
+    if (!present()) return false;
     bool shows = false;
     unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA { shows |= values[element] != -kInfinity; });
     return !any_lane(shows);
   }
 
   FA_DEVICE bool has_bias() const { return true; }
-  FA_DEVICE void add_to(Accumulator& scores) const {
-    if (present) scores += values;
+  FA_DEVICE void add_to(Accumulator& scores, float factor) const {
+    const bool biased = present();
+    unrolled<kAccumulatorSize>([&](int element) FA_LAMBDA {
+      scores[element] = __builtin_fmaf(scores[element], factor, biased ? values[element] : 0.f);
+    });
   }
 };
 

@@ -18,7 +18,7 @@ FA_DEVICE auto wave_window(const Rows& rows, int first) {
                                                   sequence<2, 2>, sequence<0, 2>>;  // register: run, channel
 
   // A view has 32-bit offsets, so it begins at the first row. It cannot be empty, but its padding may hide all of it.
-  const int live = clamp_to(rows.count - first, 0, kMfmaRows);
+  const int live = scalar(clamp_to(rows.count - first, 0, kMfmaRows));
   const auto view = make_naive_tensor_view<address_space_enum::global>(
       (fp16_t*)rows.at(first), make_tuple(max_of(live, 1), rows.width), make_tuple(index_t(rows.row_bytes / 2), 1),
       number<8>{}, number<1>{});

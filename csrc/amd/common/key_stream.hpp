@@ -84,7 +84,11 @@ struct PagedRows {
 
   FA_DEVICE Words<2> address(KeyPlace place) const {
     const uint32_t page = place.batch, row = place.row;
-    return __builtin_bit_cast(Words<2>, base + page * page_bytes + uint64_t{row} * row_bytes);
+    // In two halves, the product with the page's size takes fewer moves.
+    const Words<2> size = __builtin_bit_cast(Words<2>, page_bytes);
+    Words<2> address = __builtin_bit_cast(Words<2>, base + uint64_t{page} * size.x + uint64_t{row} * row_bytes);
+    address.y += page * size.y;
+    return address;
   }
 };
 

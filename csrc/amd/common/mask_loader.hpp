@@ -11,6 +11,15 @@
 
 namespace fa::amd {
 
+// On CDNA, a kernel that owns keys is short of VGPRs, so its masks are loaded into the accumulation registers.
+template <Streams kStreams>
+FA_DEVICE uint32_t of_prefetched(uint32_t word) {
+#if defined(__GFX9__)
+  if constexpr (kStreams == Streams::kQueries) asm("" : "+a"(word));
+#endif
+  return word;
+}
+
 // A float mask's values for one accumulator, in which runs of four elements are adjacent streamed rows. A lane that
 // holds a query loads each run at once, and one that holds a key loads the word round each value.
 template <class Matrix, Streams kStreams>
@@ -27,7 +36,8 @@ class BiasLoader {
       : type_(problem.mask.type), query_stride_(problem.mask.query_stride) {
     const MaskTensor& mask = problem.mask;
     const uint32_t size = element_bytes(type_), own = lane_index() % (kWaveSize / 2);
-    origin_ = mask.origin(sequence.index, head);
+    const int first_query = kOwnsKeys ? 0 : first_own;
+    origin_ = scalar_address(mask.origin(sequence.index, head) + uint64_t{query_stride_} * first_query);
     const uint32_t row_bytes = mask.columns * size;
     const bool in_words = (reinterpret_cast<uint64_t>(origin_) | query_stride_ | row_bytes) % 4 == 0;
     const bool covers = mask.queries >= sequence.len_q && mask.columns >= sequence.len_k && !mask.from_diagonal &&
@@ -35,8 +45,7 @@ class BiasLoader {
     const bool small = (query_stride_ | row_bytes) < kOutOfRange / kWaveSize;
     const bool fits = mask.additive() && mask.column_stride == size && in_words && covers && small;
     row_bytes_ = uniform(static_cast<int>(fits ? row_bytes : 0));
-    queries_ = sequence.len_q;
-    first_own_ = first_own;
+    queries_ = uniform(sequence.len_q - first_query);
     offset_ = kOwnsKeys ? Matrix::first_row() * query_stride_ + (first_own + own) * size / 4 * 4
                         : own * query_stride_ + Matrix::first_row() * size;
   }
@@ -46,7 +55,7 @@ class BiasLoader {
 
   // For the streamed rows from `first` on. A score outside the sequence may get anything, since Mask hides it.
   FA_DEVICE void request(int first) {
-    const uint32_t first_query = kOwnsKeys ? first : first_own_;
+    const uint32_t first_query = kOwnsKeys ? first : 0;
     const int live = in_use() ? min_of<int>(queries_ - first_query, kWaveSize / 2) : 0;
     const Buffer rows(origin_ + uint64_t{first_query} * query_stride_,
                       ((live - 1) * query_stride_ + row_bytes_) & -live >> 31);
@@ -54,39 +63,43 @@ class BiasLoader {
     refresh(offset);
     unrolled<kLoads>([&](int load) FA_LAMBDA {
       if constexpr (kOwnsKeys) {
-        words_[load / 4][load % 4] = rows.load<uint32_t>(offset + Matrix::row(load) * query_stride_);
+        words_[load] = rows.load<uint32_t>(offset + Matrix::row(load) * query_stride_);
       } else {
-        words_[load] = rows.load<Words<4>>(offset + (first + Matrix::row(4 * load)) * element_bytes(type_));
+        const auto run = rows.load<Words<4>>(offset + (first + Matrix::row(4 * load)) * element_bytes(type_));
+        unrolled<4>([&](int index) FA_LAMBDA { words_[4 * load + index] = run[index]; });
       }
     });
   }
 
-  // To scores in log2 units.
-  FA_DEVICE void add_to(Accumulator& scores) const {
-    if (type_ == MaskType::kFp32) {
+  // `factor` takes the scores to log2 units.
+  FA_DEVICE void add_to(Accumulator& scores, float factor) const {
+    const auto add = [&](auto value_log2) FA_LAMBDA {
       unrolled<kCount>([&](int element) FA_LAMBDA {
-        scores[element] += bias_log2(bit_cast<float, uint32_t>(words_[element / 4][element % 4]));
+        scores[element] = __builtin_fmaf(scores[element], factor, value_log2(element));
       });
+    };
+    if (type_ == MaskType::kFp32) {
+      add([&](int element) FA_LAMBDA { return bias_log2(bit_cast<float>(word(element))); });
     } else if (type_ == MaskType::kBf16) {
-      unrolled<kCount>([&](int element)
-                           FA_LAMBDA { scores[element] += bias_log2(widen<DType::kBf16>(half(element))); });
+      add([&](int element) FA_LAMBDA { return bias_log2(widen<DType::kBf16>(half(element))); });
     } else {
       // No fp16 value needs to saturate.
-      unrolled<kCount>([&](int element) FA_LAMBDA { scores[element] += widen<DType::kFp16>(half(element)) * kLog2e; });
+      add([&](int element) FA_LAMBDA { return widen<DType::kFp16>(half(element)) * kLog2e; });
     }
   }
 
  private:
+  FA_DEVICE uint32_t word(int element) const { return of_prefetched<kStreams>(words_[element]); }
   FA_DEVICE uint16_t half(int element) const {
-    if constexpr (kOwnsKeys) return words_[element / 4][element % 4] >> lane_index() % 2 * 16;
-    return words_[element / 4][element % 4 / 2] >> element % 2 * 16;
+    if constexpr (kOwnsKeys) return word(element) >> lane_index() % 2 * 16;
+    return words_[element / 4 * 4 + element % 4 / 2] >> element % 2 * 16;
   }
 
   MaskType type_;
   const char* origin_;
   uint32_t query_stride_, row_bytes_, offset_;
-  int queries_, first_own_;
-  Words<4> words_[kCount / 4];
+  int queries_;  // from origin_ on
+  uint32_t words_[kCount];
 };
 
 // For an instance that has no float mask.
@@ -96,7 +109,7 @@ struct NoBiasLoader {
   FA_DEVICE explicit NoBiasLoader(const auto&...) {}
   FA_DEVICE bool in_use() const { return false; }
   FA_DEVICE void request(int) const {}
-  FA_DEVICE void add_to(auto&) const {}
+  FA_DEVICE void add_to(auto&, float) const {}
 };
 
 // Both masks, for one (sequence, query head) and a walk whose tiles are one accumulator each.
@@ -117,7 +130,7 @@ class MaskLoader {
         walk_(walk),
         cursor_(walk, step),
         step_(step),
-        first_own_(first_own),
+        own_bits_(scalar_address(MaskBits::row_at(plan_.cells, 0, first_own))),
         bias_(problem, sequence, head, first_own) {
     load(slots_.first(step, slot_of_step()));
   }
@@ -132,11 +145,11 @@ class MaskLoader {
   FA_DEVICE int row() const { return cursor_.row(); }
 
   FA_DEVICE bool has_bias() const { return bias_.in_use(); }
-  FA_DEVICE void add_to(Accumulator& scores) const { bias_.add_to(scores); }
+  FA_DEVICE void add_to(Accumulator& scores, float factor) const { bias_.add_to(scores, factor); }
 
   FA_DEVICE bool partial() const { return slot_ != kWhole; }
   FA_DEVICE void hide(Accumulator& scores) const {
-    const uint32_t bits = bits_ >> (row() % 32 + Matrix::first_row());
+    const uint32_t bits = of_prefetched<kStreams>(bits_) >> (row() % 32 + Matrix::first_row());
     unrolled<kElements<Accumulator>>([&](int element) FA_LAMBDA {
       uint32_t visible = __builtin_amdgcn_sbfe(bits, Matrix::row(element), 1);
       refresh(visible);  // or the compiler would compare and select, which takes a third instruction and a pause
@@ -154,7 +167,8 @@ class MaskLoader {
   FA_DEVICE void load(int slot) {
     constexpr int kRows = kWaveSize / 2;
     slot_ = slot;
-    const char* words = reinterpret_cast<const char*>(MaskBits::row_at(plan_.cells, slot, first_own_));
+    const char* words =
+        reinterpret_cast<const char*>(own_bits_ + uint64_t{MaskBits::kSide} * static_cast<uint32_t>(slot));
     const Buffer rows(words + (row() >> 5 & 1) * 4, partial() ? kRows * 8 - 4 : 0);
     bits_ = rows.load<uint32_t>(lane_index() % kRows * 8);
     bias_.request(row());
@@ -165,7 +179,8 @@ class MaskLoader {
   Walk walk_;
   RowCursor<Walk> cursor_;
   StepValues slots_;
-  int step_, first_own_, slot_;
+  int step_, slot_;
+  const uint64_t* own_bits_;  // in slot 0
   uint32_t bits_;
   Bias bias_;
 };

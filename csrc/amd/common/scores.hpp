@@ -20,7 +20,7 @@ struct NoMasks {
   FA_DEVICE explicit NoMasks(const auto&...) {}
   FA_DEVICE void request() const {}
   FA_DEVICE bool has_bias() const { return false; }
-  FA_DEVICE void add_to(auto&) const {}
+  FA_DEVICE void add_to(auto&, float) const {}
   FA_DEVICE bool partial() const { return false; }
   FA_DEVICE void hide(auto&) const {}
 };
@@ -69,10 +69,9 @@ class LaneScores {
   }
 
   // The same in the form that a Variant takes.
-  template <bool kRare = false>
   FA_DEVICE auto visitor(Accumulator& scores, int first) const {
     return [this, &scores, first](auto visit) FA_LAMBDA {
-      for_each_score<kRare>(first, [&](int element, const At<>& at) FA_LAMBDA {
+      for_each_score(first, [&](int element, const At<>& at) FA_LAMBDA {
         float s = scores[element];
         visit(s, at);
         scores[element] = s;
@@ -80,13 +79,30 @@ class LaneScores {
     };
   }
 
+  // Without ALiBi, the scale can wait for the bias's multiply-add. These give the stages before that, and its factor.
+  FA_DEVICE static auto before_bias(auto variant) {
+    if (variant.uses(kBias) && !variant.uses(kAlibi)) variant.used &= kSoftCap;
+    return variant;
+  }
+  FA_DEVICE static float bias_factor(const auto& variant) { return variant.uses(kAlibi) ? 1.f : variant.scale_log2; }
+
   // Adds a float mask, as `masks` has loaded it. Failing that, the variant loads it here, and the wave waits.
-  FA_DEVICE void add_bias(const auto& variant, const auto& masks, Accumulator& scores, int first) const {
+  FA_DEVICE void add_bias(const auto& variant, const auto& masks, Accumulator& scores, int first,
+                          float factor = 1.f) const {
     if (!variant.uses(kBias)) return;
-    if (masks.has_bias()) return masks.add_to(scores);
+    if (masks.has_bias()) return masks.add_to(scores, factor);
+    for_each_bias(variant, first, [&](int element, float value) FA_LAMBDA {
+      scores[element] = __builtin_fmaf(scores[element], factor, value);
+    });
+    pin_value(scores);
+  }
+
+  // Calls visit(element, value) with a mask's values, in log2 units.
+  FA_DEVICE void for_each_bias(const auto& variant, int first, auto visit) const {
     variant.for_bias_stage([&](auto stage_of) FA_LAMBDA {
       const auto stage = stage_of(variant);
-      visitor<true>(scores, first)([&](float& s, const At<>& at) FA_LAMBDA { s = stage.score(s, at); });
+      for_each_score<true>(first,
+                           [&](int element, const At<>& at) FA_LAMBDA { visit(element, stage.score(-0.f, at)); });
     });
   }
 
@@ -143,8 +159,8 @@ struct KeyScoreModifier {
   template <bool kToLog2 = false, class Masks = NoMasks>
   FA_DEVICE void apply(Accumulator& scores, int first_key, const Masks& masks = Masks()) const {
     if (!variant.plain()) {
-      variant.template apply</*kWithBias=*/false>(layout.visitor(scores, first_key));
-      layout.add_bias(variant, masks, scores, first_key);
+      layout.before_bias(variant).template apply</*kWithBias=*/false>(layout.visitor(scores, first_key));
+      layout.add_bias(variant, masks, scores, first_key, layout.bias_factor(variant));
       if (kToLog2 && exponent_scale() != 1.f) scores *= exponent_scale();
     }
     if (masks.partial()) masks.hide(scores);

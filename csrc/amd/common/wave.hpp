@@ -63,6 +63,19 @@ FA_DEVICE Record uniform_record(const Record& record) {
   return __builtin_bit_cast(Record, fields);
 }
 
+// The same for what descriptors will be made from. The compiler drops a uniform() that it knows to be one, and may then
+// keep the value on the vector unit, and put a loop round each load.
+FA_DEVICE int scalar(int value) {
+  value = uniform(value);
+  asm("" : "+s"(value));
+  return value;
+}
+template <class T>
+FA_DEVICE const T* scalar_address(const T* address) {
+  const auto words = __builtin_bit_cast(Vector<int, 2>, address);
+  return __builtin_bit_cast(const T*, (Vector<int, 2>{scalar(words.x), scalar(words.y)}));
+}
+
 FA_DEVICE uint32_t thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 // `lane` is the same in all lanes.
 FA_DEVICE uint32_t in_lane(uint32_t value, int lane) { return __builtin_amdgcn_readlane(value, lane); }

@@ -49,6 +49,9 @@ FA_INLINE void add_terms(const GradientSums& sums, int sequence, int head, ForEa
   } else if (sums.type == SumType::kFixed) {
     int64_t* elements = static_cast<int64_t*>(sums.data) + origin;
     const float per_unit = sums.fixed->per_unit;
+#if defined(__HIP_DEVICE_COMPILE__)
+    asm volatile("" : : "v"(per_unit));  // Waits here. Otherwise a main loop would, for every load that it has made.
+#endif
     float poison = 0.f;
     for_each_term([&](uint64_t element, float term) FA_INLINE_LAMBDA {
       poison += term * 0.f;

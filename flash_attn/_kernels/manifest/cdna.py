@@ -12,6 +12,9 @@ from .instance import DTYPES, GENERAL, MASKED, PLAIN, Feature, Instance
 FLAGS = ("-fno-slp-vectorize",)
 # In AMD's branch of LLVM, this pass leaves some kernels' small vectors in scratch memory.
 NO_VECTOR_COMBINE = ("-mllvm", "-disable-vector-combine")
+# For kernels that spill a few scalar registers. The usual allocator may reload a parameter in place of a spill, and yet
+# leave the spill's slot in scratch memory. This one costs their main loops about three instructions.
+BASIC_SGPR_ALLOCATOR = ("-mllvm", "-sgpr-regalloc=basic")
 # These kernels learn the encoding at run time, so one instance serves both kinds of E4M3.
 FP8 = "e4m3"
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
@@ -71,7 +74,7 @@ def _forward(
             "resident_blocks": 128 * waves_per_simd // block_q,
             "read_ahead": read_ahead,
         },
-        compiler_flags=FLAGS,
+        compiler_flags=FLAGS + BASIC_SGPR_ALLOCATOR * (features == MASKED),
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from ..architectures import archs_of
-from .cdna import FLAGS, NO_VECTOR_COMBINE, mask_features
+from .cdna import BASIC_SGPR_ALLOCATOR, FLAGS, NO_VECTOR_COMBINE, mask_features
 from .instance import DTYPES, GENERAL, MASKED, PLAIN, Feature, Instance
 
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
@@ -34,6 +34,7 @@ def _backward(arch: str, role: str, dtype: str, head_dim: int, head_dim_v: int, 
         options |= {"two_sweeps": head_dim >= (256 if cdna4 else 192), "halves_dq": head_dim == 256 and not cdna4}
     # Masks leave the largest heads no registers for a share of dQ, so that instance holds the kernel for dQ too.
     pair = features == MASKED and head_dim == 256
+    dq_flags = NO_VECTOR_COMBINE + BASIC_SGPR_ALLOCATOR * (features == MASKED)
     return Instance(
         arch=arch,
         family="cdna",
@@ -47,5 +48,5 @@ def _backward(arch: str, role: str, dtype: str, head_dim: int, head_dim_v: int, 
         deterministic=pair,
         writes_dq=pair,
         options=options,
-        compiler_flags=FLAGS + (() if owns_keys and not pair else NO_VECTOR_COMBINE),
+        compiler_flags=FLAGS + (() if owns_keys and not pair else dq_flags),
     )

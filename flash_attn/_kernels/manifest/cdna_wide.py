@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from ..architectures import archs_of
-from .cdna import DECODE, FLAGS, FP8, NO_VECTOR_COMBINE
+from .cdna import BASIC_SGPR_ALLOCATOR, DECODE, FLAGS, FP8, NO_VECTOR_COMBINE
 from .instance import DTYPES, MASKED, Feature, Instance
 
 
@@ -21,7 +21,7 @@ def instances() -> Iterator[Instance]:
             block_q=64,
             block_k=32,
             features=MASKED,
-            compiler_flags=FLAGS + NO_VECTOR_COMBINE,
+            compiler_flags=FLAGS + NO_VECTOR_COMBINE + BASIC_SGPR_ALLOCATOR,
         )
         yield forward
         yield replace(forward, role="backward", block_q=32, deterministic=True, writes_dq=True)

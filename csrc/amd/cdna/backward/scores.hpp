@@ -108,7 +108,7 @@ class BackwardModifier {
     // ALiBi alone may follow the LSE, and so leave the scale to that multiply-add.
     const bool alibi_last = variant.uses(kAlibi) && !variant.uses(kBias);
     if (alibi_last) variant.used &= kSoftCap;
-    variant.template apply_with_gradient</*kWithBias=*/false>([&](auto visit) FA_LAMBDA {
+    layout_.before_bias(variant).template apply_with_gradient</*kWithBias=*/false>([&](auto visit) FA_LAMBDA {
       layout_.for_each_score(first, [&](int element, const At<>& at) FA_LAMBDA {
         float s = scores[element], ds = dp[element];
         visit(s, ds, at);
@@ -116,7 +116,7 @@ class BackwardModifier {
         dp[element] = ds;
       });
     });
-    layout_.add_bias(variant, masks, scores, first);
+    layout_.add_bias(variant, masks, scores, first, layout_.bias_factor(variant));
     multiply_add(scores, variant.exponent_scale(), score_terms());
     if (alibi_last) {
       const ScaleAndBias<ScalarMath, true> alibi{1.f, variant.slope_log2};

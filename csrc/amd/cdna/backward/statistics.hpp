@@ -102,8 +102,9 @@ class StatisticsLoader {
     return value;
   }
   FA_DEVICE void commit(float value) const {
-    lds_write(lds_ + (reading_ ^ kBufferBytes) + index() * 4,
-              (loads_lse_ ? offset_from<kFromOffsets>(value) : value) * factor_);
+    const float offset = offset_from<kFromOffsets>(value);
+    if constexpr (!kFromOffsets) pin_value(offset);  // or the compiler would branch round it
+    lds_write(lds_ + (reading_ ^ kBufferBytes) + index() * 4, (loads_lse_ ? offset : value) * factor_);
   }
 
   FA_DEVICE LdsBytes lane_address() const { return lds_ + reading_ + lane_half() * 16; }

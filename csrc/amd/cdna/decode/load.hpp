@@ -64,6 +64,12 @@ class DecodeLoader {
   FA_DEVICE void stage_keys(auto widener) { keys_.refill(widener, patch_); }
   FA_DEVICE void stage_values(auto widener) { values_.refill(widener, patch_); }
 
+  FA_DEVICE void clear_values() const {
+    unrolled<Traits::Values::kBytes / (kWaveSize * 16)>(
+        [&](int part) FA_LAMBDA { lds_write(patch_ + (part * kWaveSize + lane_index()) * 16, Fragment{}); });
+    pin_memory();
+  }
+
   FA_DEVICE Fragment key_fragment(int index) const { return Traits::Keys::fragment(patch_, 0, index); }
   FA_DEVICE Fragment value_fragment(int index) const {
     return Traits::Values::fragment(patch_, index / Traits::kOutTiles, index % Traits::kOutTiles);

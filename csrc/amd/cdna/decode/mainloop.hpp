@@ -41,8 +41,9 @@ class DecodeWave {
     modifier_.variant.scale_products(q.await().inverse() * loader.key_lift().inverse());
     softmax_ = OnlineSoftmax<kDType>(modifier_.exponent_scale());
 
+    const int first_biased = StepBias::first_step(modifier_.variant);
     for (; key.row() < keys.end; key.advance()) {
-      const StepBias bias(modifier_, key.row());
+      const StepBias bias(modifier_, key.row(), first_biased);
 
       // S' = K Q'.
       place = cursor.next();
@@ -54,7 +55,10 @@ class DecodeWave {
 
       // P = exp2(scale * S - maximum).
       if (modifier_.needed(key.row())) {
-        if (bias.hides_all()) continue;
+        if (bias.hides_all()) {
+          s = {};
+          loader.clear_values();
+        }
         modifier_.apply(s, key.row(), bias);
       }
       softmax_.update_maximum(s, largest(s), out_);

@@ -11,8 +11,8 @@ template <bool kOfKeys>
 FA_DEVICE Rows slice_rows(const Strided& tensor, const Sequence& sequence, int head, int head_size, int keys) {
   const Slice slice = Slice::of_wave(head_size);
   const Strided sliced = slice.of<DType::kFp16>(tensor);
-  return kOfKeys ? key_rows(sliced, sequence, head, slice.width, keys)
-                 : query_rows(sliced, sequence, head, slice.width);
+  const int width = scalar(slice.width);
+  return kOfKeys ? key_rows(sliced, sequence, head, width, keys) : query_rows(sliced, sequence, head, width);
 }
 
 template <class Traits>

@@ -63,13 +63,17 @@ class Tail {
 
   // Starts this step's parts of S, and requests the next step.
   FA_DEVICE void multiply(auto widener, Accumulator (&parts)[2]) {
-    const Fragment k = lift_(widener.template widen<8>(packet_));
+    // A copy that the compiler cannot put off lets the next step be requested first.
+    uint32_t zero = 0;
+    refresh(zero);
+    const Fragment k = lift_(widener.template widen<8>(packet_)) ^ zero;
+    pin_value(k);
+    pin_order();
+    request();
     unrolled<2>([&](int tile) FA_LAMBDA {
       mfma<Traits::kDType>(parts[tile], k, q_.fragments[tile][0]);
       parts[tile] *= lift_.inverse() * q_.lifts[tile].inverse();
     });
-    pin_order();
-    request();
   }
 
  private:

@@ -30,11 +30,12 @@ class ForwardWave {
     const int first_query = segment_.first_row + tile_ * kMfmaRows;
     const bool drops = has_any(Traits::kFeatures, kDropout) && !Traits::kPaged && problem_.dropout.rng_state;
     if (drops) dropout_ = DropoutStream(problem_.dropout, segment_.sequence.index, segment_.head(0));
-    typename Traits::Masks masks(problem_, segment_.sequence, segment_.head(0), first_query, keys.walk, 0);
     ForwardLoader<Traits> loader(keys, segment_, patches_);
+    typename Traits::Masks masks(problem_, segment_.sequence, segment_.head(0), first_query, keys.walk, 0);
+    const int first_biased = StepBias::first_step(modifier_.variant);
 
     for (RowCursor key(keys.walk); key.row() < keys.range.end; key.advance()) {
-      const auto& step_masks = masks_of_step(masks, key.row());
+      const auto& step_masks = masks_of_step(masks, key.row(), first_biased);
 
       // S' = K Q', as the sum of the waves' parts.
       Accumulator parts[2] = {};
@@ -79,9 +80,9 @@ class ForwardWave {
   }
 
  private:
-  FA_DEVICE decltype(auto) masks_of_step(const typename Traits::Masks& masks, int first_key) const {
+  FA_DEVICE decltype(auto) masks_of_step(const typename Traits::Masks& masks, int first_key, int first_biased) const {
     if constexpr (Traits::kPaged) {
-      return StepBias(modifier_, first_key);
+      return StepBias(modifier_, first_key, first_biased);
     } else {
       return masks;
     }
