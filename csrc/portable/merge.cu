@@ -87,7 +87,7 @@ __device__ __forceinline__ Part gather(const Parts& stored, int count, PlaceOf p
 
 // The fix-up of core/schedule/split.h, on the decode kernel's grid. Every block whose range began inside a row tile
 // merges an equal slice of that tile, so a block has about one tile's worth of floats to read, however many parts there
-// are.
+// are. For wide heads that is too much, and the grid's rows divide each slice further.
 template <DType kDType>
 __global__ __launch_bounds__(kThreads) void merge_kernel(const Problem problem, const Split split) {
   __shared__ StreamKSpace<kThreads> space;
@@ -101,8 +101,8 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(const Problem problem, 
 
   // An item is four channels of a row. When the slice is short, several lanes share an item's parts.
   const int items_per_row = problem.head_dim_v / 4, items = fixup.segment.rows * items_per_row;
-  const int slice = round_up(ceil_div(items, fixup.parts - 1), 2);
-  const int begin = (split.heads_k.quotient(blockIdx.x) - fixup.first_worker - 1) * slice;
+  const int slice = round_up(ceil_div<int>(items, (fixup.parts - 1) * gridDim.y), 2);
+  const int begin = ((split.heads_k.quotient(blockIdx.x) - fixup.first_worker - 1) * gridDim.y + blockIdx.y) * slice;
   const int end = min_of(begin + slice, items);
   int sharers = 1, shift = 0;
   while (sharers < kMostSharers && sharers * kPartsAtOnce < fixup.parts && 2 * sharers * slice <= kThreads) {
@@ -183,8 +183,8 @@ bool waits_for_its_inputs(int device) {
 
 template <class Division>
 void launch_merge(void (*kernel)(Problem, Division), int64_t count, const Problem& problem, const Division& split,
-                  const Launch& launch) {
-  const unsigned blocks = checked_grid(count, kThreads);
+                  const Launch& launch, int grid_rows = 1) {
+  const dim3 blocks(checked_grid(count, kThreads), grid_rows);
   const auto stream = static_cast<cudaStream_t>(launch.stream);
 #if defined(__HIP__)
   kernel<<<blocks, kThreads, 0, stream>>>(problem, split);
@@ -203,8 +203,11 @@ void launch_merge(void (*kernel)(Problem, Division), int64_t count, const Proble
 }  // namespace
 
 void merge_parts(const Problem& problem, const Split& split, const Launch& launch) {
+  constexpr int kFloatsPerBlock = 4096;
+  const bool wide = problem.head_dim_v > kMaxHeadDim / 2;
   launch_merge(problem.dtype == DType::kFp16 ? merge_kernel<DType::kFp16> : merge_kernel<DType::kBf16>,
-               split.blocks(problem), problem, split, launch);
+               split.blocks(problem), problem, split, launch,
+               wide ? ceil_div(split.slot_rows * problem.head_dim_v, kFloatsPerBlock) : 1);
 }
 
 void merge_parts(const Problem& problem, const ForwardOrder& order, const Launch& launch) {

@@ -116,6 +116,10 @@ def _flash_attention_4(inputs: Inputs) -> Call:
     )
 
 
+def _only_mla(inputs: Inputs) -> Call:
+    raise NotImplementedError("takes only MLA")
+
+
 def _aiter(inputs: Inputs) -> Call:
     _allow_only(inputs.case, "dropout")
     attend = importlib.import_module("aiter").flash_attn_func
@@ -169,6 +173,7 @@ PEERS = {
     "fa2": Peer(partial(_sdpa, SDPBackend.FLASH_ATTENTION), ("cuda",)),
     "fa3": Peer(_flash_attention_3, ("cuda",), FA3_MODULES),
     "fa4": Peer(_flash_attention_4, ("cuda",), ("flash_attn.cute",)),
+    "flashmla": Peer(_only_mla, ("cuda",), ("flash_mla",)),
     "aiter": Peer(_aiter, ("hip",), ("aiter",)),
     "efficient": Peer(partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION), GPUS, by_default=False),
     "flex": Peer(_flex, ("cpu", *GPUS), by_default=False),  # It compiles for many seconds on every case.

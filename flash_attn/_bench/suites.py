@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
-from flash_attn._bench import masks, scores, serving, trees
+from flash_attn._bench import masks, mla, scores, serving, trees
 from flash_attn._bench.case import PRECISIONS, Case
 from flash_attn._bench.contest import ContestRow
 from flash_attn._bench.fused import FusedCase
@@ -145,6 +145,12 @@ def _fused(gpu: bool) -> list[ContestRow]:
     return [ContestRow(FusedCase(op, elements // width, width)) for op in widths for width in widths[op]]
 
 
+def _wide(gpu: bool) -> list[Row | ContestRow]:
+    length, heads = (8192, 16) if gpu else (512, 2)
+    training = _square(1, length, heads, heads, 512, False), _square(1, length, heads, max(heads // 8, 1), 512, True)
+    return [*map(Row, training), *mla.rows(gpu)]
+
+
 SUITES = {
     "grid": Suite("head sizes, masks and lengths at a constant number of tokens", "flops", _grid),
     "models": Suite("shapes of real models", "flops", _models),
@@ -159,6 +165,7 @@ SUITES = {
     "serving": Suite("drafts, chunks, mixed and short batches, and a shared card", "flops", serving.rows),
     "trees": Suite("a tree of 16 draft tokens beside a chain of as many", "bytes", trees.rows),
     "scores": Suite("flex_attention with three score functions", "flops", scores.rows),
+    "wide": Suite("head size 512, MLA decoding and top-k keys", "flops", _wide),
     "fused": Suite("cross-entropy, the norms, SwiGLU and merging, beside plain PyTorch", "bytes", _fused),
     "host": Suite("the time that one small call keeps the host busy", "host", _host),
     "memory": Suite("peak memory at one length and at ten times that length", "memory", _memory),

@@ -21,6 +21,7 @@ DOCS = Path(__file__).parents[2] / "docs"
         "migrating.md",
         "modules.md",
         "v3.md",
+        "wide_heads.md",
     ],
 )
 def test_examples_run(page):

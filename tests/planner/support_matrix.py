@@ -29,6 +29,8 @@ FEATURES = {
     "Trees over a cache": FP8 | {"seqlen_q": 16, "qq_bias": True},
     "Deterministic": {"deterministic": True},
     "Head size 256": {"head_dim": 256},
+    "Head size 512": {"head_dim": 512},
+    "MLA, with `gather_kv_indices` too": FP8 | {"head_dim": 64, "head_dim_v": 512, "qv": True},
     "V head size of its own": {"head_dim": 192, "head_dim_v": 128},
     "Paged cache": {"page_size": 16},
     "FP8 cache, `float8_e4m3fn`": FP8 | {"kv_dtype": torch.float8_e4m3fn},

@@ -102,7 +102,7 @@ void fwd_kvcache(StableIValue* values, uint64_t, uint64_t) {
   arguments.take_options(stack);
   Problem problem = validate(arguments);
   // In a latent cache, storing a key stores its value.
-  tokens.latent = tokens.k && !tokens.v && begins_with(arguments.k, arguments.v) && problem.head_dim > kMaxHeadDim / 2;
+  tokens.latent = tokens.k && !tokens.v && begins_with(arguments.k, arguments.v) && is_wide(problem.head_dim);
   problem.geometry.appended_k = validate_new_tokens(tokens, arguments, problem.geometry);
   validate_rotation(tokens, arguments, problem.geometry);
   const Tensor out = new_out(arguments);

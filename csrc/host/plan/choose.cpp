@@ -45,6 +45,7 @@ bool serves(const KernelInfo& kernel, const Problem& problem) {
   const bool quantized = kernel.scheme != Scheme::kExact;
   const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
   if (has_any(kernel.features, kLatent) != problem.latent) return false;
+  if (is_wide(kernel.head_dim) && !is_wide(max_of(problem.head_dim, problem.head_dim_v))) return false;
   if (has_any(kernel.features, kCacheMask) && !suits_cache_mask(problem)) return false;
   return takes_inputs && kernel.head_dim >= problem.head_dim && kernel.head_dim_v >= problem.head_dim_v &&
          has_all(kernel.features | (quantized ? kPages : 0), needed_of(kernel, problem));

@@ -30,6 +30,9 @@ struct KernelInfo {
   bool runs_on(Arch card) const { return users >> static_cast<int>(card) & 1; }
 };
 
+// Such heads have kernels of another design.
+constexpr bool is_wide(int head_dim) { return head_dim > kMaxHeadDim / 2; }
+
 const std::vector<KernelInfo>& kernel_table();
 // Those of one role that run on an architecture, in the table's order.
 const std::vector<const KernelInfo*>& kernels_of(Arch arch, Role role);

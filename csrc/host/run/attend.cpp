@@ -24,8 +24,8 @@ Problem split_latent(Problem problem) {
 
 // Narrower heads have kernels of their own, which are quicker even though they read such a cache twice.
 bool values_lie_in_keys(const Call& call, const AttentionArguments& arguments, const Problem& problem) {
-  return !call.on_cpu() && !problem.latent && problem.head_dim > kMaxHeadDim / 2 &&
-         begins_with(arguments.k, arguments.v) && problem.head_dim % 16 == 0 && problem.head_dim_v % 16 == 0 &&
+  return !call.on_cpu() && !problem.latent && is_wide(problem.head_dim) && begins_with(arguments.k, arguments.v) &&
+         problem.head_dim % 16 == 0 && problem.head_dim_v % 16 == 0 &&
          call.usable_in_place(arguments.k, problem.head_dim);
 }
 

@@ -35,7 +35,29 @@ int blocks_per_multiprocessor(const KernelInfo& kernel, const Problem& problem, 
   return few_sequences && few_rows && few_idle ? kernel.saturating_blocks : kernel.resident_blocks;
 }
 
+// A wide kernel's partial results are large. So a few workers stay idle if row tiles of one length are then cut less.
+int64_t aligned_workers(int64_t workers, int64_t row_tiles) {
+  constexpr int kFewTiles = 4, kIdleShare = 24;
+  if (row_tiles > kFewTiles * workers) return workers;
+  const int64_t fewer = row_tiles <= workers ? workers - workers % row_tiles : row_tiles / ceil_div(row_tiles, workers);
+  return workers - fewer <= workers / kIdleShare ? fewer : workers;
+}
+
 }  // namespace
+
+Problem with_repeated_kv_head(const KernelInfo& kernel, Problem problem, const Launch& launch) {
+  constexpr int kMostRepeats = 8;
+  if (problem.heads_k > 1 || !is_wide(kernel.head_dim_v)) return problem;
+  const int64_t rows = int64_t{problem.geometry.max_len_q} * problem.heads, tile = kernel.block_q;
+  for (int repeats = 2; repeats <= kMostRepeats; ++repeats) {
+    const bool fills_card = launch.multiprocessors % repeats <= launch.multiprocessors / 64;
+    const bool adds_no_tile = repeats * ceil_div(rows / repeats, tile) <= ceil_div(rows, tile);
+    if (problem.heads % repeats == 0 && fills_card && adds_no_tile) problem.heads_k = repeats;
+  }
+  problem.k.head_stride = problem.v.head_stride = 0;
+  for (HeadValues* descale : {&problem.q_descale, &problem.k_descale, &problem.v_descale}) descale->head_stride = 0;
+  return problem;
+}
 
 Split new_split(const KernelInfo& kernel, const Problem& problem, int num_splits, bool alone, const Call& call) {
   const Launch& launch = call.launch();
@@ -48,8 +70,8 @@ Split new_split(const KernelInfo& kernel, const Problem& problem, int num_splits
   const int parts = num_splits == 0 ? most_parts : min_of(num_splits, most_parts);
   const bool cut = parts > 1 && resident > 1;
   const int64_t units = row_tiles(kernel, problem);
-  const int64_t workers =
-      cut ? min_of(units * parts, resident) : min_of(units, (sparing ? 1 : kWavesWhenWhole) * resident);
+  int64_t workers = cut ? min_of(units * parts, resident) : min_of(units, (sparing ? 1 : kWavesWhenWhole) * resident);
+  if (cut && is_wide(kernel.head_dim_v)) workers = aligned_workers(workers, units);
 
   Split split{};
   split.workers = Divisor::of(static_cast<int>(workers));

@@ -15,11 +15,12 @@ void run_forward_on_gpu(Call& call, const Plan& plan, Problem problem, int num_s
   Launch launch = call.launch();
   launch.num_splits = num_splits;
   if (!plan.decode) return plan.forward->launcher.forward(problem, launch);
-  const Split split = new_split(*plan.decode, problem, num_splits, !plan.prefill() || plan.widens_cache, call);
   if (plan.forward)
     plan.forward->launcher.forward(plan.widens_cache ? with_widened_cache(problem, launch) : problem, launch);
-  plan.decode->launcher.decode(problem, split, call.launch());
-  if (split.partials) portable::merge_parts(problem, split, call.launch());
+  const Problem decoded = with_repeated_kv_head(*plan.decode, problem, launch);
+  const Split split = new_split(*plan.decode, decoded, num_splits, !plan.prefill() || plan.widens_cache, call);
+  plan.decode->launcher.decode(decoded, split, call.launch());
+  if (split.partials) portable::merge_parts(decoded, split, call.launch());
 }
 
 DqAccumulator new_dq_accumulator(Call& call, const KernelInfo& kernel, const Problem& problem) {

@@ -1,7 +1,7 @@
 """The replacement for scaled_dot_product_attention: which calls it serves, and how PyTorch lays out their results."""
 
 import math
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.backends import cuda
 from torch.nn.attention import SDPBackend
 
+from flash_attn._api.explain import arch_of, explain
 from flash_attn._dispatch.arguments import draw_seed
 from flash_attn._dispatch.autograd import attend
 from flash_attn._dispatch.options import Options
@@ -21,13 +22,18 @@ from flash_attn._reference import backend as reference
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
-_MAX_HEAD_DIM = 256
+_WIDEST_ORDINARY = 256  # Every architecture has kernels up to this head size, and so has PyTorch's flash back end.
 _GPU_DTYPES = {torch.float16, torch.bfloat16}
 _CPU_DTYPES = {*_GPU_DTYPES, torch.float32}
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor}
 # The reference back end replaces the op fwd, which the eager way does not call.
 _EAGER_TYPES = set() if reference.requested() else {Tensor, torch.nn.Parameter}
 _HEAD_MAJOR, _TOKEN_MAJOR = [0, 1, 2, 3], [0, 2, 1, 3]
+
+
+@cache
+def _trains(device: torch.device, head_dim: int, head_dim_v: int) -> bool:
+    return explain(arch_of(device), head_dim=head_dim, head_dim_v=head_dim_v, backward=True).supported
 
 
 def _serves(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, enable_gqa: bool) -> bool:
@@ -48,8 +54,9 @@ def _serves(q: Tensor, k: Tensor, v: Tensor, dropout_p: float, enable_gqa: bool)
         and (heads == heads_k or (enable_gqa and heads > 0 and heads % heads_k == 0))
         and len_q > 0
         and len_k == len_v > 0
-        and 0 < size == size_k <= _MAX_HEAD_DIM
-        and 0 < size_v <= _MAX_HEAD_DIM
+        and 0 < size == size_k
+        and size_v > 0
+        and ((size <= _WIDEST_ORDINARY and size_v <= _WIDEST_ORDINARY) or _trains(q.device, int(size), int(size_v)))
         and 0 <= dropout_p < 1
         and torch._C._get_flash_sdp_enabled()
         and forward_ad._current_level < 0
@@ -80,7 +87,8 @@ def _pytorchs_order(
     if q.is_cpu:
         fused_mask = mask is None or (mask.dim() in (2, 4) and not mask.requires_grad)
         return None if same_size and adjacent and dropout_p == 0 and fused_mask else _HEAD_MAJOR
-    if mask is None and same_size and adjacent and not (is_causal and q.shape[2] != k.shape[2]):
+    ordinary = same_size and adjacent and q.shape[3] <= _WIDEST_ORDINARY
+    if mask is None and ordinary and not (is_causal and q.shape[2] != k.shape[2]):
         return None if q.shape[3] % 8 == 0 else _HEAD_MAJOR  # Other sizes are padded first.
     call = cuda.SDPAParams(q, k, v, mask, dropout_p, is_causal, enable_gqa)
     for backend in map(SDPBackend, torch._C._get_sdp_priority_order()):

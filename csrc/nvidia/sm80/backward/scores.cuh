@@ -18,6 +18,7 @@ struct ScoreGradient {
   int first_row, first_column;
   bool masked;
   bool partial = false;  // in a boolean mask's plan
+  bool learns = true;    // false in a warp that repeats another's scores
 
   FA_DEVICE void hide(Tile& scores) const {
     rarely(masked, [&] {
@@ -68,7 +69,7 @@ struct ScoreGradient {
       float& gradient = ds[strip][block].value[index];
       gradient = fmaf(gradient, problem.dropout.keep_scale, -delta(strip, block, index));
     });
-    if (kTransposed && wants_bias_gradients<Config::kFeatures>(problem)) learn(p, ds, offset);
+    if (kTransposed && learns && wants_bias_gradients<Config::kFeatures>(problem)) learn(p, ds, offset);
     unrolled<kStrips>([&](int strip) { apply_variant<kTransposed>(variant, p[strip], ds[strip], position(strip)); });
     hide(p);
     for_each([&](int strip, int block, int index) {

@@ -128,8 +128,8 @@ Action decode_mbarrier(Instruction& in, Modifiers& modifiers) {
 
 }  // namespace
 
-void Block::complete_bytes(u32 barrier, u32 bytes) {
-  Mbarrier::at(*this, barrier).update(0, -i64{bytes});
+void Block::complete_bytes(u32 barrier, i64 bytes) {
+  Mbarrier::at(*this, barrier).update(0, -bytes);
   grid->signalled = true;
 }
 

@@ -42,6 +42,20 @@ void commit_copies(Warp& warp, const Instruction&) {
   warp.for_each_lane([&](int lane) { warp.copies[lane].commit(); });
 }
 
+// The lane's copies so far land as one bulk load does, and the barrier's phase waits for them.
+void await_copies_at_barrier(Warp& warp, const Instruction& in) {
+  warp.for_each_lane([&](int lane) {
+    BulkLoad load{{}, u32(warp.address(in.operands[0], lane))};
+    warp.copies[lane].commit();
+    warp.copies[lane].wait(0, [&](const Piece& piece) {
+      if (piece.bytes != kPieceBytes) fail("unknown instruction: an mbarrier can await only copies of 16 bytes");
+      load.pieces.push_back(piece);
+    });
+    warp.block->complete_bytes(load.barrier, -i64(load.pieces.size() * kPieceBytes));
+    if (!load.pieces.empty()) warp.block->loads.push_back(std::move(load));
+  });
+}
+
 enum class Kind { kLoad, kStore, kAdd };
 
 // `operands` are the map and its coordinates.
@@ -192,6 +206,7 @@ void add_copies(Table& table) {
   using In = const Instruction&;
   table.families["cp.async"] = decode_copy;
   table.exact["cp.async.commit_group"] = {commit_copies, 0};
+  table.exact["cp.async.mbarrier.arrive.shared::cta.b64"] = {await_copies_at_barrier, 1};
   table.exact["cp.async.wait_group"] = {[](Warp& warp, In in) { wait_for_copies(warp, warp.uniform(in.operands[0])); },
                                         1};
   table.exact["cp.async.wait_all"] = {[](Warp& warp, In in) { commit_copies(warp, in), wait_for_copies(warp, 0); }, 0};

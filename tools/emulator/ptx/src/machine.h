@@ -137,7 +137,7 @@ struct Block {
 
   void take(Snapshot& snapshot, u32 address);
   bool unchanged(const Snapshot& snapshot) const;
-  void complete_bytes(u32 barrier, u32 bytes);
+  void complete_bytes(u32 barrier, i64 bytes);
   void land_load(size_t index);
 };
 
