@@ -87,10 +87,10 @@ __device__ __forceinline__ Part gather(const Parts& stored, int count, PlaceOf p
 
 // The fix-up of core/schedule/split.h, on the decode kernel's grid. Every block whose range began inside a row tile
 // merges an equal slice of that tile, so a block has about one tile's worth of floats to read, however many parts there
-// are. For wide heads that is too much, and the grid's rows divide each slice further.
-template <DType kDType>
-__global__ __launch_bounds__(kThreads) void merge_kernel(const Problem problem, const Split split) {
-  __shared__ StreamKSpace<kThreads> space;
+// are. For wide heads that is a lot, so their blocks are as large as a multiprocessor's registers allow.
+template <DType kDType, int kBlockThreads = kThreads>
+__global__ __launch_bounds__(kBlockThreads) void merge_kernel(const Problem problem, const Split split) {
+  __shared__ StreamKSpace<kBlockThreads> space;
   space.measure(problem, split, split.shape, threadIdx.x, [] { __syncthreads(); });
   Fixup fixup;
   if (!StreamKRange(problem, split, split.shape, blockIdx.x, space).find_fixup(problem, split, fixup)) {
@@ -101,18 +101,18 @@ __global__ __launch_bounds__(kThreads) void merge_kernel(const Problem problem, 
 
   // An item is four channels of a row. When the slice is short, several lanes share an item's parts.
   const int items_per_row = problem.head_dim_v / 4, items = fixup.segment.rows * items_per_row;
-  const int slice = round_up(ceil_div<int>(items, (fixup.parts - 1) * gridDim.y), 2);
-  const int begin = ((split.heads_k.quotient(blockIdx.x) - fixup.first_worker - 1) * gridDim.y + blockIdx.y) * slice;
+  const int slice = round_up(ceil_div(items, fixup.parts - 1), 2);
+  const int begin = (split.heads_k.quotient(blockIdx.x) - fixup.first_worker - 1) * slice;
   const int end = min_of(begin + slice, items);
   int sharers = 1, shift = 0;
-  while (sharers < kMostSharers && sharers * kPartsAtOnce < fixup.parts && 2 * sharers * slice <= kThreads) {
+  while (sharers < kMostSharers && sharers * kPartsAtOnce < fixup.parts && 2 * sharers * slice <= kBlockThreads) {
     sharers = 1 << ++shift;
   }
 
   // Warps without items leave, since idle multiprocessors are given many of these blocks.
   const int first_lane = threadIdx.x / kWidestWarp * kWidestWarp;
 #pragma unroll 1
-  for (int first = begin; first + (first_lane >> shift) < end; first += kThreads >> shift) {
+  for (int first = begin; first + (first_lane >> shift) < end; first += kBlockThreads >> shift) {
     const int wanted = first + (threadIdx.x >> shift), item = min_of(wanted, end - 1);
     const int row = item / items_per_row, channel = item % items_per_row * 4;
     const RowEnd row_end(problem, fixup.segment, row);
@@ -183,17 +183,17 @@ bool waits_for_its_inputs(int device) {
 
 template <class Division>
 void launch_merge(void (*kernel)(Problem, Division), int64_t count, const Problem& problem, const Division& split,
-                  const Launch& launch, int grid_rows = 1) {
-  const dim3 blocks(checked_grid(count, kThreads), grid_rows);
+                  const Launch& launch, unsigned threads = kThreads) {
+  const unsigned blocks = checked_grid(count, threads);
   const auto stream = static_cast<cudaStream_t>(launch.stream);
 #if defined(__HIP__)
-  kernel<<<blocks, kThreads, 0, stream>>>(problem, split);
+  kernel<<<blocks, threads, 0, stream>>>(problem, split);
 #else
   // Starting while the kernel before still runs hides this launch, but would take the margin's multiprocessors.
   cudaLaunchAttribute early_start{};
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{blocks, kThreads,     0,
+  const cudaLaunchConfig_t config{blocks, threads,      0,
                                   stream, &early_start, launch.sm_margin == 0 && waits_for_its_inputs(launch.device)};
   cudaLaunchKernelEx(&config, kernel, problem, split);
 #endif
@@ -203,11 +203,14 @@ void launch_merge(void (*kernel)(Problem, Division), int64_t count, const Proble
 }  // namespace
 
 void merge_parts(const Problem& problem, const Split& split, const Launch& launch) {
-  constexpr int kFloatsPerBlock = 4096;
-  const bool wide = problem.head_dim_v > kMaxHeadDim / 2;
-  launch_merge(problem.dtype == DType::kFp16 ? merge_kernel<DType::kFp16> : merge_kernel<DType::kBf16>,
-               split.blocks(problem), problem, split, launch,
-               wide ? ceil_div(split.slot_rows * problem.head_dim_v, kFloatsPerBlock) : 1);
+  constexpr int kWideThreads = 768;
+  const bool fp16 = problem.dtype == DType::kFp16;
+  if (problem.head_dim_v > kMaxHeadDim / 2) {
+    return launch_merge(fp16 ? merge_kernel<DType::kFp16, kWideThreads> : merge_kernel<DType::kBf16, kWideThreads>,
+                        split.blocks(problem), problem, split, launch, kWideThreads);
+  }
+  launch_merge(fp16 ? merge_kernel<DType::kFp16> : merge_kernel<DType::kBf16>, split.blocks(problem), problem, split,
+               launch);
 }
 
 void merge_parts(const Problem& problem, const ForwardOrder& order, const Launch& launch) {

@@ -28,10 +28,10 @@ struct KeyLists {
     int64_t number;
   };
 
-  FA_INLINE Query locate(int64_t number) const {
+  FA_INLINE Query locate(int number) const {
     Span span{};
-    span.batch = static_cast<int>(number / geometry.rows_q);
-    span.row = static_cast<int>(number % geometry.rows_q);
+    span.batch = number / geometry.rows_q;
+    span.row = number % geometry.rows_q;
     const TokenPlace token = locate_token(span, geometry.cu_seqlens_q, geometry.batch);
     const Sequence sequence = locate_sequence(geometry, token.sequence);
     const bool live = token.live && token.index < sequence.len_q;

@@ -27,6 +27,8 @@ void validate_latent(const AttentionArguments& arguments, const Problem& problem
   }
   if (const OptionalTensor& indices = arguments.gather_kv_indices) {
     options_by_query(arguments);
+    const int64_t queries = int64_t{arguments.cu_seqlens_q ? 1 : problem.geometry.batch} * problem.geometry.rows_q;
+    FA_REQUIRE(queries <= kMaxLength, "q has ", queries, " tokens; with gather_kv_indices the limit is ", kMaxLength);
     Shape shape = shape_of(arguments.q);
     shape.pop_back();
     shape.back() = indices->dim() > 0 ? indices->size(indices->dim() - 1) : 1;

@@ -44,7 +44,7 @@ void list_keys([[maybe_unused]] Call& call, const KeyLists& job, int64_t queries
 #if defined(FA_CUDA) || defined(FA_HIP)
   if (!call.on_cpu()) return portable::list_keys(job, queries, call.launch());
 #endif
-  for (int64_t number = 0; number < queries; ++number) {
+  for (int number = 0; number < queries; ++number) {
     const KeyLists::Query query = job.locate(number);
     job.finish(query, job.write(query, {0, job.top}, 0));
   }
