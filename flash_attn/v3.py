@@ -5,7 +5,7 @@ Arguments mean what they do in flash_attn.flash_attn_func and its kin. These are
     qv: shaped like out, for MLA with absorbed weights. The product in a score is q.k + qv.v, and the default scale
         counts the channels of both. On a GPU, q then has at most 64. There is no gradient.
     num_splits: the parts into which keys may be split, up to 256. 0 chooses.
-    sm_margin: the multiprocessors that persistent kernels leave free, for communication kernels.
+    sm_margin: the multiprocessors to leave free, for communication kernels. A call whose kernels cannot raises.
     pack_gqa, scheduler_metadata: hints, which change no result. The kernels decide both for themselves.
 """
 

@@ -79,8 +79,7 @@ double decode_time(const KernelInfo& kernel, const Problem& problem, int num_spl
   const double busy = clamp_to(tiles * parts / machine.multiprocessors, 1.0 / machine.multiprocessors, 1.0);
   const double compute = tiles * keys * rows * flops_per_score(kernel) / (busy * machine.decode_flops);
   const double pauses = kRowTileTime * max_of(tiles / (machine.multiprocessors * kernel.resident_blocks), 1.0);
-  return kLaunchTime + pauses + (parts > 2 ? kRowMergeTime * rows : 0) +
-         overlapped(compute, memory_time(machine, problem));
+  return kLaunchTime + (parts > 2 ? kRowMergeTime * rows : 0) + overlapped(compute, memory_time(machine, problem));
 }
 
 // Each byte that is read is written as two.

@@ -36,14 +36,15 @@ inline CUtensorMap make_tensor_map(const Strided& tensor, int element_bytes, con
   const cuuint32_t box[] = {static_cast<cuuint32_t>(kPanelRowBytes / element_bytes), static_cast<cuuint32_t>(box_rows),
                             static_cast<cuuint32_t>(box_heads), 1};
   const cuuint32_t steps[] = {1, 1, 1, 1};
-  CUtensorMap map;
+  // Not the result itself: some compilers align the slot for a returned value less strictly than the driver asks.
+  CUtensorMap maps[1];
   const auto type = element_bytes == 4 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  if (!encode || encode(&map, type, 4, tensor.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+  if (!encode || encode(maps, type, 4, tensor.data, sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                         CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     fail("the driver could not describe a tensor to the copy engine");
   }
-  return map;
+  return maps[0];
 }
 
 inline Extents query_extents(const Problem& problem, int channels) {
@@ -64,6 +65,14 @@ inline CUtensorMap key_map(const Problem& problem, const Strided& tensor, int ch
   return make_tensor_map(tensor, 2, {channels, geometry.rows_k, problem.heads_k, geometry.entries_k}, box_rows);
 }
 
+// For a ragged k or v, a map that is a window of one box's rows, which its entries slide along the tensor. A box that
+// starts inside a window which ends with its sequence gets zeros after that end.
+inline CUtensorMap ragged_key_map(const Problem& problem, const Strided& tensor, int channels, int box_rows) {
+  const int rows = problem.geometry.rows_k, window = min_of(box_rows, rows);
+  const Strided sliding{tensor.data, tensor.row_stride, tensor.row_stride, tensor.head_stride};
+  return make_tensor_map(sliding, 2, {channels, window, problem.heads_k, rows - window + 1}, box_rows);
+}
+
 // Where a tile starts in a mapped tensor.
 struct Origin {
   int row, head, entry;
@@ -75,6 +84,12 @@ FA_DEVICE Origin query_origin(const Sequence& sequence, int row, int head) {
 
 FA_DEVICE Origin key_origin(const Sequence& sequence, int row, int head) {
   return {sequence.begin_k + row, head, sequence.batch_k};
+}
+
+// No window ends within the tensor's first box, so a sequence that does is followed by whatever lies there.
+FA_DEVICE Origin ragged_key_origin(const Sequence& sequence, int row, int head, int box_rows) {
+  const int entry = max(sequence.begin_k + min(sequence.len_k - box_rows, row), 0);
+  return {sequence.begin_k + row - entry, head, entry};
 }
 
 // Spares the first copy through a map the wait for it.

@@ -14,6 +14,7 @@ struct ForwardArguments {
   Problem problem;
   ForwardOrder order;
   uint32_t* counter;
+  bool ragged_maps;   // k and v come from ragged_key_map()
   int page_box_rows;  // that one TMA copy takes from a page; 0 if the pages are gathered row by row
   BiasSource bias;
   UnchangedKeys unchanged;

@@ -30,8 +30,12 @@ void launch_forward(const Problem& problem, const Launch& launch) {
   if constexpr (Storage::kStagesBias) arguments.bias = bias_source(problem, Config::kDType, Config::kBlockQ);
   if constexpr (has_any(Config::kFeatures, kCacheMask)) arguments.unchanged = search_mask(problem, launch);
   if constexpr (!has_any(Config::kFeatures, kPages)) {
-    arguments.k = key_map(problem, problem.k, problem.head_dim, Config::kBlockK);
-    arguments.v = key_map(problem, problem.v, problem.head_dim_v, Config::kBlockK);
+    // Masked instances load K in their own way.
+    arguments.ragged_maps =
+        problem.geometry.cu_seqlens_k && problem.geometry.rows_k > 0 && !has_any(Config::kFeatures, kTileMask | kBias);
+    const auto map = arguments.ragged_maps ? ragged_key_map : key_map;
+    arguments.k = map(problem, problem.k, problem.head_dim, Config::kBlockK);
+    arguments.v = map(problem, problem.v, problem.head_dim_v, Config::kBlockK);
   } else if (const int rows = page_box_rows(problem.geometry, Config::kBlockK); rows > 0) {
     arguments.k = page_map(problem, problem.k, problem.head_dim, rows);
     arguments.v = page_map(problem, problem.v, problem.head_dim_v, rows);

@@ -27,9 +27,10 @@ FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorag
     } else {
       work.stream(work.seen);
     }
-    const bool ends_tensor =
-        sequence.begin_k + sequence.len_k == problem.geometry.rows_k && problem.geometry.rows_k > 0;
-    work.first_dead_row = ends_tensor ? Config::kBlockK : sequence.len_k - work.streamed_row(0);
+    const int end = sequence.begin_k + sequence.len_k;
+    const bool ends_in_zeros =
+        (end == problem.geometry.rows_k && end > 0) || (arguments.ragged_maps && end >= Config::kBlockK);
+    work.first_dead_row = ends_in_zeros ? Config::kBlockK : sequence.len_k - work.streamed_row(0);
   };
   const auto load = [&](const WorkTile& work) {
     const auto origin = [&](int part) {
@@ -107,10 +108,12 @@ FA_DEVICE void load_kv(const ForwardArguments& arguments, Queue& queue, Tile* ti
           keys.load_boxes(tile, pipeline, state, map, arguments.page_box_rows, first_key);
         } else {
           keys.gather(tile, pipeline, state, kValues ? problem.v : problem.k,
-                      kValues ? problem.head_dim_v : problem.head_dim, first_key, step == 0, step + 1 == steps);
+                      kValues ? problem.head_dim_v : problem.head_dim, first_key);
         }
       } else {
-        fetch_tile(tile, map, key_origin(work.sequence, first_key, head), pipeline.producer_acquire(state));
+        const Origin origin = arguments.ragged_maps ? ragged_key_origin(work.sequence, first_key, head, Tile::kRows)
+                                                    : key_origin(work.sequence, first_key, head);
+        fetch_tile(tile, map, origin, pipeline.producer_acquire(state));
       }
     }
   }

@@ -39,36 +39,39 @@ struct PagedKeys {
     const KeyPlace place = live ? locate_paged_key(geometry, sequence, key) : KeyPlace{0, geometry.page_size};
     Barrier& full = pipeline.producer_acquire(state);
     if (elected()) full.arrive_expecting(Tile::kBytes);
-#pragma unroll 1
-    for (int row = 0, box = 0; row < Tile::kRows; row += box_rows, ++box) {
+    const auto load = [&](int box, int rows) {
       const Origin origin{__shfl_sync(kAllLanes, place.row, box), head, __shfl_sync(kAllLanes, place.batch, box)};
-      if (elected()) load_tile(tile, map, origin, full, row);
+      if (elected()) load_tile(tile, map, origin, full, box * rows);
+    };
+    // Pages of 16 are the commonest small ones, and a loop would start their last boxes too late.
+    if (box_rows == 16) {
+#pragma unroll
+      for (int box = 0; box < Tile::kRows / 16; ++box) load(box, 16);
+    } else {
+#pragma unroll 1
+      for (int box = 0; box * box_rows < Tile::kRows; ++box) load(box, box_rows);
     }
   }
 
-  // By cp.async, row by row, for pages of any size. Eight lanes copy a row. A tile's copies land while the next tile's
-  // pages are looked up, so it is announced by the next call, unless it is its item's last.
+  // By cp.async, row by row, for pages of any size. Eight lanes copy a row.
   template <class Tile, int kStages>
   FA_DEVICE void gather(Tile& tile, Pipeline<kStages>& pipeline, const PipelineState<kStages>& state,
-                        const Strided& tensor, int channels, int first_key, bool first, bool last) const {
+                        const Strided& tensor, int channels, int first_key) const {
     constexpr int kRounds = ceil_div(Tile::kRows, kWarpSize);
     int64_t offsets[kRounds];  // -1 for a key that is not seen
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      // Every lane looks a key up, so that no branch keeps the rounds' loads apart.
       const int key = first_key + round * kWarpSize + lane_index();
-      const KeyPlace place =
-          seen.empty() ? KeyPlace{} : locate_paged_key(geometry, sequence, clamp_to(key, seen.begin, seen.end - 1));
+      const KeyPlace place = seen.contains(key) ? locate_paged_key(geometry, sequence, key) : KeyPlace{};
       offsets[round] = seen.contains(key) ? tensor.offset(place.batch, place.row, head) : -1;
     }
-    if (!first) announce(pipeline.full[(state.stage + kStages - 1) % kStages]);
     Barrier& full = pipeline.producer_acquire(state);
     const int chunk = lane_index() % 8;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-#pragma unroll 4
-      for (int rows = round * kWarpSize; rows < min_of((round + 1) * kWarpSize, Tile::kRows); rows += 4) {
-        const int row = rows + lane_index() / 8;
+#pragma unroll 2
+      for (int first = round * kWarpSize; first < min_of((round + 1) * kWarpSize, Tile::kRows); first += 4) {
+        const int row = first + lane_index() / 8;
         const int64_t offset = __shfl_sync(kAllLanes, offsets[round], row);
         const auto* source = static_cast<const uint16_t*>(tensor.data) + offset + 8 * chunk;
 #pragma unroll
@@ -79,11 +82,6 @@ struct PagedKeys {
       }
     }
     commit_copies();
-    if (last) announce(full);
-  }
-
- private:
-  FA_DEVICE static void announce(Barrier& full) {
     wait_for_copies<0>();
     fence_for_async_readers();
     __syncwarp();
