@@ -59,6 +59,8 @@ def test_a_split_call_repeats_its_bits(backend):
     ("batch", "seqlen_q", "seqlen_k", "heads", "heads_k", "role"),
     [
         (32, 1, 8192, 32, 8, "decode"),
+        (256, 1, 1024, 32, 8, "decode"),
+        (256, 1, 512, 32, 32, "decode"),
         (32, 4, 8192, 32, 8, "decode"),
         (32, 8, 8192, 64, 8, "forward"),
         (32, 32, 8192, 32, 8, "forward"),

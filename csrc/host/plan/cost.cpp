@@ -24,7 +24,7 @@ Machine machine_of(Arch arch) {
 }
 
 constexpr double kLaunchTime = 2.5;
-// A decode block has one row tile in flight, so it waits for memory as it starts and ends each.
+// A decode block pauses between two row tiles.
 constexpr double kRowTileTime = 3;
 // For each row of the tile, to store and merge the parts that every block leaves.
 constexpr double kRowMergeTime = 0.1;
@@ -79,7 +79,8 @@ double decode_time(const KernelInfo& kernel, const Problem& problem, int num_spl
   const double busy = clamp_to(tiles * parts / machine.multiprocessors, 1.0 / machine.multiprocessors, 1.0);
   const double compute = tiles * keys * rows * flops_per_score(kernel) / (busy * machine.decode_flops);
   const double pauses = kRowTileTime * max_of(tiles / (machine.multiprocessors * kernel.resident_blocks), 1.0);
-  return kLaunchTime + (parts > 2 ? kRowMergeTime * rows : 0) + overlapped(compute, memory_time(machine, problem));
+  const double merge = parts > 2 ? kRowMergeTime * rows : 0;
+  return kLaunchTime + merge + overlapped(compute + pauses, memory_time(machine, problem));
 }
 
 // Each byte that is read is written as two.

@@ -69,7 +69,8 @@ struct Epilogue {
   }
 
  private:
-  FA_DEVICE bool is_part() const { return Config::kSplitsKeys && uniform(params.slot) >= 0; }
+  // The test of a constant spares most calls the wait for a shuffle.
+  FA_DEVICE bool is_part() const { return Config::kSplitsKeys && order.parts.statistics && uniform(params.slot) >= 0; }
   FA_DEVICE bool holds_several_heads() const { return Config::kPacks == 1 && order.packing.queries.value < kWarpRows; }
   FA_DEVICE PackedRow packed_row(int row) const { return order.packing.row(warp * kWarpRows + row); }
 
