@@ -6,16 +6,18 @@ VENV := .venv/bin
 PYTEST := $(VENV)/python -m pytest --numprocesses auto --dist worksteal
 CXX_FILES = $(shell find csrc tests tools -regex '.*\.\(h\|hpp\|cpp\|cu\|cuh\|hip\)')
 
-AMD_ARCHS := gfx90a gfx942 gfx950
+AMD_ARCHS := gfx90a gfx942 gfx950 gfx1100 gfx1201
 NVIDIA_ARCHS := sm86 sm90
 EMULATED_TESTS := tests/conformance tests/serving tests/low_precision tests/fused
-AMD_TESTS := $(EMULATED_TESTS) tests/emulator/test_budgets.py tests/emulator/test_reported_faults.py tests/cli/test_tune.py
+AMD_TESTS := $(EMULATED_TESTS) $(wildcard tests/emulator/test_*budgets.py) tests/emulator/test_reported_faults.py tests/cli/test_tune.py
 
 # The instances that `make test` builds: each kind of kernel on each architecture, in one dtype and head size.
 # It fails if one of them runs in no test.
 KERNELS_gfx90a := fp16_d64
 KERNELS_gfx942 := bf16_(e4m3_)?d128|quantised.*d128
 KERNELS_gfx950 := bf16_d128|quantised.*d128$$
+KERNELS_gfx1100 := fp16_d64
+KERNELS_gfx1201 := bf16_(e4m3_)?d128|quantised.*d128$$
 KERNELS_sm86 := (ward|dq)_(fp16_d64|bf16_d128$$)
 KERNELS_sm90 := bf16_(e4m3_)?d128|quantised.*d128$$
 TESTS_sm86 := tests/conformance/test_instances.py

@@ -9,12 +9,13 @@ from tools.build_support.builder import Build
 from tools.build_support.common import ROOT
 from tools.emulator.amd.faulty_forms import faulty_instructions
 
-# Kernels that have had scratch or a faulty form under this compiler, and one with scaled MFMAs.
+# Kernels that have had scratch or a faulty form under this compiler, one with scaled MFMAs, and the fullest of RDNA.
 SAMPLE = (
     "gfx942_backward_dq_bf16_d128",
     "gfx942_decode_bf16_d256_general_paged",
     "gfx950_quantised_forward_sage_d128",
     "gfx950_portable_rows",
+    "gfx12_backward_bf16_d128",
 )
 
 

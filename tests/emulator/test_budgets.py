@@ -9,13 +9,13 @@ import pytest
 
 from flash_attn._kernels.manifest import all_instances
 from tests.emulator.witnessed import layout_instructions, witnessed
-from tools.build_support.targets import Targets, choose_instances
+from tools.build_support.targets import Targets, choose_instances, kernel_archs
 from tools.emulator.amd import api, assembly, main_loop, workloads
 
 ARCH = os.environ.get("FLASH_ATTN_EMULATED_ARCH")
 pytestmark = pytest.mark.skipif(not ARCH, reason="needs tools/emulate")
 
-BUILT = choose_instances(all_instances(), Targets((ARCH,))) if ARCH else []
+BUILT = choose_instances(all_instances(), Targets(tuple(kernel_archs(ARCH)))) if ARCH else []
 # The most instructions that a main loop may take for 32 x 32 scores, with the rescaling that normal inputs cause.
 BUDGETS = {
     "gfx90a_forward_fp16_d64": 159,

@@ -8,7 +8,7 @@ import torch
 from flash_attn import explain
 from tests.support.case import FP8_DTYPES
 
-ARCHS = ("cpu", "sm80", "sm86", "sm90", "gfx90a", "gfx942", "gfx950")
+ARCHS = ("cpu", "sm80", "sm86", "sm90", "gfx90a", "gfx942", "gfx950", "gfx11", "gfx12")
 HALVES = (torch.float16, torch.bfloat16)
 SCORES = [{}, {"softcap": 30.0, "alibi": True}, {"attn_mask": True}]
 CACHES = [{"page_size": 1, "seqlen_q": 1}, {"page_size": 64, "varlen": True}, {"seqused_k": True, "seqlen_q": 700}]

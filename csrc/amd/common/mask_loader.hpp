@@ -31,7 +31,7 @@ class BiasLoader {
  public:
   static constexpr int kLoads = kOwnsKeys ? kCount : kCount / 4;
 
-  // The wave holds the rows from `first_own` on.
+  // `own_bits` are the wave's first row's, in slot 0.
   FA_DEVICE BiasLoader(const Problem& problem, const Sequence& sequence, int head, int first_own)
       : type_(problem.mask.type), query_stride_(problem.mask.query_stride) {
     const MaskTensor& mask = problem.mask;
@@ -112,6 +112,29 @@ struct NoBiasLoader {
   FA_DEVICE void add_to(auto&, float) const {}
 };
 
+FA_DEVICE int slot_in(const MaskPlan& plan, const MaskBits& cells, int streamed_row) {
+  return plan.lists.data ? cells.slot(plan.cells, streamed_row) : kWhole;
+}
+
+// The word of this lane's bits that has `streamed_row`. `own_bits` are the wave's first row's, in slot 0.
+FA_DEVICE uint32_t load_bits(const uint64_t* own_bits, int slot, int streamed_row) {
+  constexpr int kRows = kWaveSize / 2;
+  const char* words = reinterpret_cast<const char*>(own_bits + uint64_t{MaskBits::kSide} * static_cast<uint32_t>(slot));
+  const Buffer rows(words + (streamed_row >> 5 & 1) * 4, slot != kWhole ? kRows * 8 - 4 : 0);
+  return rows.load<uint32_t>(lane_index() % kRows * 8);
+}
+
+// Bit Matrix::row(e) says whether element e is visible.
+template <class Matrix>
+FA_DEVICE void hide_by_bits(typename Matrix::Accumulator& scores, uint32_t bits) {
+  unrolled<kElements<typename Matrix::Accumulator>>([&](int element) FA_LAMBDA {
+    uint32_t visible = __builtin_amdgcn_sbfe(bits, Matrix::row(element), 1);
+    refresh(visible);  // or the compiler would compare and select, which takes a third instruction and a pause
+    scores[element] = bit_cast<float>((bit_cast<uint32_t, float>(scores[element]) & visible) |
+                                      (bit_cast<uint32_t>(-kInfinity) & ~visible));
+  });
+}
+
 // Both masks, for one (sequence, query head) and a walk whose tiles are one accumulator each.
 template <class Matrix, Streams kStreams, bool kLoadsBias>
 class MaskLoader {
@@ -149,28 +172,17 @@ class MaskLoader {
 
   FA_DEVICE bool partial() const { return slot_ != kWhole; }
   FA_DEVICE void hide(Accumulator& scores) const {
-    const uint32_t bits = of_prefetched<kStreams>(bits_) >> (row() % 32 + Matrix::first_row());
-    unrolled<kElements<Accumulator>>([&](int element) FA_LAMBDA {
-      uint32_t visible = __builtin_amdgcn_sbfe(bits, Matrix::row(element), 1);
-      refresh(visible);  // or the compiler would compare and select, which takes a third instruction and a pause
-      scores[element] = bit_cast<float>((bit_cast<uint32_t, float>(scores[element]) & visible) |
-                                        (bit_cast<uint32_t>(-kInfinity) & ~visible));
-    });
+    hide_by_bits<Matrix>(scores, of_prefetched<kStreams>(bits_) >> (row() % 32 + Matrix::first_row()));
   }
 
  private:
   FA_DEVICE auto slot_of_step() const {
-    return [this](int step)
-               FA_LAMBDA { return plan_.lists.data ? cells_.slot(plan_.cells, walk_.first_row(step)) : kWhole; };
+    return [this](int step) FA_LAMBDA { return slot_in(plan_, cells_, walk_.first_row(step)); };
   }
 
   FA_DEVICE void load(int slot) {
-    constexpr int kRows = kWaveSize / 2;
     slot_ = slot;
-    const char* words =
-        reinterpret_cast<const char*>(own_bits_ + uint64_t{MaskBits::kSide} * static_cast<uint32_t>(slot));
-    const Buffer rows(words + (row() >> 5 & 1) * 4, partial() ? kRows * 8 - 4 : 0);
-    bits_ = rows.load<uint32_t>(lane_index() % kRows * 8);
+    bits_ = load_bits(own_bits_, slot, row());
     bias_.request(row());
   }
 

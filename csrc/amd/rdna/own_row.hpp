@@ -18,12 +18,14 @@ struct OwnRow {
   FA_DEVICE auto window(int tile) const {
     using namespace ck_tile;
     const int words = width / kInWord;
+    int origin = first_channel;
+    refresh(origin);  // or the compiler would keep one window's coordinates for the next, through a main loop
     const auto view = make_naive_tensor_view_packed<address_space_enum::generic>(
         static_cast<int32_t*>(data), make_tuple(words), number<kChunkWords>{});
     const auto axis = make_tuple(sequence<0>{});
     const auto padding = make_tuple(make_right_pad_transform(words, kMaxLength));
     return window_on<Encoding>(transform_tensor_view(view, padding, axis, axis),
-                               {(first_channel + tile * kWmmaRows) / kInWord});
+                               {(origin + tile * kWmmaRows) >> kInWord / 2});
   }
 
   // As the B operands of a GEMM that sums over the channels.

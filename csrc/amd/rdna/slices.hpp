@@ -54,9 +54,11 @@ struct Slices {
         sum += of(slice() ^ 1);
       } else {
         sum = of(0);
-        unrolled<kSlices - 1>([&](int other) FA_LAMBDA { sum += of(other + 1); });
-        pin_value(sum);
-        pin_order();
+        unrolled<kSlices - 1>([&](int other) FA_LAMBDA {
+          sum += of(other + 1);
+          pin_value(sum);  // or all the parts would be in registers at once
+          pin_memory();
+        });
       }
     }
 

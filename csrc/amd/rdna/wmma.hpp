@@ -26,6 +26,9 @@ constexpr bool kGfx11 = false;
 constexpr int kLanes = 32, kLdsBytes = 64 * 1024;
 constexpr int kWmmaRows = 16, kAccumulatorSize = 8;
 
+// The fragments that a GEMM usually reads ahead of its WMMAs, which take twice as long on gfx11.
+constexpr int kReadAhead = kGfx11 ? 2 : 4;
+
 using Fragment = Words<kGfx11 ? 8 : 4>;
 using Accumulator = Vector<float, kAccumulatorSize>;
 
@@ -33,6 +36,13 @@ using Accumulator = Vector<float, kAccumulatorSize>;
 FA_DEVICE uint32_t wave_of_lane() { return thread_index() / kLanes; }
 FA_DEVICE uint32_t lane_column() { return lane_index() % kWmmaRows; }
 FA_DEVICE uint32_t lane_half() { return lane_index() / kWmmaRows; }
+
+// For use outside a main loop, through which the compiler then keeps only the thread's index.
+FA_DEVICE uint32_t fresh_thread_index() {
+  uint32_t index = thread_index();
+  refresh(index);
+  return index;
+}
 
 // In 8 bits, which gfx12 alone has here, a fragment holds the terms of two WMMAs. A sum of integers takes INT8.
 template <DType kDType, class Sum>
@@ -85,10 +95,13 @@ FA_DEVICE void gemm(Sum (&sums)[kRowTiles], const auto& a, const Fragment (&b)[k
         pin_order();
       }
       wmma<kDType>(sums[kUsed % kRowTiles], fragments[kUsed], b[kUsed / kRowTiles]);
+      pin_order();
     }
     if constexpr (index() < kCount) fragments[index] = a.fragment(index % kRowTiles, index / kRowTiles);
     pin_order();
   });
+  // Or the compiler would put the WMMAs off until the sums are needed, and keep all the fragments until then.
+  unrolled<kRowTiles>([&](int tile) FA_LAMBDA { pin_value(sums[tile]); });
 }
 
 }  // namespace fa::rdna

@@ -9,7 +9,8 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING
 
-from flash_attn._kernels.manifest import AMD_ARCHS, all_instances
+from flash_attn._kernels.architectures import AMD_ARCHS, ARCHITECTURES, cards_of
+from flash_attn._kernels.manifest import all_instances
 from tools.build_support.common import BuildError
 from tools.build_support.targets import Targets, choose_instances
 
@@ -18,6 +19,9 @@ from .build import emulated_environment
 if TYPE_CHECKING:
     from .main_loop import MainLoop
 
+CARDS = tuple(card for arch in AMD_ARCHS for card in cards_of(arch))
+# The cards of a Radeon generation run the same code.
+ONE_OF_EACH = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201")
 CATEGORIES = {
     "matrix": ["mfma"],
     "VALU": ["valu"],
@@ -31,19 +35,19 @@ CATEGORIES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser("tools/kernel_report", description=__doc__)
-    parser.add_argument("archs", nargs="*", metavar="ARCH", help=f"of {', '.join(AMD_ARCHS)}; by default, all")
+    parser.add_argument("archs", nargs="*", metavar="ARCH", help=f"by default, {', '.join(ONE_OF_EACH)}")
     parser.add_argument("--causal", action="store_true", help="add a row for each kernel under a causal mask")
     parser.add_argument("--no-baselines", action="store_true", help="leave out AMD's kernels")
     parser.add_argument("--listing", action="store_true", help="print each main loop, with counts and conflicts")
     options = parser.parse_args()
-    if unknown := set(options.archs) - set(AMD_ARCHS):
-        parser.error(f"unknown architecture {min(unknown)!r}; known: {', '.join(AMD_ARCHS)}")
+    if unknown := set(options.archs) - set(CARDS):
+        parser.error(f"unknown architecture {min(unknown)!r}; known: {', '.join(CARDS)}")
     try:
         if options.archs == [os.environ.get("FLASH_ATTN_EMULATED_ARCH")]:
             sys.exit(_report(options.archs[0], options))
         # A process can hold the library of only one architecture.
-        command = [sys.executable, "-m", __spec__.name, *(word for word in sys.argv[1:] if word not in AMD_ARCHS)]
-        archs = options.archs or AMD_ARCHS
+        command = [sys.executable, "-m", __spec__.name, *(word for word in sys.argv[1:] if word not in CARDS)]
+        archs = options.archs or ONE_OF_EACH
         sys.exit(any([subprocess.run([*command, arch], env=emulated_environment(arch)).returncode for arch in archs]))
     except BuildError as error:
         sys.exit(f"flash-attn: {error}")
@@ -53,7 +57,7 @@ def _report(arch: str, options: argparse.Namespace) -> bool:
     """Returns whether any kernel failed."""
     from . import assembly, main_loop, stock, workloads
 
-    instances = choose_instances(all_instances(), Targets((arch,)))
+    instances = choose_instances(all_instances(), Targets(tuple(ARCHITECTURES[arch].lineage())))
     masks = (False, True) if options.causal else (False,)
     kernels = [kernel for instance in instances for kernel in workloads.passes(instance)]
     chosen = [workloads.of_pass(kernel, causal) for kernel in kernels for causal in masks]

@@ -97,7 +97,7 @@ def of_pass(kernel: Pass, causal: bool = False) -> Workload:
     mangled = f"{len(instance.name)}{instance.name}E"
     if kernel.name != instance.name:
         mangled += f"Lb{int(loops_over_queries)}E"  # The second argument of its traits.
-    length = max(512, 8 * kernel.tile)
+    length = max(min(512, 16 * kernel.tile), 8 * kernel.tile)
     sweeps = instance.options.get("sweeps", instance.options.get("key_sweeps", 1) if loops_over_queries else 1)
     return Workload(kernel.name + " causal" * causal, rows, _recorded(call, mangled), length, sweeps)
 

@@ -6,16 +6,15 @@
 namespace fa::rdna {
 
 template <class Traits>
-FA_DEVICE void BackwardWave<Traits>::epilogue(const BackwardCall& call) {
-  refresh_uniform(first_);
+FA_DEVICE void store_gradients(const BackwardCall& call, const OwnRows<Traits>& own) {
   const auto& [problem, gradients, order] = call;
-  const bool idle = Mask(problem.window, sequence_).met_by<kStreams>(row()).empty();
-  const int count = kOwnsKeys ? sequence_.owned_k : sequence_.len_q;
-  own_row(kOwnsKeys ? gradients.dk : gradients.dq, count, problem.head_dim, channel_q())
-      .template store<kDType>(dk_or_dq_, problem.scale, idle);
-  if constexpr (kOwnsKeys) {
-    own_row(gradients.dv, count, problem.head_dim_v, channel_v())
-        .template store<kDType>(dv_, problem.dropout.keep_scale, idle);
+  const bool idle = Mask(problem.window, own.sequence).met_by<Traits::kStreams>(own.row()).empty();
+  const int count = Traits::kOwnsKeys ? own.sequence.owned_k : own.sequence.len_q;
+  own.row_in(Traits::kOwnsKeys ? gradients.dk : gradients.dq, count, problem.head_dim, own.channel_q())
+      .template store<Traits::kDType>(own.dk_or_dq, problem.scale, idle);
+  if constexpr (Traits::kOwnsKeys) {
+    own.row_in(gradients.dv, count, problem.head_dim_v, own.channel_v())
+        .template store<Traits::kDType>(own.dv, problem.dropout.keep_scale, idle);
   }
 }
 

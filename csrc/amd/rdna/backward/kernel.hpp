@@ -27,21 +27,28 @@ FA_DEVICE void backward_block() {
   const WorkItem item = call.order.locate(call.problem, __builtin_amdgcn_workgroup_id_x());
   if (!item.live) return;
   const Sequence sequence = uniform_record(item.sequence);
-  const int first = uniform(item.tile * Traits::kOwnRows), own_head = uniform(item.head);
-  BackwardWave<Traits> wave(sequence, own_head, first);
+  const int tile = uniform(item.tile), first = tile * Traits::kOwnRows;
+  OwnRows<Traits> own(sequence, uniform(item.head), first);
   const Interval range =
       uniform(Mask(call.problem.window, sequence).met_by_any<Traits::kStreams>(first, Traits::kOwnRows));
   if (!range.empty()) {
-    wave.load(call);
+    own.load(call);
     const int heads = Traits::kOwnsKeys ? call.problem.group_size() : 1;
+    StreamedRows rows = streamed_rows<Traits>(call, sequence, own.head * heads, range.end);
     int member = 0;
     do {
+      // Apart from the loads' offsets, each head starts afresh, or what they share would fill the main loop's
+      // registers.
       const BackwardCall& again = reread_first_parameter<BackwardCall>();
-      const int head = own_head * heads + member;
-      wave.mainloop(again.problem, head, streamed_rows<Traits>(again, sequence, head, range.end), range, shared);
+      refresh_uniform(own.first);
+      const int head = own.head * heads + member;
+      const typename Traits::Walk walk(range, again.problem.mask_plan.lists, sequence.index, head, tile);
+      BackwardMainloop<Traits>(again.problem, head, rows, walk, own, shared).run();
+      rows.next_head(reread_first_parameter<BackwardCall>());
     } while (++member < heads);
   }
-  wave.epilogue(reread_first_parameter<BackwardCall>());
+  refresh_uniform(own.first);
+  store_gradients(reread_first_parameter<BackwardCall>(), own);
 }
 
 template <class Traits>
@@ -49,15 +56,23 @@ __global__ __launch_bounds__(Traits::Waves::kThreads) void backward_kernel(Backw
   if constexpr (kDevicePass) backward_block<Traits>();
 }
 
+template <class Traits>
+void launch_over(const WorkOrder& order, const char* what, Problem problem, const Gradients& gradients,
+                 const Launch& launch) {
+  if constexpr (has_any(Traits::kFeatures, kTileMask)) {
+    const int heads = Traits::kOwnsKeys ? problem.group_size() : 1;
+    problem.mask_plan = plan_mask(problem, {Traits::kStreams, Traits::kOwnRows, Traits::kTileRows, heads}, launch);
+  }
+  const BackwardCall call{problem, gradients, listed(order, problem, launch)};
+  launch_blocks(backward_kernel<Traits>, what, call.order.count(), Traits::Waves::kThreads, launch, call);
+}
+
 template <class Config>
 void launch_backward(const Problem& problem, const Gradients& gradients, const Launch& launch) {
-  const auto run = [&]<class Traits>(Traits, const char* what, const WorkOrder& order) {
-    launch_blocks(backward_kernel<Traits>, what, order.count(), Traits::Waves::kThreads, launch,
-                  BackwardCall{problem, gradients, order});
-  };
-  run(BackwardTraits<Config, true>{}, "the kernel for dk and dv",
-      key_tile_order(problem, Config::kBlockK, kCacheBytes));
-  run(BackwardTraits<Config, false>{}, "the kernel for dq", query_tile_order(problem, Config::kDqRows, kCacheBytes));
+  launch_over<BackwardTraits<Config, true>>(key_tile_order(problem, Config::kBlockK, kCacheBytes),
+                                            "the kernel for dk and dv", problem, gradients, launch);
+  launch_over<BackwardTraits<Config, false>>(query_tile_order(problem, Config::kDqRows, kCacheBytes),
+                                             "the kernel for dq", problem, gradients, launch);
 }
 
 }  // namespace fa::rdna

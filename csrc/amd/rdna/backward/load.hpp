@@ -11,6 +11,14 @@ struct StreamedRows {
   Rows q_or_k, do_or_v;
   const float *lse, *delta;
   int queries;
+
+  // For streamed queries.
+  FA_DEVICE void next_head(const BackwardCall& call) {
+    q_or_k.data += call.problem.q.head_stride * 2;
+    do_or_v.data += call.gradients.dout.head_stride * 2;
+    lse += call.problem.lse.head_stride;
+    delta += call.gradients.delta.head_stride;
+  }
 };
 
 // P = exp2(S - offset) and dS = P (dP - delta).
@@ -83,20 +91,31 @@ class BackwardLoader {
   // Replaces the tile in LDS by the next one, and requests the one after.
   FA_DEVICE void advance(typename Traits::Shared& shared) {
     lds_barrier();
-    const VerbatimWidener verbatim;
-    q_or_k_.write(shared.q_or_k, verbatim);
-    q_or_k_.write_transposed(typename Traits::QOrKTransposed(shared.q_or_k_transposed), verbatim);
-    do_or_v_.write(shared.do_or_v, verbatim);
-    if constexpr (Traits::kOwnsKeys) {
-      do_or_v_.write_transposed(typename Traits::DoTransposed(shared.do_transposed), verbatim);
-    }
+    q_or_k_.write(shared.as_loaded().q_or_k, VerbatimWidener{});
+    do_or_v_.write(shared.as_loaded().do_or_v, VerbatimWidener{});
     statistics.write(shared);
-    pin_order();
-    request();
+    if constexpr (!Traits::kTakesTurns) transpose_and_request(shared);
     lds_barrier();
   }
 
+  // Comes after a barrier that follows the last read of the tile as it was loaded.
+  FA_DEVICE void turn(typename Traits::Shared& shared) {
+    if constexpr (Traits::kTakesTurns) {
+      transpose_and_request(shared);
+      lds_barrier();
+    }
+  }
+
  private:
+  FA_DEVICE void transpose_and_request(typename Traits::Shared& shared) {
+    q_or_k_.write_transposed(typename Traits::QOrKTransposed(shared.transposed().q_or_k), VerbatimWidener{});
+    if constexpr (Traits::kOwnsKeys) {
+      do_or_v_.write_transposed(typename Traits::DoTransposed(shared.transposed().dout), VerbatimWidener{});
+    }
+    pin_order();
+    request();
+  }
+
   FA_DEVICE void request() {
     q_or_k_.request(rows_.q_or_k, cursor_.row());
     do_or_v_.request(rows_.do_or_v, cursor_.row());

@@ -40,7 +40,8 @@ class PagedKeys {
   // This wave loads each tile's rows from `first_row` on.
   FA_DEVICE PagedKeys(const BlockKeys& keys, const Walk& walk, int first_row)
       : cursor_(keys.problem, keys.page_size, keys.sequence, keys.range, RowCursor(walk, 0, first_row)),
-        k_(keys.problem.k, keys.head_k),
+        // Latent attention may have no K. Its zeros of Q then meet any rows that can be read.
+        k_(keys.problem.head_dim ? keys.problem.k : keys.problem.v, keys.head_k),
         v_(keys.problem.v, keys.head_k),
         width_k_(keys.problem.head_dim),
         width_v_(keys.problem.head_dim_v) {}
@@ -76,6 +77,7 @@ class ForwardLoader {
     lds_barrier();
     with_widener<Traits>(stored_, [&](auto widener) FA_LAMBDA {
       k_.write(shared.keys, widener);
+      if constexpr (Traits::kIsLatent) v_.write(shared.latent_keys, widener);
       v_.write_transposed(typename Traits::Values(shared.values), widener);
     });
     pin_order();

@@ -4,9 +4,15 @@
 #include "amd/common/softmax.hpp"
 #include "amd/rdna/forward/load.hpp"
 #include "amd/rdna/own_row.hpp"
-#include "core/schedule/split.h"
 
 namespace fa::rdna {
+
+// A wave's 16 rows of Q.
+struct WaveQueries {
+  int head, query;  // this lane's; a row that does not exist repeats another, and is not `live`
+  bool live;
+  int first, count;  // the queries that they span
+};
 
 // A tile's scores, as the online softmax takes them.
 template <int kTiles>
@@ -25,76 +31,81 @@ struct Scores {
   }
 };
 
-// One wave's 16 rows of a segment, and its slice of their channels.
+// One wave's rows, and its slice of their channels.
 template <class Traits>
 class ForwardWave {
   using Waves = typename Traits::Waves;
   static constexpr DType kDType = Traits::kDType;
+  static constexpr Features kFeatures = Traits::kFeatures;
   static constexpr int kScoreTiles = Traits::kScoreTiles;
 
  public:
-  FA_DEVICE ForwardWave(const Problem& problem, const Segment& segment)
+  FA_DEVICE ForwardWave(const Problem& problem, const Sequence& sequence, const WaveQueries& rows)
       : problem_(problem),
-        segment_(segment),
-        row_(bounded(Waves::first_row() + lane_column())),
-        first_query_(segment.query(bounded(Waves::first_row()))),
-        queries_(segment.query(bounded(Waves::first_row() + kWmmaRows - 1)) + 1 - first_query_),
-        modifier_(problem, segment.sequence, segment.head(row_), segment.query(row_), first_query_, queries_),
+        sequence_(sequence),
+        rows_(rows),
+        modifier_(problem, sequence, rows.head, rows.query, rows.first, rows.count),
         softmax_(modifier_.exponent_scale()) {}
 
-  FA_DEVICE void mainloop(const BlockKeys& keys, typename Traits::Shared& shared) {
-    Fragment q[Traits::kSliceQ / kWmmaRows];
-    OwnRow{segment_.row_in<uint16_t>(problem_.q, row_), problem_.head_dim, Waves::slice() * Traits::kSliceQ}.load(q);
-    const typename Traits::Walk walk(keys.range);
+  // Dropout and mask tensors need a wave's rows to be 16 queries in a row of one head.
+  FA_DEVICE void mainloop(const BlockKeys& keys, const typename Traits::Walk& walk, typename Traits::Shared& shared) {
+    Fragment q[Traits::kSliceQ / kWmmaRows], qv[Traits::kSliceV / kWmmaRows];
+    own_row(problem_.q, problem_.head_dim, channel_q()).load(q);
+    if constexpr (Traits::kIsLatent) own_row(problem_.qv, problem_.head_dim_v, channel_v()).load(qv);
     ForwardLoader<Traits> loader(keys, walk);
-    const WaveDropout<Traits::kFeatures, Streams::kKeys> dropout(problem_, segment_.sequence.index, segment_.head(0));
-    const auto k = typename Traits::Keys(shared.keys).from(0, Waves::slice() * Traits::kSliceQ);
-    const auto v = typename Traits::Values(shared.values).from(Waves::slice() * Traits::kSliceV, 0);
-    // The wave helps to load all of the block's tiles, and computes on those that its own queries see.
-    const bool has_rows = Waves::first_row() < segment_.rows;
-    const Interval seen = uniform(has_rows ? mask().keys_of_any(first_query_, queries_) : Interval{0, 0});
+    const int head = uniform(rows_.head);
+    TileMasksOf<kFeatures, Streams::kKeys, Traits::kBlockK> masks(problem_, sequence_, head, rows_.first, walk);
+    const WaveDropout<kFeatures, Streams::kKeys> dropout(problem_, sequence_.index, head);
     await(q);
+    if constexpr (Traits::kIsLatent) await(qv);
 
     for (int step = 0; step < walk.steps(); ++step) {
       loader.advance(shared);
-      const int key = walk.first_row(step);
-      if (seen.overlap({key, key + Traits::kBlockK}).empty()) {
+      const int key = masks.advance();
+      if (modifier_.skips(key)) {
         shared.scores.skip();
         continue;
       }
 
       // S' = K Q'.
       Scores<kScoreTiles> s;
-      gemm<kDType, Traits::kReadAhead>(s.tiles, k, q);
+      gemm<kDType, Traits::kAhead>(s.tiles, typename Traits::Keys(shared.keys).from(0, channel_q()), q);
+      if constexpr (Traits::kIsLatent) {
+        gemm<kDType, Traits::kAhead>(s.tiles, typename Traits::LatentKeys(shared.latent_keys).from(0, channel_v()), qv);
+      }
       shared.scores.add_up(s.tiles);
 
-      // The variant, the mask and rescaling, which most tiles do not need.
+      // The variant, the masks and rescaling, which most tiles do not need.
       modifier_.apply_variant(s.tiles, key);
-      modifier_.apply_mask(s.tiles, key);
+      modifier_.add_bias(s.tiles, key, masks);
+      modifier_.apply_masks(s.tiles, key, masks);
       softmax_.update_maximum(s, s.top(), out_);
 
       // P = exp2(scale * S - maximum).
       exponentiate(s);
       if (__builtin_expect(dropout.used(), false)) {
         unrolled<kScoreTiles>([&](int tile) FA_LAMBDA {
-          s.tiles[tile] = dropout.draw(first_query_, key + tile * kWmmaRows)(s.tiles[tile]);
+          s.tiles[tile] = dropout.draw(rows_.first, key + tile * kWmmaRows)(s.tiles[tile]);
         });
       }
       Fragment p[kScoreTiles];
       unrolled<kScoreTiles>([&](int tile) FA_LAMBDA { p[tile] = to_operand<kDType>(s.tiles[tile]); });
 
       // O' += V' P'.
-      gemm<kDType, Traits::kReadAhead>(out_, v, p);
+      gemm<kDType, Traits::kAhead>(out_, typename Traits::Values(shared.values).from(channel_v(), 0), p);
     }
   }
 
-  // finish(segment, row, offset, sum, writes_statistics) ends a row's softmax, and gives its RowTarget.
+  // finish(offset, sum, writes_statistics) ends the softmax of this lane's row, and gives its RowTarget.
   FA_DEVICE void epilogue(auto finish) const;
 
  private:
-  // Rows past the segment repeat its last.
-  FA_DEVICE int bounded(int row) const { return min_of(row, segment_.rows - 1); }
-  FA_DEVICE Mask mask() const { return Mask(problem_.window, segment_.sequence); }
+  FA_DEVICE static int channel_q() { return Waves::slice() * Traits::kSliceQ; }
+  FA_DEVICE static int channel_v() { return Waves::slice() * Traits::kSliceV; }
+
+  FA_DEVICE OwnRow own_row(const Strided& tensor, int width, int first_channel) const {
+    return {tensor.at<uint16_t>(sequence_.batch_q, sequence_.begin_q + rows_.query, rows_.head), width, first_channel};
+  }
 
   // Two running sums, so that the additions can issue in pairs.
   FA_DEVICE void exponentiate(Scores<kScoreTiles>& s) {
@@ -109,10 +120,9 @@ class ForwardWave {
   }
 
   const Problem& problem_;
-  const Segment& segment_;
-  int row_;                    // this lane's, in the segment
-  int first_query_, queries_;  // this wave's
-  ScoreModifier<Traits::kFeatures, Streams::kKeys, kScoreTiles> modifier_;
+  const Sequence& sequence_;
+  WaveQueries rows_;
+  ScoreModifier<kFeatures, Streams::kKeys, kScoreTiles> modifier_;
   OnlineSoftmax<kDType> softmax_;
   Accumulator out_[Traits::kSliceV / kWmmaRows] = {};
 };
