@@ -58,7 +58,11 @@ struct BiasRows {
     const Element stored =
         *reinterpret_cast<const Element*>(origin + uint64_t{min_of(query, last_query)} * query_stride +
                                           uint64_t{min_of(column, last_column)} * column_stride);
-    return query <= last_query && column <= last_column ? value_of(stored) : 0.f;
+    float value = value_of(stored);
+#if defined(__CUDA_ARCH__)
+    asm volatile("" : "+f"(value));  // or nvcc would branch around each load, and a tile's would run one by one
+#endif
+    return query <= last_query && column <= last_column ? value : 0.f;
   }
 
   FA_INLINE float of_any_type(int query, int key) const {

@@ -57,8 +57,12 @@ void BiasGradients::start(Problem& problem, const Gradients& gradients) {
                   : dtype == ScalarType::Half ? SumType::kFp16
                                               : SumType::kBf16;
     }
-    if (bias.type == SumType::kFixed || (bias.type == SumType::kFp32 && dtype != ScalarType::Float)) {
+    if (bias.type == SumType::kFixed) {
       bias.data = zeros(dmask_->numel() * sum_bytes);
+    } else if (bias.type == SumType::kFp32 && dtype != ScalarType::Float) {
+      wide_dmask_ = fa::new_empty(*dmask_, shape_of(*dmask_), ScalarType::Float);
+      fill(*wide_dmask_, 0);
+      bias.data = call_.in_place(*wide_dmask_, true).data;
     } else {
       fill(*dmask_, 0);
     }
@@ -77,7 +81,8 @@ void BiasGradients::start(Problem& problem, const Gradients& gradients) {
 }
 
 void BiasGradients::finish(const Problem& problem) {
-  if (problem.bias_gradient.data != mask_result_) {
+  if (wide_dmask_) copy_into(*dmask_, *wide_dmask_);
+  if (problem.bias_gradient.type == SumType::kFixed) {
     const DType dtype = require_floating("dmask", *dmask_);
     run_items(call_, RoundSums{problem.bias_gradient, mask_result_, dtype, dmask_->numel(), 1});
   }
@@ -90,9 +95,13 @@ void repair_swamped_rows(Call& call, const Tensor& dout, Problem& problem, Gradi
   // fp16 has no number that large.
   if (!problem.mask.additive() || problem.mask.type == MaskType::kFp16) return;
   const Geometry& geometry = problem.geometry;
-  const Shape shape{geometry.batch, problem.heads, geometry.rows_q, problem.head_dim_v};
-  const Tensor copy = transposed(fa::new_empty(dout, shape, dout.scalar_type()), 1, 2);
-  if (dout.size(3) != problem.head_dim_v) fill(copy, 0);
+  // In dout's own layout the copy is a plain one, which takes a third of the time.
+  Tensor copy = fa::empty_like(dout);
+  if (!call.usable_in_place(copy, problem.head_dim_v)) {
+    const Shape shape{geometry.batch, problem.heads, geometry.rows_q, problem.head_dim_v};
+    copy = transposed(fa::new_empty(dout, shape, dout.scalar_type()), 1, 2);
+    fill(copy, 0);
+  }
   copy_into(leading_channels(copy, dout.size(3)), dout);
   const int64_t rows = int64_t{problem.heads} * geometry.rows_q;
   const auto new_rows = [&] {

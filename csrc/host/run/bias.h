@@ -22,6 +22,7 @@ class BiasGradients {
 
   Call& call_;
   const OptionalTensor &dmask_, &dslopes_;
+  OptionalTensor wide_dmask_;  // the fp32 sums of a 16-bit gradient
   void *mask_result_ = nullptr, *slopes_result_ = nullptr;
 };
 
