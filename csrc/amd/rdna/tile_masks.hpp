@@ -14,7 +14,10 @@ class NoTileMasks : public NoMasks {
       : cursor_(walk, -1) {}
 
   // Moves to the next tile, and returns its first row.
-  FA_DEVICE int advance() { return cursor_.advance(), cursor_.row(); }
+  FA_DEVICE int advance() {
+    cursor_.advance();
+    return cursor_.row();
+  }
   FA_DEVICE void hide(Accumulator&, int) const {}
 
  private:

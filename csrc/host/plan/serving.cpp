@@ -38,6 +38,9 @@ bool suits_decode(const KernelInfo& decode, const KernelInfo& prefill, const Pro
   if (few_queries && (prefill.scheme != Scheme::kExact || (reads_a_cache(geometry) && !prefill.splits_keys)))
     return true;
   if (!few_queries && (geometry.max_len_k < kManyKeys || geometry.max_len_k < 2 * geometry.max_len_q)) return false;
+  // The decode kernel would read the tiles that a mask hides.
+  if (!few_queries && problem.mask.boolean() && has_any(prefill.features, kTileMask) && prefill.splits_keys)
+    return false;
   const double gain = forward_time(prefill, problem, num_splits) - decode_time(decode, problem, num_splits);
   return gain > (few_queries ? -kDoubt : kDoubt);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "amd/rdna/backward/load.hpp"
+#include "amd/rdna/dropout.hpp"
 #include "amd/rdna/own_row.hpp"
 #include "core/variant/bias_gradient.h"
 

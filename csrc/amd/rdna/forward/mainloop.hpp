@@ -2,6 +2,7 @@
 #pragma once
 
 #include "amd/common/softmax.hpp"
+#include "amd/rdna/dropout.hpp"
 #include "amd/rdna/forward/load.hpp"
 #include "amd/rdna/own_row.hpp"
 

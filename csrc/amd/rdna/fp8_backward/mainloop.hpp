@@ -2,6 +2,7 @@
 #pragma once
 
 #include "amd/common/running_scale.hpp"
+#include "amd/rdna/dropout.hpp"
 #include "amd/rdna/fp8_backward/load.hpp"
 #include "amd/rdna/scores.hpp"
 

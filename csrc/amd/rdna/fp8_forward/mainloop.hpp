@@ -3,6 +3,7 @@
 #pragma once
 
 #include "amd/common/quantized_softmax.hpp"
+#include "amd/rdna/dropout.hpp"
 #include "amd/rdna/fp8_forward/load.hpp"
 #include "amd/rdna/scores.hpp"
 
