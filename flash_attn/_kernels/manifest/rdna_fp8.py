@@ -20,8 +20,9 @@ def instances() -> Iterator[Instance]:
             forward = _instance("quantized_forward", scheme, width, features, own_rows, STEP_ROWS, read_ahead=4)
             yield forward
             if features == PLAIN and width <= 128:
-                # Twice the waves share each tile's loads, for long sequences.
-                yield replace(forward, block_q=MANY_ROWS).alternative("q256")
+                # Small blocks for short sequences, or twice the waves to share each tile's loads on long ones.
+                rows = 64 if width == 64 else MANY_ROWS
+                yield replace(forward, block_q=rows).alternative(f"q{rows}")
 
 
 def _backward(width: int, features: Feature) -> Instance:
