@@ -135,7 +135,7 @@ __global__ __launch_bounds__(kRegisterShares<Config>* kDecodeThreads,
 }
 
 template <class Config>
-void launch_decode(const Problem& problem, const Split& split, const Launch& launch) {
+void launch_decode_kernel(const Problem& problem, const Split& split, const Launch& launch) {
   if constexpr (Config::kBlockQ == kStepRows) {
     launch_kernel<decode_few_rows_kernel<Config>, 2 * kDecodeThreads, sizeof(FewRowsMemory<Config>)>(
         "the decode kernel", split.blocks(problem), launch, problem, split);
@@ -143,6 +143,20 @@ void launch_decode(const Problem& problem, const Split& split, const Launch& lau
     launch_kernel<decode_kernel<Config>, kDecodeThreads, sizeof(DecodeMemory<Config>)>(
         "the decode kernel", split.blocks(problem), launch, problem, split);
   }
+}
+
+template <class Config>
+struct WithoutMask : Config {
+  static constexpr Features kFeatures = Config::kFeatures & ~kBias;
+};
+
+// An instance has two kernels, since the mere presence of a mask's code slows a short call by up to 8%.
+template <class Config>
+void launch_decode(const Problem& problem, const Split& split, const Launch& launch) {
+  if constexpr (has_any(Config::kFeatures, kBias)) {
+    if (problem.mask.data) return launch_decode_kernel<Config>(problem, split, launch);
+  }
+  launch_decode_kernel<WithoutMask<Config>>(problem, split, launch);
 }
 
 }  // namespace fa::nvidia

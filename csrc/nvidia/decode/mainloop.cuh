@@ -33,7 +33,7 @@ class WarpAttention {
 
   // Waits for the queries, if they must be converted, and looks through the mask.
   FA_DEVICE void prepare_queries() {
-    if (has_mask()) {
+    if constexpr (kMasked) {
       const Interval seen = Mask(problem_.window, segment_.sequence).keys_of_all(segment_.query(0), segment_.queries());
       masking_ = decltype(masking_)(seen.overlap(keys_without_bias()));
     }
@@ -55,7 +55,7 @@ class WarpAttention {
     });
     for_each_score(scores, key, [](Row& row, float& score, int) { score *= row.variant.exponent_scale(); });
     if (masking_.needed(key)) {
-      if (has_mask()) add_bias(scores, key);
+      if constexpr (kMasked) add_bias(scores, key);
       for_each_score(scores, key,
                      [](Row& row, float& score, int at) { score = row.keys.contains(at) ? score : -kInfinity; });
     }
@@ -81,8 +81,10 @@ class WarpAttention {
   }
 
  private:
+  static constexpr bool kMasked = has_any(Config::kFeatures, kBias);  // the call then has a mask
+
   struct Row {
-    Variant<Config::kFeatures & ~kBias> variant;  // the bias would cost every call its registers
+    Variant<Config::kFeatures & ~kBias> variant;  // with a bias of its own, a row would spill
     Interval keys;
     int head, query;
     float maximum = -kInfinity;  // may be stale
@@ -97,8 +99,6 @@ class WarpAttention {
       action(rows_[i / 2 % 2], scores[i / 4].value[i % 4], key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
     }
   }
-
-  FA_DEVICE bool has_mask() const { return has_any(Config::kFeatures, kBias) && problem_.mask.data; }
 
   // Those to which the call's mask adds nothing in any of the warp's rows. Eight lanes search each row of the mask.
   FA_DEVICE Interval keys_without_bias() const {
