@@ -10,12 +10,28 @@
 
 namespace fa::sm90 {
 
+// An item's score function. Memory answers slowly while GEMMs run, so all that it needs stays in registers.
+template <class Function>
+struct HeldFunction {
+  UserStage<Function> stage;
+  At<> first;
+
+  template <int kBlocks>
+  FA_DEVICE void apply(Accumulator (&tile)[kBlocks], int first_key) const {
+    for_each_score<kBlocks, false>(first.moved(0, first_key + lane_column() - first.key),
+                                   [&](int block, int index, const At<>& at) {
+                                     tile[block].value[index] = stage.score(tile[block].value[index], at);
+                                   });
+  }
+};
+
 template <class Config>
 class ForwardConsumer {
   using Storage = ForwardStorage<Config>;
   static constexpr DType kDType = Config::kDType;
   static constexpr int kBlockK = Config::kBlockK;
   static constexpr int kScoreBlocks = kBlockK / 8;
+  static constexpr bool kHasFunction = has_any(Config::kFeatures, kScoreFunction);
   using ScoreTile = Accumulator[kScoreBlocks];
   using StepMask = StepBits<Storage::kListed, kScoreBlocks>;
 
@@ -67,6 +83,7 @@ class ForwardConsumer {
     if constexpr (Config::kQInRegisters) shared_.q[q_state_.stage].load_operands(queries_, warp_ * kWarpRows);
     first_key_ = work().walk.first_row(0);
     masking_ = own().masking;
+    if constexpr (kHasFunction) function_ = {own().variant.user_stage(), position()};
     return true;
   }
 
@@ -178,7 +195,9 @@ class ForwardConsumer {
     if (!Storage::kStagesBias) release_keys();
     --steps_left_;
     if (Config::kQStages == 1 && !Config::kQInRegisters && steps_left_ == 0) release_queries();
-    if constexpr (VariantBeforeBias<Config::kFeatures>::kHasStages) {
+    if constexpr (kHasFunction) {
+      function_.apply(scores, first_key_);
+    } else if constexpr (VariantBeforeBias<Config::kFeatures>::kHasStages) {
       apply_variant(VariantBeforeBias<Config::kFeatures>(own().variant), scores, position());
     }
     if constexpr (Storage::kStagesBias) {
@@ -250,6 +269,7 @@ class ForwardConsumer {
   int first_key_ = 0;
   TileMasking<Streams::kKeys, kBlockK> masking_ = {};
   float scale_ = 1.f;
+  PresentIf<kHasFunction, HeldFunction<score::Function>> function_ = {};
   PipelineState<Config::kQStages> q_state_;
   PipelineState<Config::kStages> k_state_, v_state_;
   bool accumulates_ = false;
