@@ -122,8 +122,13 @@ class MaskInputs:
     @cached_property
     def block_mask(self) -> BlockMask:
         case = self.case
-        heads = case.heads if case.kind == "random blocks" else None
-        return create_block_mask(self.rule, case.batch, heads, case.length, case.length, self.device, BLOCK)
+        if case.kind != "random blocks":
+            return create_block_mask(self.rule, case.batch, None, case.length, case.length, self.device, BLOCK)
+        # create_block_mask would index with every score of every head, in 100 GB.
+        heads, starts = (torch.arange(*span, device=self.device) for span in ((case.heads,), (0, case.length, BLOCK)))
+        chosen = self.rule(heads, heads[:, None, None], starts[:, None], starts)[None]
+        counts, indices = chosen.sum(-1).int(), chosen.int().argsort(dim=-1, descending=True, stable=True).int()
+        return BlockMask.from_kv_blocks(torch.zeros_like(counts), indices.clone(), counts, indices, BLOCK, self.rule)
 
     def our_tensor(self) -> Attend:
         return self._tokens_first(partial(flash_attn.flash_attn_func, attn_mask=self.mask))

@@ -41,8 +41,8 @@ class ScoreInputs(MaskInputs):
         if case.function == "learned table":
             self.leaves.append(self.table.requires_grad_(backward))
 
-    def score_mod(self, table: Tensor) -> Callable[..., Tensor]:
-        heads = self.case.heads
+    def score_mod(self) -> Callable[..., Tensor]:
+        heads, table = self.case.heads, self.table[0]
         return {
             "ALiBi": lambda s, b, h, q, k: s + (k - q) * torch.exp2(-8.0 * (h + 1) / heads),
             "soft cap": lambda s, b, h, q, k: CAP * torch.tanh(s / CAP),
@@ -50,11 +50,15 @@ class ScoreInputs(MaskInputs):
         }[self.function]
 
     def race(self, attend: Callable[..., Tensor]) -> Contender:
-        return self.contender(partial(attend, self.q, self.k, self.v, self.score_mod(self.table[0]), self.block_mask))
+        return self.contender(partial(attend, self.q, self.k, self.v, self.score_mod(), self.block_mask))
 
     def final_scores(self, scores: Tensor, place: Sequence[Tensor], learned: Sequence[Tensor]) -> Tensor:
-        table = learned[0].expand(self.case.heads, -1) if learned else self.table[0]
-        return self.score_mod(table)(scores, *place).masked_fill(~self.rule(*place), -math.inf)
+        if learned:  # The gradient of an index takes minutes where nearly all scores read one element.
+            distances = (place[2] - place[3]).clamp(0, DISTANCES - 1)
+            scores = scores + learned[0].expand(len(distances), -1).gather(1, distances)
+        else:
+            scores = self.score_mod()(scores, *place)
+        return scores.masked_fill(~self.rule(*place), -math.inf)
 
 
 def rows(gpu: bool) -> list[ContestRow]:
