@@ -29,8 +29,8 @@ def head_dim_for(backend, masked=True, scored=False):
     return backend.require(backward=True, **query) and backend.require(**query) and 128
 
 
-def inputs_for(backend, len_q=200, len_k=200, batch=2, heads=4, heads_k=2, dtype=DTYPE, **needs):
-    size = head_dim_for(backend, **needs)
+def inputs_for(backend, len_q=200, len_k=200, batch=2, heads=4, heads_k=2, dtype=DTYPE, size=None, **needs):
+    size = size or head_dim_for(backend, **needs)
     shapes = (batch, heads, len_q, size), (batch, heads_k, len_k, size), (batch, heads_k, len_k, size)
     return [torch.randn(shape).to(backend.device, dtype).requires_grad_() for shape in shapes]
 

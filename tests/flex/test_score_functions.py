@@ -10,6 +10,12 @@ from tests.flex.common import assert_right, blocks_for, causal, inputs_for, ours
 from tests.flex.functions import OPERATIONS
 
 
+@pytest.fixture
+def not_quick_in_an_emulator(backend, pytestconfig):
+    if backend.emulated and not pytestconfig.getoption("--slow"):
+        pytest.skip("slow: pass --slow")
+
+
 def learned(backend, *shape, dtype=torch.float32):
     return torch.randn(shape).to(backend.device, dtype).requires_grad_()
 
@@ -40,8 +46,14 @@ def test_both_passes_and_the_captured_tensors_gradients(backend, len_q, len_k):
     assert_right(inputs, list(score_mod.parameters()), **arguments, scale=0.1)
 
 
+@pytest.mark.parametrize("size", [256, 512])
+def test_the_kernels_of_wide_heads(backend, size, not_quick_in_an_emulator):
+    inputs, score_mod, arguments = shaped_case(backend, batch=1, size=size)
+    assert_right(inputs, list(score_mod.parameters()), **arguments)
+
+
 @pytest.mark.parametrize("len_q", [140, 2])
-def test_without_a_block_mask(backend, len_q):
+def test_without_a_block_mask(backend, len_q, not_quick_in_an_emulator):
     inputs, score_mod = inputs_for(backend, len_q, 90, masked=False, scored=True), Shaped(backend)
     assert_right(inputs, list(score_mod.parameters()), score_mod=score_mod)
 
@@ -110,7 +122,7 @@ def test_in_a_cuda_graph(backend):
     torch.testing.assert_close(replayed, step(), atol=2e-2, rtol=2e-2)
 
 
-def test_vectors_nested_indices_and_every_dtype(backend):
+def test_vectors_nested_indices_and_every_dtype(backend, not_quick_in_an_emulator):
     """As MLA's rotary term, Graphormer's distances and Sandwich's offsets use them."""
     inputs = inputs_for(backend, 70, 70, masked=False, scored=True)
     rope_q, rope_k = learned(backend, 2, 4, 70, 6), learned(backend, 2, 1, 70, 12)[..., ::2]
@@ -125,7 +137,7 @@ def test_vectors_nested_indices_and_every_dtype(backend):
     assert_right(inputs, [rope_q, rope_k, by_hops], score_mod=score_mod)
 
 
-def test_hidden_scores_and_bad_indices_do_no_harm(backend):
+def test_hidden_scores_and_bad_indices_do_no_harm(backend, not_quick_in_an_emulator):
     q, k, v = inputs = inputs_for(backend, scored=True)
     table, block_mask = learned(backend, 8), blocks_for(causal, q, k)
 
