@@ -1,7 +1,8 @@
 """What a server runs between decoding one token and a dense prefill, as benchmark cases."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, groupby
@@ -18,6 +19,7 @@ from flash_attn._integrations.sdpa.function import scaled_dot_product_attention
 
 PAGE_SIZE = 16
 CHECKED_QUERIES = 16
+HEAD_START_CYCLES = 400_000
 Request = tuple[int, int]  # Its queries and its keys.
 Work = Callable[[], Tensor]
 
@@ -57,15 +59,20 @@ class Batch:
             "mixed": {"ours": inputs.unified, "ours/apart": inputs.apart},
             "dense": {"ours": inputs.dense, "ours/switch": inputs.switched, "fa2": inputs.fa2, "fa3": inputs.fa3},
             "ragged": {"ours": partial(inputs.ragged, self.empty), "fa2": inputs.fa2, "fa3": inputs.fa3},
-            "shared card": {"ours": inputs.beside_another_stream, "ours/alone": inputs.dense},
+            "shared card": {"ours": inputs.dense, "ours/alone": inputs.dense},
         }
         chosen = makers[self.kind] | ({"ours/no empty": inputs.ragged} if self.empty else {})
         graphed = self.kind in ("cache", "FP8 cache", "mixed")
 
-        def contender(make: Callable[[], Work]) -> Contender:
-            return Contender(make(), self.flops(), inputs.error, graphed=graphed)
+        def contender(name: str) -> Contender:
+            made = Contender(chosen[name](), self.flops(), inputs.error, graphed=graphed)
+            return replace(made, context=inputs.another_stream) if self.held and name == "ours" else made
 
-        return {name: partial(contender, make) for name, make in chosen.items()}
+        return {name: partial(contender, name) for name in chosen}
+
+
+def _work(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Work:
+    return partial(function, *arguments, **keywords)
 
 
 class _Inputs:
@@ -116,7 +123,7 @@ class _Inputs:
         *pools, table = self._pages
         tensors = self._batched()[0], *(pool.to(stored or pool.dtype) for pool in pools)
         options = {"cache_seqlens": self._int32(self.len_k), "block_table": table, "causal": self.causal}
-        return partial(flash_attn.flash_attn_with_kvcache, *tensors, **options)
+        return _work(flash_attn.flash_attn_with_kvcache, *tensors, **options)
 
     def unified(self, part: slice = slice(None), out: Tensor | None = None) -> Work:
         k, v, table = self._pages
@@ -125,7 +132,7 @@ class _Inputs:
         rows = slice(first, first + sum(len_q))
         lengths = self._boundaries(len_q), max(len_q), self._int32(len_k), max(len_k)
         options = None, self.causal, (-1, -1), table[part], 0.0, None, None, None
-        return partial(flash_attn.unified_attention, self.q[rows], k, v, out[rows], *lengths, *options)
+        return _work(flash_attn.unified_attention, self.q[rows], k, v, out[rows], *lengths, *options)
 
     def apart(self) -> Work:
         """A call for each run of equal requests."""
@@ -140,14 +147,14 @@ class _Inputs:
         return work
 
     def dense(self) -> Work:
-        return partial(flash_attn.flash_attn_func, *self._batched(), causal=self.causal)
+        return _work(flash_attn.flash_attn_func, *self._batched(), causal=self.causal)
 
     def ragged(self, empty: int = 0) -> Work:
-        return partial(flash_attn.flash_attn_varlen_func, *self._ragged(empty), causal=self.causal)
+        return _work(flash_attn.flash_attn_varlen_func, *self._ragged(empty), causal=self.causal)
 
     def switched(self) -> Work:
-        tensors = [x.transpose(1, 2) for x in self._batched()]
-        return lambda: scaled_dot_product_attention(*tensors, is_causal=self.causal, enable_gqa=True).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in self._batched())
+        return lambda: scaled_dot_product_attention(q, k, v, is_causal=self.causal, enable_gqa=True).transpose(1, 2)
 
     def fa2(self) -> Work:
         ragged = self.batch.kind == "ragged"
@@ -157,26 +164,26 @@ class _Inputs:
     def fa3(self) -> Work:
         module = flash_attention_3()
         if self.batch.kind == "ragged":
-            return partial(module.flash_attn_varlen_func, *self._ragged(), causal=self.causal)
+            return _work(module.flash_attn_varlen_func, *self._ragged(), causal=self.causal)
         if self.batch.kind == "dense":
-            return partial(module.flash_attn_func, *self._batched(), causal=self.causal, num_splits=0)
+            return _work(module.flash_attn_func, *self._batched(), causal=self.causal, num_splits=0)
         options = {"cache_seqlens": self._int32(self.len_k), "causal": self.causal}
-        return partial(module.flash_attn_with_kvcache, *self._batched(), **options)
+        return _work(module.flash_attn_with_kvcache, *self._batched(), **options)
 
-    def beside_another_stream(self) -> Work:
-        """The other stream runs a far longer call, on only so many multiprocessors."""
+    @contextmanager
+    def another_stream(self) -> Iterator[None]:
+        """Meanwhile, another stream runs a call of about 20 ms on only so many multiprocessors."""
         if self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) != (9, 0):
             raise NotImplementedError("needs Hopper, whose kernels can be kept to some of the multiprocessors")
         margin = torch.cuda.get_device_properties(self.device).multi_processor_count - self.batch.held
-        tokens = self.q.new_zeros(1, 8192, self.batch.held, 128)
-        stream, attend = torch.cuda.Stream(self.device), self.dense()
-
-        def work() -> Tensor:
-            with torch.cuda.stream(stream):
-                v3.flash_attn_func(tokens, tokens, tokens, sm_margin=margin)
-            return attend()
-
-        return work
+        tokens = self.q.new_zeros(1, 16384, self.batch.held, 128)
+        own, other = torch.cuda.current_stream(self.device), torch.cuda.Stream(self.device)
+        other.wait_stream(own)
+        with torch.cuda.stream(other):
+            v3.flash_attn_func(tokens, tokens, tokens, sm_margin=margin)
+        torch.cuda._sleep(HEAD_START_CYCLES)
+        yield
+        own.wait_stream(other)
 
 
 def _like(count: int, queries: int, keys: int) -> tuple[Request, ...]:

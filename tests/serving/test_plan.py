@@ -62,3 +62,13 @@ def test_sm_margin_is_honoured_or_refused(arch):
     for backward in (False, True):
         answer = explain(arch, **CACHE, seqlen_q=8192, backward=backward, sm_margin=8)
         assert answer.supported if arch == "sm90" else "sm_margin is 8" in answer.reason
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("size", ["batch", "seqlen_q", "seqlen_k", "heads"])
+@pytest.mark.parametrize("varlen", [False, True])
+def test_the_estimates_take_empty_and_huge_sizes(arch, size, varlen):
+    for value in (0, 1 << 16):
+        for cache in ({}, {"page_size": 16, "kv_dtype": torch.float8_e4m3fn}):
+            for seqlen_q in (1, 512):
+                assert explain(arch, **CACHE | {"seqlen_q": seqlen_q, size: value}, **cache, varlen=varlen)

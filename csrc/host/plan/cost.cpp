@@ -67,7 +67,7 @@ double decode_time(const KernelInfo& kernel, const Problem& problem, int num_spl
   const Geometry& geometry = problem.geometry;
   const Sequence longest = longest_sequence(geometry);
   const int64_t all_rows = int64_t{longest.len_q} * problem.group_size();
-  const int queries = max_of(kernel.block_q / problem.group_size(), 1);
+  const int queries = max_of(kernel.block_q / max_of(problem.group_size(), 1), 1);
   const Workload one = workload_of(problem.window, longest, queries, kernel.block_k);
   const double keys = one.total / max_of(one.items, 1);
   const double tiles =
