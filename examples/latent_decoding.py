@@ -38,7 +38,8 @@ class AbsorbedAttention(nn.Module):
         q = layer.q_b_proj(layer.q_a_layernorm(layer.q_a_proj(hidden_states))).unflatten(-1, (layer.num_heads, -1))
         q_plain, q_rotary = q.split([layer.qk_nope_head_dim, ROTARY], dim=-1)
         latent, k_rotary = layer.kv_a_proj_with_mqa(hidden_states)[:, :, None].split([LATENT, ROTARY], dim=-1)
-        q_rotary, k_rotary = apply_rotary_pos_emb_interleave(q_rotary, k_rotary, *position_embeddings, unsqueeze_dim=2)
+        cos, sin = position_embeddings
+        q_rotary, k_rotary = apply_rotary_pos_emb_interleave(q_rotary, k_rotary, cos, sin, unsqueeze_dim=2)
         out = flash_attn_with_kvcache(
             torch.cat((torch.einsum("bshd,hdc->bshc", q_plain, self.to_keys), q_rotary), dim=-1),
             k_cache=self.cache,
@@ -55,8 +56,9 @@ class AbsorbedAttention(nn.Module):
 def small_model() -> Any:
     sizes: dict[str, Any] = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 128, "q_lora_rank": 64}
     sizes |= {"num_hidden_layers": 2, "num_attention_heads": 6, "num_key_value_heads": 6}
-    config = DeepseekV3Config(**sizes, initializer_range=0.1, eos_token_id=None, attn_implementation="eager")
-    return DeepseekV3ForCausalLM(config).eval()
+    model = DeepseekV3ForCausalLM(DeepseekV3Config(**sizes, initializer_range=0.1, eos_token_id=None))
+    model.set_attn_implementation("eager")
+    return model.eval()
 
 
 @torch.no_grad()

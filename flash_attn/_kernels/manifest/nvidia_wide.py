@@ -16,11 +16,11 @@ def instances() -> Iterator[Instance]:
             yield replace(forward, features=GENERAL | Feature.PAGES)
             yield from _with_every_feature(forward)
         forward = Instance("sm90", "sm90", "forward", dtype, WIDEST, 64, 64, subfamily="wide")
-        # Hopper's score group has no registers to spare for features that a call does not use.
-        plain = replace(forward, features=Feature.PAGES), _backward(forward), _latent(forward, Feature.PAGES)
-        for instance in (*plain, *_with_every_feature(forward)):
-            yield _for_hopper(instance)
-        yield _for_hopper(replace(plain[2], kv_dtype="e4m3"))
+        # Hopper's warpgroups have no registers to spare for features that a call does not use.
+        yield replace(forward, features=Feature.PAGES)
+        yield _backward(forward)
+        yield from (replace(_latent(forward, Feature.PAGES), kv_dtype=kv_dtype) for kv_dtype in (dtype, "e4m3"))
+        yield from _with_every_feature(forward)
 
 
 def _backward(forward: Instance) -> Instance:
@@ -37,13 +37,3 @@ def _with_every_feature(forward: Instance) -> Iterator[Instance]:
     for kv_dtype in (forward.dtype, *FP8_DTYPES):
         yield replace(forward, role="decode", kv_dtype=kv_dtype, head_dim=WIDEST + ROTARY, features=DECODE)
         yield replace(_latent(forward, DECODE), kv_dtype=kv_dtype)
-
-
-def _for_hopper(instance: Instance) -> Instance:
-    decodes, latent = instance.role == "decode", Feature.LATENT in instance.features
-    options = {"late_groups": 1 if latent else 2, "prefetches": int(instance.kv_dtype in FP8_DTYPES), "ahead": 2}
-    options |= {
-        "register_panels": 5 if decodes else 6,
-        "producer_registers": (40 if instance.general else 48) if decodes else 32,
-    }
-    return replace(instance, options=options)

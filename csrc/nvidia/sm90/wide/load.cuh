@@ -50,16 +50,17 @@ struct RowChunks {
     return (thread >> 5) * kWarpRows + 4 * round + (thread >> 3 & 3);
   }
 
-  // Each lane widens the FP8 chunks that it has copied.
-  template <DType kStored, DType kDType, int kPanels>
-  FA_DEVICE void widen(const Panels<kPanels>& panels) const {
-#pragma unroll 2
+  // Each lane widens the FP8 chunks that it has copied to kPanels panels, into fp16.
+  template <DType kStored, int kPanels>
+  FA_DEVICE void widen(uint32_t panels) const {
+    const bool odd = thread & 4;
+#pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      for_each_chunk<1>(panels, row_of(thread, round), [&](uint32_t at, int) {
+      for_each_chunk<1, kPanels>(panels, round, [&](uint32_t at, int) {
         const uint4 stored = load_shared_16(at);
-        const bool odd = thread & 4;
-        store_shared_16(at, widen_eight<kStored, kDType>(odd ? stored.z : stored.x, odd ? stored.w : stored.y));
-        store_shared_16(at ^ 16, widen_eight<kStored, kDType>(odd ? stored.x : stored.z, odd ? stored.y : stored.w));
+        store_shared_16(at, widen_eight<kStored, DType::kFp16>(odd ? stored.z : stored.x, odd ? stored.w : stored.y));
+        store_shared_16(at ^ 16,
+                        widen_eight<kStored, DType::kFp16>(odd ? stored.x : stored.z, odd ? stored.y : stored.w));
       });
     }
   }
@@ -67,12 +68,12 @@ struct RowChunks {
  protected:
   // Calls visit(its address, its run of 128 stored bytes) for a lane's chunks of a row.
   template <int kElementBytes, int kPanels, class Visit>
-  FA_DEVICE void for_each_chunk(const Panels<kPanels>& panels, int row, Visit visit) const {
+  FA_DEVICE void for_each_chunk(uint32_t panels, int round, Visit visit) const {
     constexpr int kRunPanels = 2 / kElementBytes;
     // The lanes of an FP8 run's second panel take odd chunks, which avoids bank conflicts.
-    const int lane = (thread & 7), panel = kElementBytes == 1 ? lane / 4 : 0;
+    const int lane = thread & 7, panel = kElementBytes == 1 ? lane / 4 : 0;
     const int chunk = kElementBytes == 1 ? lane % 4 * 2 + panel : lane;
-    const uint32_t first = panels.address + panel * Panel::kBytes + swizzled_offset(row, chunk);
+    const uint32_t first = panels + panel * Panel::kBytes + swizzled_offset(row_of(thread, round), chunk);
 #pragma unroll
     for (int run = 0; run < ceil_div(kPanels, kRunPanels); ++run) {
       if (kPanels % kRunPanels == 0 || panel == 0) visit(first + run * kRunPanels * Panel::kBytes, run);
@@ -107,7 +108,7 @@ struct Rows : RowChunks {
       const char* from =
           static_cast<const char*>(tensor.data) + (tensor.offset(at.entry, at.row, at.head) + channel) * kBytes;
       const int live_channels = at.row < 0 ? 0 : to.source.channels - channel;
-      for_each_chunk<kBytes>(to, row_of(thread, round), [&](uint32_t address, int run) {
+      for_each_chunk<kBytes, kPanels>(to.address, round, [&](uint32_t address, int run) {
         const int first = to.first_channel + run * 8 * kChunkChannels;
         copy_async(address, from + first * kBytes, first < live_channels);
       });
@@ -124,7 +125,7 @@ struct WholeRows : RowChunks {
     constexpr int kBytes = element_bytes(kStored);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      for_each_chunk<kBytes>(to, row_of(thread, round), [&](uint32_t address, int run) {
+      for_each_chunk<kBytes, kPanels>(to.address, round, [&](uint32_t address, int run) {
         copy_async(address, own[round] + (kPanels == 1 ? kMaxHeadDim : to.first_channel) * kBytes + run * 128);
       });
     }
@@ -144,67 +145,86 @@ struct Tail {
   bool used;
 };
 
-// A tile's `place` is its Boxes or its Rows.
-template <DType kDType, class Ring>
+// A tile's `place` is its Boxes or its rows. Tiles are 16 bits wide, unless kStored is an FP8 type.
+template <class Ring>
 class Producer {
  public:
   FA_DEVICE Producer(Ring& ring, Signals& signals, int warp) : ring_(ring), signals_(signals), warp_(warp) {}
 
-  template <DType kStored = kDType, class Place>
+  template <DType kStored, class Place>
   FA_DEVICE void load_for_scores(const Source& source, const Place& place, const Tail& tail = {}) {
     load<kStored>(source, place, tail, signals_.for_scores[scored_.stage]);
     scored_.advance();
   }
 
-  template <DType kStored = kDType, class Place>
+  template <DType kStored, class Place>
   FA_DEVICE void load_for_sums(const Source& source, const Place& place) {
     load<kStored>(source, place, {}, signals_.for_sums[summed_.stage]);
     summed_.advance();
   }
 
+  // An FP8 tile is widened and announced only while the next one is on its way. This ends a run of them.
+  template <DType kStored>
+  FA_DEVICE void flush() {
+    wait_for_copies<0>();
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) widen_waiting<kStored>(half);
+    waiting_.full = nullptr;
+  }
+
   FA_DEVICE int stage_for_scores() const { return scored_.stage; }
 
  private:
+  struct Waiting {
+    Barrier* full = nullptr;
+    uint32_t tile = 0, tail = 0;  // its number, and its tail's address or 0
+  };
+
   template <DType kStored, class Place>
   FA_DEVICE void load(const Source& source, const Place& place, const Tail& tail, Barrier (&full)[kHalves]) {
-    const auto for_each_part = [&](int half, auto visit) FA_INLINE_LAMBDA {
-      visit(Panels<HalfTile::kPanels>{ring_.at(half, slot(half)).address(), source, half * kHalfChannels});
-      if (half == 0 && tail.used)
-        visit(Panels<1>{tail.panels[scored_.stage].address(), *tail.source, tail.first_channel});
-    };
+    const uint32_t tail_address = tail.used ? tail.panels[scored_.stage].address() : 0;
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      signals_.empty[slot(half)][half].wait(~Ring::laps(half, tile_.number) & 1);
+      signals_.empty[Ring::slot(half, tile_.number)][half].wait(~Ring::laps(half, tile_.number) & 1);
       int bytes = 0;
-      for_each_part(half, [&](const auto& part) { place.template start<kStored>(part, warp_, full[half], bytes); });
+      const auto start = [&](const auto& panels) { place.template start<kStored>(panels, warp_, full[half], bytes); };
+      start(Panels<HalfTile::kPanels>{address_of(half, tile_.number), source, half * kHalfChannels});
+      if (half == 0 && tail.used) start(Panels<1>{tail_address, *tail.source, tail.first_channel});
       if constexpr (is_fp8(kStored)) {
         commit_copies();
+        wait_for_copies<kHalves>();
+        widen_waiting<kStored>(half);
       } else {
         if (!std::is_same_v<Place, Boxes>) await_copies_at(full[half]);
         __syncwarp();
         if (elected()) full[half].arrive_expecting(bytes);
       }
     }
-    if constexpr (is_fp8(kStored)) {
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        half == 0 ? wait_for_copies<1>() : wait_for_copies<0>();
-        for_each_part(half, [&](const auto& part) { place.template widen<kStored, kDType>(part); });
-        fence_for_async_readers();
-        __syncwarp();
-        full[half].arrive_as_warp();
-      }
-    }
+    if (is_fp8(kStored)) waiting_ = {full, tile_.number, tail_address};
     tile_.advance();
   }
 
-  FA_DEVICE int slot(int half) const { return Ring::slot(half, tile_.number); }
+  template <DType kStored>
+  FA_DEVICE void widen_waiting(int half) {
+    if (!waiting_.full) return;
+    const RowChunks chunks{fresh_thread_index()};
+    chunks.widen<kStored, HalfTile::kPanels>(address_of(half, waiting_.tile));
+    if (half == 0 && waiting_.tail) chunks.widen<kStored, 1>(waiting_.tail);
+    fence_for_async_readers();
+    __syncwarp();
+    waiting_.full[half].arrive_as_warp();
+  }
+
+  FA_DEVICE uint32_t address_of(int half, uint32_t tile) const {
+    return ring_.at(half, Ring::slot(half, tile)).address();
+  }
 
   Ring& ring_;
   Signals& signals_;
   const int warp_;
   TileCount tile_;
   Count scored_, summed_;
+  Waiting waiting_;
 };
 
 }  // namespace fa::sm90::wide

@@ -11,7 +11,7 @@ FA_DEVICE void produce_backward(const BackwardArguments& arguments, BackwardStor
   const Problem& problem = Pass::problem(arguments);
   const BackwardItem<Config>& item = shared.item;
   if (uniform(item.walk.steps()) == 0) return;
-  Producer<Pass::kDType, typename Pass::Ring> ring(shared.template tiles<Pass>().ring, shared.signals, warp);
+  Producer<typename Pass::Ring> ring(shared.template tiles<Pass>().ring, shared.signals, warp);
 
   const Sequence sequence = uniform_copy(item.sequence);
   // Calls load(the tile's Boxes or Rows).
@@ -33,7 +33,8 @@ FA_DEVICE void produce_backward(const BackwardArguments& arguments, BackwardStor
   if (!kKeysResident) load_statistics(item.first_row, item.head);
   const auto load_for_scores = [&](const Side& side, const auto& place) FA_INLINE_LAMBDA {
 #pragma unroll
-    for (int which = 0; which <= Pass::kNeedsDs; ++which) ring.load_for_scores(side.source(which), place);
+    for (int which = 0; which <= Pass::kNeedsDs; ++which)
+      ring.template load_for_scores<Pass::kDType>(side.source(which), place);
   };
   with_place(kKeysResident, {0, kKeysResident ? sequence.len_k : sequence.len_q}, item.first_row, item.head,
              [&](const auto& place) FA_INLINE_LAMBDA { load_for_scores(resident, place); });
@@ -45,7 +46,7 @@ FA_DEVICE void produce_backward(const BackwardArguments& arguments, BackwardStor
     if (kKeysResident) load_statistics(first, head);
     with_place(!kKeysResident, met, first, kKeysResident ? head : head_k, [&](const auto& place) FA_INLINE_LAMBDA {
       load_for_scores(streamed, place);
-      if (!Pass::kNeedsDs) ring.load_for_sums(streamed.source(1), place);
+      if (!Pass::kNeedsDs) ring.template load_for_sums<Pass::kDType>(streamed.source(1), place);
     });
   });
 }

@@ -18,6 +18,8 @@ struct ForwardArguments {
   int box_rows;        // that one TMA copy takes; 0 if keys are copied row by row
   // A latent cache's strides, if they fit and its rows are as WholeRows needs them. Otherwise row_bytes is 0.
   uint32_t entry_bytes, row_bytes;
+  // Of a latent cache: several blocks read each tile, so the GEMMs set the pace and memory does not.
+  bool shares_keys;
 };
 
 template <class Config>
@@ -31,7 +33,9 @@ struct ForwardStorage {
   static constexpr DType kOperand = is_fp8(Config::kKvDType) ? DType::kFp16 : Config::kDType;
   static constexpr int kItems = 2;
   using Ring = wide::Ring<kMostSlots, kHasTail ? 2 : kMostSlots>;
-  using Queries = ResidentRows<kOperand, Config::kRegisterPanels>;
+  using Queries = ResidentRows<kOperand, kHasTail ? 5 : 6>;
+  // The rest go to the score group. With any fewer than that, the assembler would serialize its GEMMs.
+  static constexpr int kProducerRegisters = !kHasTail ? 32 : has_any(Config::kFeatures, kVariantFeatures) ? 40 : 48;
 
   Ring ring;
   // With tails, these hold those of the score group's tiles, and P overwrites that of its keys. They then need no

@@ -12,7 +12,7 @@ namespace fa::sm90::wide {
 // `next` is as ForwardProducer::run() takes it.
 template <class Config, class Next>
 FA_DEVICE void run_forward(const ForwardArguments& arguments, ForwardStorage<Config>& shared, Next next) {
-  run_roles<Config::kProducerRegisters>(
+  run_roles<ForwardStorage<Config>::kProducerRegisters>(
       [&](int warp) { ForwardProducer<Config>(arguments, shared, warp).run(next); },
       [&](int warp) { ScoreGroup<Config>(arguments, shared, warp).run(); },
       [&](int group, int warp) { run_sum_group(arguments.problem, shared, group, warp); });
@@ -35,6 +35,8 @@ ForwardArguments forward_arguments(const Problem& problem, const Split& split) {
     arguments.entry_bytes = static_cast<uint32_t>(v.batch_stride * bytes);
     arguments.row_bytes = static_cast<uint32_t>(row_stride * bytes);
   }
+  const int distinct_heads = v.head_stride ? problem.heads_k : 1;
+  arguments.shares_keys = int64_t{geometry.max_len_q} * problem.heads > int64_t{kRows} * distinct_heads;
   if (is_fp8(Config::kKvDType) || box_rows % 8 != 0 || geometry.rows_k == 0) return arguments;
   const auto map = [&](const Strided& tensor, int channels) {
     return make_tensor_map(tensor, 2, {channels, entry_rows, problem.heads_k, geometry.entries_k}, box_rows);

@@ -1,8 +1,8 @@
 // The wide forward kernel's score group and sum groups.
 //
 // A tile's P V would compete with the next tile's Q K^T, and leave the tensor cores idle during the softmax after it.
-// So the score group holds P back until it has issued that Q K^T. Sum groups past the first kLateGroups get it at
-// once, which frees their half of a slot sooner.
+// So the score group holds P back until it has issued that Q K^T. When a latent cache is bound by memory, the second
+// sum group gets P at once, since its half of the ring has only two slots.
 #pragma once
 
 #include "nvidia/sm90/wide/forward/config.cuh"
@@ -17,7 +17,6 @@ class ScoreGroup {
   static constexpr DType kOperand = Storage::kOperand;
   static constexpr bool kConvertsQueries = kOperand != Config::kDType;
   static constexpr bool kIsLatent = Storage::kIsLatent;
-  static constexpr int kLateGroups = Config::kLateGroups;
 
  public:
   FA_DEVICE ScoreGroup(const ForwardArguments& arguments, Storage& shared, int warp)
@@ -45,7 +44,7 @@ class ScoreGroup {
     for (int step = 0; step < steps; ++step) {
       // S = Q K^T. If the keys are late, the P of the step before goes ahead, and so frees a slot.
       const bool holds_p = step > 0, goes_ahead = holds_p && !tiles_.has_arrived();
-      if (goes_ahead) hand_over_p(0, kLateGroups);
+      if (goes_ahead) hand_over_late();
       const int first_key = uniform(item.walk.first_row(step));
       const bool partial = item.walk.partial(step);
       Scores scores;
@@ -55,7 +54,7 @@ class ScoreGroup {
         start_gemm_ss<kOperand, kPanelChannels, true>(scores, q_tail().k_major(), tail().k_major());
       }
       q.start_gemm(scores, 1, tiles_.wait(1));
-      if (holds_p && !goes_ahead) hand_over_p(0, kLateGroups);
+      if (holds_p && !goes_ahead) hand_over_late();
       if (holds_p) summed_.advance();
       if (!kIsLatent) {
         wait_for_gemms<1>();
@@ -77,12 +76,12 @@ class ScoreGroup {
         shared_.rescales[summed_.stage][row] = lane % 2 ? rescale[1] : rescale[0];
       }
       store_scores<kOperand>(scores, Storage::kHasTail ? tail() : shared_.panels[panel_.stage], warp_);
-      hand_over_p(kLateGroups, kHalves);
+      if (hurries()) hand_over_p(1);
       panel_.advance();
       tiles_.advance();
       if (!kIsLatent && step > 0) tiles_.skip();
     }
-    hand_over_p(0, kLateGroups);
+    hand_over_late();
     summed_.advance();
     if (!kIsLatent) tiles_.skip();
   }
@@ -122,9 +121,12 @@ class ScoreGroup {
     finished_.advance();
   }
 
-  FA_DEVICE void hand_over_p(int first_group, int end_group) {
-#pragma unroll
-    for (int group = first_group; group < end_group; ++group) signals_.p_ready[summed_.stage][group].arrive_as_warp();
+  // An FP8 tile is announced only after the one before it has left that half, so there holding P back would deadlock.
+  FA_DEVICE bool hurries() const { return kIsLatent && (is_fp8(Config::kKvDType) || !arguments_.shares_keys); }
+  FA_DEVICE void hand_over_p(int group) { signals_.p_ready[summed_.stage][group].arrive_as_warp(); }
+  FA_DEVICE void hand_over_late() {
+    hand_over_p(0);
+    if (!hurries()) hand_over_p(1);
   }
   FA_DEVICE bool uses_tail() const { return Storage::uses_tail(arguments_.problem); }
   FA_DEVICE Panel& tail() { return shared_.panels[tiles_.stage()]; }
