@@ -11,7 +11,7 @@ from flash_attn._cli import arguments, machine
 from flash_attn._cli.scenarios import SCENARIOS, Trial
 from flash_attn._dispatch import library
 
-HEAD_DIMS = [(32, 32), (64, 64), (72, 72), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
+HEAD_DIMS = [(32, 32), (64, 64), (72, 72), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256), (512, 512)]
 # Of |result - exact| / |exact|. Rounding the probabilities and the result alone gives about a quarter of each.
 TOLERANCES = {torch.bfloat16: 1.2e-2, torch.float16: 1.5e-3, torch.float32: 1e-5}
 # Below 16 bits, about 1.5 times the usual error.
@@ -21,7 +21,7 @@ PRECISION_TOLERANCES = {"fp8_inputs": 0.04, "fp8": 0.1, "sage": 0.06, "sage_mxfp
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     arguments.add_device(parser)
     parser.add_argument("--dtype", nargs="+", choices=arguments.DTYPES, help="by default, each that the device takes")
-    parser.add_argument("--head-dim", nargs="+", type=arguments.positive, metavar="D", help="by default, 32 to 256")
+    parser.add_argument("--head-dim", nargs="+", type=arguments.positive, metavar="D", help="by default, 32 to 512")
 
 
 def run(options: argparse.Namespace) -> int:
