@@ -21,14 +21,16 @@ struct StepBias : NoMasks {
     }
   }
 
-  FA_DEVICE StepBias(const auto& modifier, int first_key, int first_step) : key(first_key), first_biased(first_step) {
+  FA_DEVICE StepBias(int first_key, int first_step) : key(first_key), first_biased(first_step) {}
+
+  FA_DEVICE void load(const auto& modifier) {
     if (__builtin_expect(key < first_biased, true)) return;
-    modifier.layout.for_each_bias(modifier.variant, first_key,
+    modifier.layout.for_each_bias(modifier.variant, key,
                                   [&](int element, float value) FA_LAMBDA { values[element] = value; });
     pin_value(values);
   }
 
-  // Compared anew, or every step would keep the constructor's answer.
+  // Compared anew, or every step would keep load()'s answer.
   FA_DEVICE bool present() const { return scalar(key) >= first_biased; }
 
   // If so, whatever the step's keys and values hold must reach no result.

@@ -67,7 +67,7 @@ def _forward(
         features=features,
         # With the general features, a wave's 32 rows must be of one head.
         packs=0 if listed else 32 if GENERAL in features else 1,
-        splits_keys=not listed,
+        splits_keys=True,
         aligned_pages=aligned_pages,
         options={
             "waves_per_simd": waves_per_simd,

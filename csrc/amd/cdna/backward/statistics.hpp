@@ -102,8 +102,13 @@ class StatisticsLoader {
     return value;
   }
   FA_DEVICE void commit(float value) const {
-    const float offset = offset_from<kFromOffsets>(value);
-    if constexpr (!kFromOffsets) pin_value(offset);  // or the compiler would branch round it
+    float offset = offset_from<kFromOffsets>(value);
+    if constexpr (!kFromOffsets && !has_any(Traits::kFeatures, kBias | kScoreFunction)) {
+      // Without a bias no LSE needs to saturate, and the tightest instances have no register for that.
+      offset = value == -kInfinity ? kInfinity : value * kLog2e;
+    } else if constexpr (!kFromOffsets) {
+      pin_value(offset);  // or the compiler would branch round it
+    }
     lds_write(lds_ + (reading_ ^ kBufferBytes) + index() * 4, (loads_lse_ ? offset : value) * factor_);
   }
 

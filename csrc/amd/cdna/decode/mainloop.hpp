@@ -13,6 +13,7 @@ class DecodeWave {
   using P = Probabilities<Traits::kDType>;
   static constexpr DType kDType = Traits::kDType;
   static constexpr int kOutTiles = Traits::kOutTiles;
+  static constexpr bool kLoadsBiasEarly = Traits::kHeadDim < 256;  // where there are registers for it
 
  public:
   FA_DEVICE DecodeWave(const Problem& problem, const Segment& segment)
@@ -43,7 +44,8 @@ class DecodeWave {
 
     const int first_biased = StepBias::first_step(modifier_.variant);
     for (; key.row() < keys.end; key.advance()) {
-      const StepBias bias(modifier_, key.row(), first_biased);
+      StepBias bias(key.row(), first_biased);
+      if constexpr (kLoadsBiasEarly) bias.load(modifier_);
 
       // S' = K Q'.
       place = cursor.next();
@@ -55,6 +57,7 @@ class DecodeWave {
 
       // P = exp2(scale * S - maximum).
       if (modifier_.needed(key.row())) {
+        if constexpr (!kLoadsBiasEarly) bias.load(modifier_);
         if (bias.hides_all()) {
           s = {};
           loader.clear_values();

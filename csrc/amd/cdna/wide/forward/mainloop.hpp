@@ -82,7 +82,9 @@ class ForwardWave {
  private:
   FA_DEVICE decltype(auto) masks_of_step(const typename Traits::Masks& masks, int first_key, int first_biased) const {
     if constexpr (Traits::kPaged) {
-      return StepBias(modifier_, first_key, first_biased);
+      StepBias bias(first_key, first_biased);
+      bias.load(modifier_);
+      return bias;
     } else {
       return masks;
     }
