@@ -34,11 +34,11 @@ struct Lift {
     return scaled_halves(words, __builtin_bit_cast(_Float16, static_cast<uint16_t>((15 + exponent) << 10)));
   }
 
-  // The same for rows of kWidth channels that were loaded a step ahead. The widest wait in AGPRs, and the compiler
-  // would fetch them for the multiplication while they are still being loaded.
-  template <int kWidth, class Packed>
+  // The same for rows that were loaded a step ahead. The widest wait in AGPRs, and the compiler would fetch them for
+  // the multiplication while they are still being loaded.
+  template <bool kInAgprs, class Packed>
   FA_DEVICE Packed of_prefetched(Packed words) const {
-    if constexpr (needs_lift(kDType) && kWidth == 256) keep_in_agprs(words);
+    if constexpr (needs_lift(kDType) && kInAgprs) keep_in_agprs(words);
     return (*this)(words);
   }
 };

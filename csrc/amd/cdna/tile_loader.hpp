@@ -8,7 +8,8 @@
 namespace fa::cdna {
 
 // Each of the copy's units goes round three stages: locate(), request(), and a tile later commit().
-template <DType kDType, class Tile, int kThreads, class Stream, bool kWide = false>
+template <DType kDType, class Tile, int kThreads, class Stream, bool kWide = false,
+          bool kInAgprs = Tile::kChannels == 256>
 class TileLoader {
  public:
   using Copy = TileCopy<Tile, kThreads, typename Stream::Source, kThreads != kWaveSize, kWide>;
@@ -72,7 +73,7 @@ class TileLoader {
  private:
   FA_DEVICE auto converter(auto widener) const {
     return [=, this](auto packet) FA_LAMBDA {
-      return lift.template of_prefetched<Tile::kChannels>(widener.template widen<Copy::kPacketChannels>(packet));
+      return lift.template of_prefetched<kInAgprs>(widener.template widen<Copy::kPacketChannels>(packet));
     };
   }
 

@@ -27,8 +27,6 @@ class StepValues {
 template <Streams kStreams, int kBlock>
 class ListWalk {
  public:
-  static constexpr bool kListed = true;
-
   FA_DEVICE ListWalk(Interval rows, const TileLists& lists, int sequence, int head, int own_tile)
       : listed_(rows, lists, sequence, head, own_tile),
         rows_(rows),

@@ -42,7 +42,7 @@ class DenseStream {
 
   FA_DEVICE DenseStream(const Rows& rows, const RowCursor<Walk>& cursor) : rows_(rows), cursor_(cursor) {
     rows_.skip(cursor.row());
-    if constexpr (requires { Walk::kListed; }) rows_.data = scalar_address(rows_.data);
+    rows_.data = scalar_address(rows_.data);
   }
 
   FA_DEVICE Source next() {

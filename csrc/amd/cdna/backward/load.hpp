@@ -68,7 +68,7 @@ class TensorLoader {
   template <class Copy>
   FA_DEVICE void refill(Copy& copy, int unit, const GlobalTile& next, LdsBytes tile) const {
     constexpr int kCommits = Copy::kCommits / Copy::kUnits, kRequests = Copy::kRequests / Copy::kUnits;
-    const auto lift = [&](auto packet) FA_LAMBDA { return lift_.template of_prefetched<kWidth>(packet); };
+    const auto lift = [&](auto packet) FA_LAMBDA { return lift_.template of_prefetched<kWidth == 256>(packet); };
     unrolled<kCommits>([&](int part) FA_LAMBDA { copy.commit(unit * kCommits + part, lift, tile); });
     unrolled<kRequests>([&](int part) FA_LAMBDA { copy.request(unit * kRequests + part, next, tile); });
   }

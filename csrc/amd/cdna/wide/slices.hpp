@@ -91,8 +91,9 @@ class Patches {
 };
 
 // Brings a wave's slice of each step to its patches, in one layout or in both, a step after it requests it.
-template <DType kStored, class Stream, bool kKMajor, bool kMnMajor>
-class SliceLoader : public TileLoader<kStored, std::conditional_t<kMnMajor, MnMajor, KMajor>, kWaveSize, Stream, true> {
+template <DType kStored, class Stream, bool kKMajor, bool kMnMajor, bool kInAgprs = false>
+class SliceLoader
+    : public TileLoader<kStored, std::conditional_t<kMnMajor, MnMajor, KMajor>, kWaveSize, Stream, true, kInAgprs> {
   // On gfx950, an MN-major tile is a K-major one too.
   static constexpr bool kTwoCopies = kKMajor && kMnMajor && MnMajor::kTransposedOnWrite;
 

@@ -153,8 +153,8 @@ class ForwardLoader {
   Slice k_slice_, v_slice_;
   QuerySlice<kDType, kSliceDepth> q_;
   std::conditional_t<Traits::kHasTail, Tail<Traits>, Absent> tail_;
-  std::conditional_t<kIsLatent, Absent, SliceLoader<kStored, Stream, true, false>> keys_;
-  SliceLoader<kStored, Stream, kIsLatent, true> values_;
+  std::conditional_t<kIsLatent, Absent, SliceLoader<kStored, Stream, true, false, !Traits::kPaged>> keys_;
+  SliceLoader<kStored, Stream, kIsLatent, true, !Traits::kPaged> values_;
 };
 
 }  // namespace fa::cdna::wide
