@@ -21,7 +21,7 @@ BACKWARD = {
     "general": {"softcap": 20.0, "dropout": 0.2},
 }
 each_backward = pytest.mark.parametrize("options", BACKWARD.values(), ids=BACKWARD)
-each_size = pytest.mark.parametrize("size", [64, 128, 256])
+each_size = pytest.mark.parametrize("size", [64, 128, 256, 512])
 
 
 @pytest.fixture(autouse=True)
