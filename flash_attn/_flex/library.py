@@ -6,6 +6,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,17 +54,23 @@ def kernels_for(score: Closure, q: Tensor, k: Tensor, v: Tensor, options: Option
 
 
 def _planned(q: Tensor, k: Tensor, v: Tensor, options: Options, backward: bool, learns: bool) -> tuple[str, ...]:
-    """The instances' names; none on the CPU. As in the planner, the function counts as a soft cap."""
+    """The instances' names; none on the CPU."""
     arch = arch_of(q.device)
     if arch == "cpu":
         return ()
     batch, seqlen_q, heads, head_dim = q.shape
-    given = {name: value for name, value in zip(options._fields, options, strict=True) if name != "softcap"}
-    plan = explain(
-        arch, head_dim=head_dim, head_dim_v=v.shape[-1], dtype=q.dtype, kv_dtype=k.dtype, batch=batch,
-        seqlen_q=seqlen_q, seqlen_k=k.shape[1], heads=heads, heads_k=k.shape[2], backward=backward,
-        softcap=1.0, bias_gradient=learns, **given,
+    masked = options.block_mask is not None
+    return _ask_planner(
+        arch, dtype=q.dtype, kv_dtype=k.dtype, batch=batch, seqlen_q=seqlen_q, seqlen_k=k.shape[1], heads=heads,
+        heads_k=k.shape[2], head_dim=head_dim, head_dim_v=v.shape[-1], softmax_scale=options.softmax_scale,
+        deterministic=options.deterministic, block_mask=masked, partial_blocks=masked, backward=backward,
+        bias_gradient=learns,
     )  # fmt: skip
+
+
+@functools.lru_cache(maxsize=256)
+def _ask_planner(arch: str, **call: Any) -> tuple[str, ...]:
+    plan = explain(arch, softcap=1.0, **call)  # The planner counts the function as a soft cap too.
     if not plan:
         raise RuntimeError(f"flash_attn: {plan.reason}")
     return tuple(kernel.name for kernel in plan.kernels)

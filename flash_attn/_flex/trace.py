@@ -178,7 +178,7 @@ class Traced(Tensor):
     def __init__(self, *arguments: Any, **named: Any) -> None:
         pass
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<a value inside the {self.owner.name}>"
 
     @property
