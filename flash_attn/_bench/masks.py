@@ -161,9 +161,9 @@ class MaskInputs:
         return partial(attend, block_mask=self.block_mask)
 
     def contender(self, attend: Attend, context: Callable[[], Any] = nullcontext) -> Contender:
-        """A block mask counts for its blocks that are not empty, and a tensor for all its scores."""
+        """A block mask counts for its blocks that are not empty, and a tensor for all its scores unless causal."""
         case = self.case
-        share = 1 - self.block_mask.sparsity() / 100 if case.kind in RULES else 1
+        share = 1 - self.block_mask.sparsity() / 100 if case.kind in RULES else 0.5 if case.kind == "causal" else 1
         flops = 4 * case.batch * case.heads * case.length**2 * case.head_dim * share
         if not self.backward:
             return Contender(lambda: [attend()], flops, self.error, context=context)

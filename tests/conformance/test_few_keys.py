@@ -20,3 +20,10 @@ CASES = {
 @pytest.mark.parametrize(("direction", "case"), each_pass(CASES, ["backward"]))
 def test_few_keys(backend, direction, case):
     check(backend, direction, case)
+
+
+@pytest.mark.parametrize(("head_dim", "len_q"), [(32, 1024), (72, 512), (136, 512)])
+def test_a_short_last_wave(backend, head_dim, len_q):
+    """One item more than four waves, on the emulator's four multiprocessors and on an H100's 132."""
+    batch, heads = (23, 23) if backend.is_gpu else (1, 17)
+    check(backend, "backward", Case(head_dim=head_dim, len_q=len_q, len_k=40, batch=batch, heads=heads))

@@ -1,43 +1,11 @@
 // Brings a bias to the scores through shared memory, in either pass.
 //
-// TMA can do that for a 16-bit bias with adjacent keys and aligned rows. The variant's own stage reads any other, one
-// element at a time. A tile has queries as its rows and keys as its channels.
+// A tile has queries as its rows and keys as its channels.
 #pragma once
 
-#include "nvidia/sm90/tma.cuh"
+#include "nvidia/sm90/bias_source.cuh"
 
 namespace fa::sm90 {
-
-struct BiasSource {
-  CUtensorMap map;
-  bool staged;  // false if there is no bias, or if TMA cannot read it
-  // 0 along an axis that the bias broadcasts, and otherwise 1. If all queries share one row, only that is copied.
-  int query_step, head_step, batch_step;
-};
-
-inline BiasSource bias_source(const Problem& problem, DType dtype, int tile_queries) {
-  const MaskTensor& bias = problem.mask;
-  const Geometry& geometry = problem.geometry;
-  const int64_t query_stride = bias.queries > 1 ? bias.query_stride : 0;
-  const int64_t head_stride = problem.heads > 1 ? bias.head_stride : 0;
-  const int64_t batch_stride = geometry.batch > 1 ? bias.batch_stride : 0;
-  const bool aligned = (reinterpret_cast<int64_t>(bias.data) | query_stride | head_stride | batch_stride) % 16 == 0;
-  const bool in_dtype = bias.type == (dtype == DType::kBf16 ? MaskType::kBf16 : MaskType::kFp16);
-  if (!bias.data || !in_dtype || !aligned || bias.column_stride != 2) return {};
-  if (bias.from_diagonal || geometry.leftpad_k) return {};
-  const Strided tensor{const_cast<char*>(bias.data), batch_stride / 2, query_stride / 2, head_stride / 2};
-  const Extents extents{bias.columns, query_stride ? bias.queries : 1, head_stride ? problem.heads : 1,
-                        batch_stride ? geometry.batch : 1};
-  return {make_tensor_map(tensor, 2, extents, query_stride ? tile_queries : 1), true, query_stride != 0,
-          head_stride != 0, batch_stride != 0};
-}
-
-// Whether the sequences of a batch share a bias or its gradient, which then stays in L2 if they run side by side.
-inline bool batch_shares_bias(const Problem& problem) {
-  const MaskTensor& bias = problem.mask;
-  return bias.additive() && problem.geometry.batch > 1 && bias.batch_stride == 0 && bias.head_stride != 0 &&
-         bias.query_stride != 0 && !problem.geometry.cu_seqlens_q;
-}
 
 template <DType kDType>
 FA_DEVICE float widen_half(uint32_t word, int half) {
@@ -59,10 +27,10 @@ struct BiasTile : Tile<kQueries, kKeys> {
       load_box(this->address(panel), source.map, first_key + panel * kPanelChannels, origin, full);
   }
 
-  // scores = scores * scale + bias, in log2 units, for the warp whose rows start at `warp_row` of the tile.
-  template <DType kDType, bool kRowsAreKeys, int kBlocks>
-  FA_DEVICE void add_to(Accumulator (&scores)[kBlocks], const BiasSource& source, int warp_row, float scale) const {
-    const int lane = fresh_lane_index(), step = source.query_step;
+  // Replaces each score of the warp whose rows start at `warp_row` of the tile by add(score, bias).
+  template <DType kDType, bool kRowsAreKeys, int kBlocks, class Add>
+  FA_DEVICE void add_to(Accumulator (&scores)[kBlocks], const BiasSource& source, int warp_row, Add add) const {
+    const int lane = lane_index(), step = source.query_step;
     const uint32_t first = kRowsAreKeys
                                ? this->chunk_address((lane % 8 + lane / 16 * 8) * step, warp_row / 8 + lane / 8 % 2)
                                : this->chunk_address((warp_row + lane % 16) * step, lane / 16);
@@ -71,28 +39,67 @@ struct BiasTile : Tile<kQueries, kKeys> {
       const Fragment pairs = kRowsAreKeys ? load_matrices_transposed(first + run * 16 * kPanelRowBytes * step)
                                           : load_matrices(this->further(first, 2 * run));
       for_each_value<2>([&](int block, int index) {
-        const float bias = widen_half<kDType>(pairs.word[2 * block + index / 2], index % 2);
         float& score = scores[2 * run + block].value[index];
-        score = __fmaf_rz(bias, kLog2e, score * scale);  // saturates, as bias_log2() does
+        score = add(score, widen_half<kDType>(pairs.word[2 * block + index / 2], index % 2));
       });
     }
   }
 };
 
-// The same for a bias that is not staged. `first` is lane_position().
-template <bool kTransposed, int kBlocks>
-FA_DEVICE void add_bias_in_place(const Problem& problem, Accumulator (&scores)[kBlocks], const At<>& first,
-                                 float scale) {
-  const BiasRows rows(problem, first.sequence, first.head);
-  const auto add = [&](const auto& stage) {
-    for_each_score<kBlocks, kTransposed>(first, [&](int block, int index, const At<>& at) {
-      scores[block].value[index] = stage.score(scores[block].value[index] * scale, at);
-    });
-  };
-  rows.type == MaskType::kFp32 ? add(AddBias<float>{rows}) : add(AddBias<uint16_t>{rows});
+// Two ways to scale a score and add its bias. The first saturates, as bias_log2() does.
+struct InLog2Units {
+  float scale;
+
+  FA_DEVICE float operator()(float score, float bias) const { return __fmaf_rz(bias, kLog2e, score * scale); }
+};
+
+// One instruction less, which leaves the saturation to the softmax.
+struct InNaturalUnits {
+  float scale;
+
+  FA_DEVICE float operator()(float score, float bias) const { return fmaf(score, scale, bias); }
+};
+
+// The compiler would put a plain load under the test of whether its value counts, and so make them one at a time.
+template <bool kFloats>
+FA_DEVICE uint32_t load_element(const char* address) {
+  uint32_t bits;
+  if constexpr (kFloats) {
+    asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(bits) : "l"(address));
+  } else {
+    asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(bits) : "l"(address));
+  }
+  return bits;
 }
 
-// The stages before the bias. What they leave of the scale goes with it, and the scores are then in log2 units.
+// As BiasTile::add_to() for a bias that is not staged, with 16 loads in flight. `first` is lane_position().
+template <bool kTransposed, int kBlocks, class Add>
+FA_DEVICE void add_bias_in_place(const BiasRows& rows, Accumulator (&scores)[kBlocks], const At<>& first, Add add) {
+  constexpr int kBatch = 4;
+  const auto add_all = [&](auto of_floats) {
+#pragma unroll
+    for (int begin = 0; begin < kBlocks; begin += kBatch) {
+      const At<> corner =
+          kTransposed ? first.moved(8 * begin, rows.first_column) : first.moved(0, 8 * begin + rows.first_column);
+      uint32_t stored[kBatch][4];
+      for_each_score<kBatch, kTransposed>(corner, [&](int block, int index, const At<>& at) {
+        stored[block][index] = load_element<decltype(of_floats)::value>(
+            rows.origin + uint64_t{min_of<uint32_t>(at.query, rows.last_query)} * rows.query_stride +
+            uint64_t{min_of<uint32_t>(at.key, rows.last_column)} * rows.column_stride);
+      });
+      for_each_score<kBatch, kTransposed>(corner, [&](int block, int index, const At<>& at) {
+        const uint32_t bits = stored[block][index], query = at.query, column = at.key;
+        const float bias =
+            decltype(of_floats)::value ? __uint_as_float(bits) : rows.value_of(static_cast<uint16_t>(bits));
+        float& score = scores[begin + block].value[index];
+        score = add(score, query <= rows.last_query && column <= rows.last_column ? bias : 0.f);
+      });
+    }
+  };
+  rows.type == MaskType::kFp32 ? add_all(std::true_type{}) : add_all(std::false_type{});
+}
+
+// The stages before the bias. What they leave of the scale goes with it.
 template <Features kFeatures>
 using VariantBeforeBias = Variant<kFeatures & ~kBias>;
 

@@ -95,8 +95,6 @@ class StepBits {
     }
   }
 
-  FA_DEVICE bool partial() const { return kListed && partial_; }
-
   // Fills the values that these bits hide and, `at_edge` of Mask, those that in_mask() does.
   template <class InMask>
   FA_DEVICE void hide(Accumulator (&tile)[kBlocks], float fill, bool at_edge, InMask in_mask) const {
@@ -110,6 +108,8 @@ class StepBits {
   }
 
  private:
+  FA_DEVICE bool partial() const { return kListed && partial_; }
+
   // A lane has two bits of each byte. The product gathers those of a word in its top byte.
   FA_DEVICE static uint32_t lane_bits(const uint2 (&row)[kCells]) {
     const auto gathered = [&](uint32_t word) { return (word >> lane_column() & 0x03030303u) * 0x01041040u; };

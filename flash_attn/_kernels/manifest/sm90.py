@@ -63,7 +63,12 @@ MASKED_FORWARD = (
     ForwardTile(128, 128, 128, 128, q_stages=1),
     ForwardTile(256, 256, 128, 64, q_stages=1),
 )
-BIAS_FORWARD = tuple(replace(tile, early_steps=3) for tile in MASKED_FORWARD[:2])
+# A third consumer hides more of the work on each score.
+BIAS_FORWARD = (
+    ForwardTile(32, 32, 192, 128),
+    ForwardTile(64, 64, 192, 128),
+    ForwardTile(128, 128, 128, 128, q_stages=1, early_steps=3),
+)
 GENERAL_BACKWARD = (BackwardTile(64, 64, 128), BackwardTile(128, 128, 64), BackwardTile(256, 256, 64, passes=2))
 # For a boolean mask alone, and for a bias alone.
 LEAN_BACKWARD = GENERAL_BACKWARD[:2]

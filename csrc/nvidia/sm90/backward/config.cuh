@@ -44,8 +44,8 @@ struct Pass {
   static constexpr bool kListed = has_any(Config::kFeatures, kTileMask);
   // The other passes have no room for tiles of a bias.
   static constexpr bool kStagesBias = kAddsDq && has_any(Config::kFeatures, kBias);
-  // Most steps then take the short way of plain_step.cuh.
-  static constexpr bool kHasPlainSteps = kAddsDq && !kHasStages && !kMayDrop;
+  // A variant, dropout or a mask's bits leave no registers for read_ahead.cuh.
+  static constexpr bool kReadsAhead = kAddsDq && !kHasStages && !kMayDrop && !kListed;
   // Shared memory answers slowly while GEMMs run. So here S and dP start from their queries' terms, not from 0.
   static constexpr bool kSeedsGemms = kSharesRows && !kHasStages && !kMayDrop;
 
@@ -82,7 +82,8 @@ struct BackwardStep {
 // The same with what a list says of it.
 template <class Pass>
 struct PassStep : BackwardStep {
-  DqTurn dq_turn;
+  ListedStep listed;
+  bool in_first_tile;  // which alone can reach past the sequence
   StepBits<Pass::kListed, Pass::kStreamedRows / 8> bits;
 };
 
@@ -184,7 +185,6 @@ struct BackwardStorage {
   Exchange exchange;
   PresentIf<Pass::kStagesBias, Bias[kGroups]> bias;
   ColumnTerms<Pass::kKeysResident ? Pass::kStreamedRows : 2> columns[kQkStages];
-  int huge_offsets[kQkStages];  // whether a stage's queries have one; see plain_step.cuh
   Pipeline<kResidentQkStages> resident_qk_pipeline;
   Pipeline<kResidentDovStages> resident_dov_pipeline;
   Pipeline<kQkStages> qk_pipeline;

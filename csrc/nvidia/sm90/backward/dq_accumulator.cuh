@@ -17,9 +17,16 @@ namespace fa::sm90 {
 
 struct DqSums {
   CUtensorMap dq_map, sums_map;
-  Strided sums;        // fp32, not yet scaled; each 8 channels lie in the order 0 2 4 6 1 3 5 7
-  uint32_t* counters;  // (query tile slot, head, warpgroup)
-  int patience = 1;    // see DqCounts
+  Strided sums;  // fp32, not yet scaled; each 8 channels lie in the order 0 2 4 6 1 3 5 7
+  // In the order of an item's steps: (item's heads, warpgroup, query tile slot from the last, head among the item's).
+  uint32_t* counters;
+  int slots, item_heads;
+  Patience patience = {};
+
+  // `item_head` is the item's KV head, or its part of one.
+  FA_DEVICE int counter(int item_head, int head, int group, int slot) const {
+    return ((2 * item_head + group + 1) * slots - 1 - slot - item_head) * item_heads + head;
+  }
 };
 
 // Passes a tile from the warp that writes it out to its consumer warpgroup, and back.
@@ -99,8 +106,9 @@ class DqWriter {
     const int panels = min(ceil_div(problem_.head_dim, kPanelFloats) - channel / kPanelFloats, 2);
     const bool live = rows > 0 && panels > 0, loads = live && last && !first;
     if (!loads) handover_.offered.arrive_as_warp();
-    const int counter = 2 * (slot * problem_.heads + head) + group;
-    if (live && !first) counts_.wait_for(counter, last || gradients_.deterministic ? earlier() : 1);
+    const int counter = sums_.counter(work.head, head, group, slot);
+    const bool waits = live && !first;
+    counts_.meet(waits, counter, waits && (last || gradients_.deterministic) ? earlier() : 1);
 #pragma unroll 1
     for (int skipped = 0; skipped < kParts * kGroupRows; skipped += kGroupRows, origin.row += kGroupRows) {
       const bool has_rows = live && rows > skipped;
@@ -161,7 +169,7 @@ class DqWriter {
       }
       commit_boxes();
     }
-    if (counts_.is_due()) counts_.publish<1>();
+    counts_.follow_copy();
     if (elected()) wait_until_boxes_are_read();
     __syncwarp();
   }
@@ -199,12 +207,14 @@ inline DqWorkspace new_dq_workspace(const Problem& problem, const Strided& dq, i
   const Extents extents = query_extents(problem, problem.head_dim);
   const int64_t width = round_up(problem.head_dim, kPanelFloats), head_stride = width * extents.rows;
   const int64_t entry_stride = head_stride * extents.heads, floats = entry_stride * extents.entries;
-  const int counter_count = checked_grid(1 + 2 * query_slots(problem.geometry, block_q).count() * problem.heads, 1);
+  const int64_t slots = query_slots(problem.geometry, block_q).count();
+  const int counter_count = checked_grid(1 + 2 * slots * problem.heads + kWarpSize, 1);  // DqCounts looks ahead
   void* memory = launch.workspace->allocate((floats + counter_count) * sizeof(float));
   uint32_t* counters = static_cast<uint32_t*>(memory) + floats;
   const Strided sums{memory, entry_stride, width, head_stride};
   return {{make_tensor_map(dq, element_bytes(problem.dtype), extents, kGroupRows),
-           make_tensor_map(sums, sizeof(float), extents, kGroupRows), sums, counters + 1},
+           make_tensor_map(sums, sizeof(float), extents, kGroupRows), sums, counters + 1, static_cast<int>(slots),
+           problem.group_size()},
           counters,
           counter_count};
 }

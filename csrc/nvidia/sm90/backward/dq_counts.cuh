@@ -8,11 +8,26 @@
 
 namespace fa::sm90 {
 
+// How long a writer holds a count back.
+struct Patience {
+  int steps = 1;             // fewer than a warp's lanes
+  bool behind_copy = false;  // The fence runs under the next part's copy: later still, but off the writer's own chain.
+
+  // A key tile that waits for a count loses that time once in its item, so only long items are very patient.
+  static Patience of(const Problem& problem, bool deterministic, int block_q, int item_heads) {
+    const Geometry& geometry = problem.geometry;
+    const int tiles = min_of(geometry.max_len_q, problem.window.width()) / block_q;
+    const int64_t steps = int64_t{tiles} * item_heads / (problem.window.bounded_right() ? 2 : 1);
+    if (block_q > kGroupRows) return {steps >= 16 && !deterministic ? 2 : 1};  // These steps take longer.
+    if (steps < 48 || deterministic || geometry.cu_seqlens_q || problem.has_boolean_mask()) return {2};
+    return {4, tiles >= 128};
+  }
+};
+
 // For a whole warp, whose elected lane has started the copies.
 class DqCounts {
  public:
-  // A count is held for `patience` steps, which must be fewer than a warp's lanes.
-  FA_DEVICE DqCounts(uint32_t* const& counters, const int& patience) : counters_(counters), patience_(patience) {}
+  FA_DEVICE DqCounts(uint32_t* const& counters, const Patience& patience) : counters_(counters), patience_(patience) {}
 
   // Lane i holds the count, if there is one, of the step that came i steps after the first held one.
   FA_DEVICE void end_step(bool counts, int counter) {
@@ -21,7 +36,10 @@ class DqCounts {
     if (steps_held_ == kWarpSize) publish<0>();
   }
 
-  FA_DEVICE bool is_due() const { return steps_held_ >= patience_; }
+  // Call this when a part's copies have been committed.
+  FA_DEVICE void follow_copy() {
+    if (patience_.behind_copy && steps_held_ >= patience_.steps) publish<1>();
+  }
 
   // The latest kLater groups of copies belong to no held count.
   template <int kLater>
@@ -39,21 +57,41 @@ class DqCounts {
     steps_held_ = 0;
   }
 
-  // A writer that has to wait holds nothing back.
-  FA_DEVICE void wait_for(int counter, uint32_t parts) {
-#pragma unroll 1
-    for (;;) {
-      uint32_t count;
-      asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counters_ + counter) : "memory");
-      if (__all_sync(kAllLanes, count >= parts)) break;
-      publish<0>();
+  // Publishes what is due. Then, if it `waits`, waits until `counter` has reached `parts`.
+  //
+  // An item's later steps have the next counters, so one look at a line of them often serves many steps. The first look
+  // overlaps the fence, which then both releases and acquires. A writer that has to wait holds nothing back.
+  FA_DEVICE void meet(bool waits, int counter, uint32_t parts) {
+    bool due = !patience_.behind_copy && steps_held_ >= patience_.steps;
+    const uint32_t ahead = counter - seen_from_;
+    if (!waits || (ahead < kWarpSize && (seen_ >> ahead & 1) && parts <= seen_parts_)) {
+      if (due) publish<0>();
+      return;
     }
+    seen_from_ = counter, seen_parts_ = parts;
+    const uint32_t* address = counters_ + counter + fresh_lane_index();
+#pragma unroll 1
+    do {
+      uint32_t count;
+      if (due) {
+        asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
+        publish<0>();
+      } else {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(address) : "memory");
+      }
+      seen_ = __ballot_sync(kAllLanes, count >= parts);
+      due = steps_held_ > 0;
+    } while (!(seen_ & 1));
+    __syncwarp();
     asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
  private:
+  // Bit i says that counter seen_from_ + i had reached seen_parts_.
+  int seen_from_ = 0;
+  uint32_t seen_ = 0, seen_parts_ = 0;
   uint32_t* const& counters_;
-  const int& patience_;
+  const Patience& patience_;
   int held_ = -1;  // a counter's index
   int steps_held_ = 0;
 };

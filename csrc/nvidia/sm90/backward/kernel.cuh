@@ -37,10 +37,11 @@ __global__ __launch_bounds__(BackwardStorage<Pass>::kThreads,
                      [&](Storage& shared, int warp) { consume_backward(arguments, shared, warp); });
 }
 
+// This starts the kernels that plan a mask or copy a bias. They must come before prepare_backward(), since a pass
+// starts before the kernel ahead of it has ended.
 template <class Pass>
-void launch_pass(const Problem& problem, const Gradients& gradients, const WorkParts& parts, uint32_t* work_counter,
-                 const Launch& launch, const DqSums& dq_sums = {}, const TileLists& key_lists = {}) {
-  using Storage = BackwardStorage<Pass>;
+BackwardArguments arguments_for(const Problem& problem, const Gradients& gradients, const WorkParts& parts,
+                                uint32_t* work_counter, const Launch& launch, const DqSums& dq_sums = {}) {
   constexpr bool kKeysResident = Pass::kKeysResident;
   constexpr int kQueries = kKeysResident ? Pass::kStreamedRows : Pass::kResidentRows;
   constexpr int kKeys = kKeysResident ? Pass::kResidentRows : Pass::kStreamedRows;
@@ -51,9 +52,11 @@ void launch_pass(const Problem& problem, const Gradients& gradients, const WorkP
   // Key tiles that add in order must start further apart, which they do when more heads run together.
   const int64_t cache_bytes = cache_share(launch) * (Pass::kAddsDq && gradients.deterministic ? 3 : 1);
   Problem by_parts = problem;
-  by_parts.heads_k *= parts.count();
-  by_parts.heads *= parts.of_queries;
-  by_parts.geometry.max_len_q = ceil_div(problem.geometry.max_len_q, parts.of_queries);
+  if (parts.common_count() > 1) {
+    by_parts.heads_k *= parts.count();
+    by_parts.heads *= parts.of_queries;
+    by_parts.geometry.max_len_q = ceil_div(problem.geometry.max_len_q, parts.of_queries);
+  }
   WorkOrder order = (kKeysResident ? key_tile_order : query_tile_order)(by_parts, Pass::kResidentRows, cache_bytes);
   order.across_batch = batch_shares_bias(problem);
   if (kKeysResident && uneven_work(problem)) order.end_evenly(launch.multiprocessors);
@@ -68,30 +71,32 @@ void launch_pass(const Problem& problem, const Gradients& gradients, const WorkP
                               by_parts.group_size()};
   arguments.inverse_scale_log2 = static_cast<float>(1.0 / (problem.scale * kLog2e));
   arguments.schedule.draws_first = true;
+  if (parts.last_heads) arguments.schedule.end_in_parts(parts.last_heads, parts.count());
+  if constexpr (Pass::kListed) {
+    const MaskTiling tiling = MaskTiling::of(problem, Pass::kStreams, kQueries, kKeys);
+    const MaskPlan& plan = arguments.problem.mask_plan = plan_mask(problem, tiling, launch);
+    if (Pass::kAddsDq) arguments.key_lists = opposite_lists(problem, tiling, plan.cells, launch);
+  }
   if constexpr (Pass::kAddsDq) {
     arguments.schedule.stagger(problem, kQueries * 11 / 5, launch);  // a little over two steps
     arguments.dq_sums = dq_sums;
-    arguments.key_lists = key_lists;
+    arguments.dq_sums.patience = Patience::of(problem, gradients.deterministic, kQueries, arguments.group_size);
+    arguments.dq_sums.item_heads = arguments.group_size;
     if constexpr (Pass::kStagesBias) {
-      arguments.bias = bias_source(problem, Pass::Config::kDType, kQueries);
+      arguments.bias = bias_source(problem, kQueries, launch);
       arguments.adds_whole_tiles = adds_whole_tiles(problem);
     }
     arguments.dk = key_map(problem, gradients.dk, problem.head_dim, kKeys);
     arguments.dv = key_map(problem, gradients.dv, problem.head_dim_v, kKeys);
   }
+  return arguments;
+}
+
+template <class Pass>
+void launch_pass(const BackwardArguments& arguments, const Launch& launch) {
+  using Storage = BackwardStorage<Pass>;
   launch_kernel<backward_kernel<Pass>, Storage::kThreads, sizeof(Storage), true>(
       "the backward kernel", arguments.schedule.blocks(launch), launch, arguments);
-}
-
-template <class Pass>
-MaskTiling tiling_of(const Problem& problem) {
-  return {Pass::kStreams, Pass::kResidentRows, Pass::kStreamedRows, Pass::kKeysResident ? problem.group_size() : 1};
-}
-
-template <class Pass>
-Problem planned_for(Problem problem, const Launch& launch) {
-  if constexpr (Pass::kListed) problem.mask_plan = plan_mask(problem, tiling_of<Pass>(problem), launch);
-  return problem;
 }
 
 template <class Config>
@@ -100,25 +105,21 @@ void launch_backward(const Problem& problem, const Gradients& gradients, const L
   using KeyPass = Pass<Config, kSums ? Outputs::kAll : Outputs::kDkDv>;
   const WorkParts parts = with_workspace(
       choose_parts(problem, Config::kBlockQ, KeyPass::kResidentRows, launch.multiprocessors), problem, launch);
-  const Problem by_keys = planned_for<KeyPass>(problem, launch);
+  const bool divides_queries = parts.of_queries > 1 && !parts.last_heads;
   if constexpr (kSums) {
-    TileLists key_lists{};
-    if constexpr (KeyPass::kListed) {
-      if (problem.has_boolean_mask())
-        key_lists = opposite_lists(problem, tiling_of<KeyPass>(problem), by_keys.mask_plan.cells, launch);
-    }
     const DqWorkspace workspace = new_dq_workspace(problem, gradients.dq, Config::kBlockQ, launch);
-    prepare_backward<Config>(problem, gradients, workspace.counters, workspace.counter_count, key_lists,
-                             parts.of_queries > 1, launch);
-    launch_pass<KeyPass>(by_keys, gradients, parts, workspace.counters, launch, workspace.sums, key_lists);
+    const auto by_keys = arguments_for<KeyPass>(problem, gradients, parts, workspace.counters, launch, workspace.sums);
+    prepare_backward<Config>(problem, gradients, workspace.counters, workspace.counter_count, by_keys.key_lists,
+                             divides_queries, launch);
+    launch_pass<KeyPass>(by_keys, launch);
   } else {
-    // Both plans come first, since each pass starts before the kernel ahead of it has ended.
     using QueryPass = Pass<Config, Outputs::kDq>;
-    const Problem by_queries = planned_for<QueryPass>(problem, launch);
     auto* counters = static_cast<uint32_t*>(launch.workspace->allocate(Config::kPasses * sizeof(uint32_t)));
-    prepare_backward<Config>(problem, gradients, counters, Config::kPasses, {}, parts.of_queries > 1, launch);
-    launch_pass<KeyPass>(by_keys, gradients, parts, counters, launch);
-    launch_pass<QueryPass>(by_queries, gradients, {}, counters + 1, launch);
+    const auto by_keys = arguments_for<KeyPass>(problem, gradients, parts, counters, launch);
+    const auto by_queries = arguments_for<QueryPass>(problem, gradients, {}, counters + 1, launch);
+    prepare_backward<Config>(problem, gradients, counters, Config::kPasses, {}, divides_queries, launch);
+    launch_pass<KeyPass>(by_keys, launch);
+    launch_pass<QueryPass>(by_queries, launch);
   }
   sum_parts<Config::kDType>(problem, gradients, parts, launch);
 }

@@ -16,9 +16,9 @@ FA_DEVICE bool leaves_by_tma(const Problem& problem, const WorkTile& work) {
 // Sends off the dV and dK that the consumers stage for an item. That frees its buffer of K.
 template <class Pass>
 FA_DEVICE void send_gradients(const BackwardArguments& arguments, BackwardStorage<Pass>& shared, uint32_t number) {
-  const WorkTile& work = shared.queue[number];
+  const auto& work = shared.queue[number];
   const Origin origin = key_origin(work.sequence, work.first_row, work.head);
-  const bool sends = arguments.parts.count() == 1 && leaves_by_tma<Pass>(arguments.problem, work);
+  const bool sends = work.part < 0 && leaves_by_tma<Pass>(arguments.problem, work);
   shared.gradient_pipeline.consumer_wait(PipelineState<1>::after(number));
   fence_for_async_readers();
   if (sends) {
@@ -35,9 +35,10 @@ FA_DEVICE void schedule_backward(const BackwardArguments& arguments, BackwardSto
   using Storage = BackwardStorage<Pass>;
   const Problem& problem = arguments.problem;
   uint32_t items = 0;
-  const auto describe = [&](typename Pass::Work& work) {
+  const auto describe = [&](typename Pass::Work& work, const BackwardItem& item) {
     Interval rows = Mask(problem.window, work.sequence).met_by_any<Pass::kStreams>(work.first_row, Pass::kResidentRows);
-    if constexpr (Pass::kKeysResident) rows = work.take_part(arguments.parts, rows, Pass::kStreamedRows);
+    if constexpr (Pass::kKeysResident)
+      rows = work.take_part(arguments.parts, item.last_part, rows, Pass::kStreamedRows);
     bool meets_any = true;
     if constexpr (Pass::kListed) {
       meets_any = work.stream_listed(rows, problem.mask_plan.lists,
@@ -103,9 +104,6 @@ FA_DEVICE bool read_query_terms(QueryTerms (&terms)[kCount], const BackwardArgum
   }
   return __all_sync(kAllLanes, known);
 }
-
-// Below this, the rounding of an LSE cannot take P noticeably past 1. A row without keys has an infinite offset.
-FA_DEVICE bool is_huge(float offset) { return !(fabsf(offset) < 0x1p10f) && offset != -kInfinity; }
 
 // Publishes step `number` of the block, which is at `place` in its item's list. Returns its first streamed row.
 template <class Pass, class Reader>
@@ -173,12 +171,6 @@ FA_DEVICE void stream_backward(const BackwardArguments& arguments, BackwardStora
           if (column >= Pass::kStreamedRows) continue;
           columns.score[columns.place_of(column)] = terms[round].score * score_unit;
           columns.dp[columns.place_of(column)] = terms[round].dp;
-        }
-        if constexpr (Pass::kHasPlainSteps) {
-          bool huge = false;
-#pragma unroll
-          for (const QueryTerms& query : terms) huge |= is_huge(query.score);
-          shared.huge_offsets[qk_state.stage] = __any_sync(kAllLanes, huge);
         }
         __syncwarp();
         qk_full.arrive_as_warp();

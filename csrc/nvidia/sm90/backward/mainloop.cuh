@@ -2,26 +2,12 @@
 // arithmetic: on issuing S in the pass for dQ, and on storing dS in the pass that does everything.
 #pragma once
 
-#include "nvidia/sm90/backward/plain_step.cuh"
+#include "nvidia/sm90/backward/read_ahead.cuh"
 
 namespace fa::sm90 {
 
-// Waits for a step's tiles, and issues S into `p` and dP into `ds`. between() runs between the two.
-template <class Pass, class ScoreTile, class Between>
-FA_DEVICE void start_products(BackwardGroup<Pass>& own, const PassStep<Pass>& step, ScoreTile& p, ScoreTile& ds,
-                              Between between) {
-  own.wait_for_qk();
-  own.clear_dead_columns(step);
-  if (!Pass::kAddsDq) ping_pong_wait(own.group);
-  own.start_scores(p, own.resident_qk(), own.streamed_qk());
-  if (!Pass::kAddsDq) own.wait_for_resident_dov();
-  between();
-  own.wait_for_dov();
-  own.start_scores(ds, own.resident_dov(), own.streamed_dov());
-  if (!Pass::kAddsDq) ping_pong_signal(1 - own.group);
-}
-
-// Turns them into P and dS. P comes out dropped; dV is rescaled at the end.
+// Turns S and dP, which have been issued into `p` and `ds`, into P and dS. P comes out dropped; dV is rescaled at the
+// end.
 template <class Pass, class ScoreTile>
 FA_DEVICE void differentiate(BackwardGroup<Pass>& own, const PassStep<Pass>& step, ScoreTile& p, ScoreTile& ds) {
   // P = exp(S - LSE) while dP runs, unless a variant needs dP first. Then dS = P (dP - delta).
@@ -59,11 +45,22 @@ class DqConsumer {
 
   FA_DEVICE void open_item(const WorkTile&) { own_.wait_for_resident_qk(); }
 
-  FA_DEVICE void take_step(const PassStep<Pass>& step) {
+  FA_DEVICE void take_step(PassStep<Pass>& step) {
     typename Group::ScoreTile p, ds;
     typename Group::Operands ds_operands;
-    start_products(own_, step, p, ds, [] {});
+    // Issue S and dP.
+    own_.wait_for_qk();
+    own_.clear_dead_columns(step);
+    ping_pong_wait(own_.group);
+    own_.start_scores(p, own_.resident_qk(), own_.streamed_qk());
+    own_.load_bits(step);
+    own_.wait_for_resident_dov();
+    own_.wait_for_dov();
+    own_.start_scores(ds, own_.resident_dov(), own_.streamed_dov());
+    ping_pong_signal(1 - own_.group);
+
     differentiate(own_, step, p, ds);
+
     // dQ += dS K.
     pack_tile<kDType>(ds_operands, ds);
     start_gemm_rs<kDType>(dq_, ds_operands, own_.streamed_qk().mn_major(), !step.first);
@@ -111,32 +108,32 @@ class FullConsumer {
     }
   }
 
-  FA_DEVICE void take_step(const PassStep<Pass>& step) {
+  FA_DEVICE void take_step(PassStep<Pass>& step) {
     typename Group::ScoreTile p, ds;
     typename Group::Operands p_operands, ds_operands;
     const bool has_dq = !leads() || !step.first;
-    HeldTerms<4> offsets;
-    bool huge = false;
-    start_products(own_, step, p, ds, [&] {
-      if constexpr (Pass::kHasPlainSteps) {
-        huge = shared_.huge_offsets[own_.qk_state().stage];
-        offsets.load(shared_.columns[own_.qk_state().stage].score, 0);
-      }
-    });
-    const bool at_end = step.first || step.last;
-    if (Pass::kHasPlainSteps && __all_sync(kAllLanes, !huge && !at_end && !own_.hides_any(step))) {
-      take_plain_step(own_, offsets, p, ds, p_operands, ds_operands);
+
+    // Issue S and dP, and turn them into P and dS.
+    own_.wait_for_qk();
+    own_.clear_dead_columns(step);
+    own_.wait_for_dov();
+    HeldTerms terms;
+    if (Pass::kReadsAhead) terms.load(shared_.columns[own_.qk_state().stage].score, 0);
+    own_.start_scores(p, own_.resident_qk(), own_.streamed_qk());
+    own_.load_bits(step);
+    own_.start_scores(ds, own_.resident_dov(), own_.streamed_dov(), false);
+    if constexpr (Pass::kReadsAhead) {
+      differentiate_ahead(own_, step, terms, p, ds);
     } else {
       differentiate(own_, step, p, ds);
-      pack_tile<kDType>(ds_operands, ds);
-      if (Pass::kHasPlainSteps) pack_tile<kDType>(p_operands, p);
-      if (step.first) shared_.gradient_pipeline.producer_acquire(PipelineState<1>::after(own_.items));
     }
 
     // Store dS for both warpgroups, and issue dV += P^T dO.
+    pack_tile<kDType>(ds_operands, ds);
+    if (step.first) shared_.gradient_pipeline.producer_acquire(PipelineState<1>::after(own_.items));
     if (has_dq) ping_pong_wait(own_.group);
     shared_.exchange.ds[own_.steps_taken % 2].store_operands(ds_operands, own_.warp_row());
-    if (!Pass::kHasPlainSteps) pack_tile<kDType>(p_operands, p);
+    pack_tile<kDType>(p_operands, p);
     start_gemm_rs<kDType>(dv_, p_operands, own_.streamed_dov().mn_major(), !step.first);
     fence_for_async_readers();
     ping_pong_signal(1 - own_.group);
@@ -153,7 +150,7 @@ class FullConsumer {
     own_.release_dov();
     wait_for_gemms<1>(dq);
     if (!leads() && step.last) shared_.last_dq_done.arrive_as_warp();
-    const int dq_tile = Pass::kListed ? step.dq_turn.word : step.first_column;
+    const int dq_tile = Pass::kListed ? step.listed.dq_turn : step.first_column;
     if (has_dq) stage_dq(dq, leads() ? latest_dq_tile_ : dq_tile);
     latest_dq_tile_ = dq_tile;
     wait_for_gemms<0>(dk_, ds_operands);
@@ -174,7 +171,7 @@ class FullConsumer {
       wait_for_gemms<0>(dq);
       shared_.last_dq_done.arrive_as_warp();
     }
-    if (own_.arguments.parts.count() > 1) {
+    if (uniform(work.part) >= 0) {
       own_.store_dv(work, dv_);
       own_.store_dk(work, dk_);
       __syncwarp();
@@ -189,6 +186,8 @@ class FullConsumer {
   FA_DEVICE bool leads() const { return own_.group == 0; }
   FA_DEVICE uint32_t dq_parity() const { return (own_.steps_taken - leads()) % 2; }
 
+  FA_DEVICE DqRows dq_rows() const { return {shared_.exchange.dq[own_.group], own_.warp % kGroupWarps * kWarpRows}; }
+
   FA_DEVICE void start_dq(DqPart& dq) {
     begin_gemms();
     start_gemm_ss<kDType, Pass::kResidentRows>(
@@ -198,12 +197,13 @@ class FullConsumer {
 
   // `tile` is the first query, or with lists the word of a DqTurn.
   FA_DEVICE void stage_dq(const DqPart& dq, int tile) {
+    const DqRows rows = Pass::kReadsAhead ? dq_rows_ : dq_rows();
     DqHandover& handover = shared_.dq_handover[own_.group];
     handover.offered.wait(dq_parity());
     if (Pass::kListed ? DqTurn{tile}.is_last() : place_.is_last(tile)) {
-      dq_rows_.finish<kDType>(dq, Pass::kListed ? DqTurn{tile}.is_first() : place_.is_first(tile), own_.problem.scale);
+      rows.finish<kDType>(dq, Pass::kListed ? DqTurn{tile}.is_first() : place_.is_first(tile), own_.problem.scale);
     } else {
-      dq_rows_.store(dq);
+      rows.store(dq);
     }
     __syncwarp();
     handover.staged.arrive_as_warp();
@@ -242,7 +242,7 @@ class FullConsumer {
 
   Group& own_;
   Storage& shared_;
-  const DqRows dq_rows_{shared_.exchange.dq[own_.group], own_.warp % kGroupWarps * kWarpRows};
+  const DqRows dq_rows_ = dq_rows();  // kept where there is a register for it
   DqPlace place_ = {};
   int latest_dq_tile_ = 0;
   Accumulator dk_[Config::kHeadDim / 8] = {};

@@ -16,7 +16,7 @@ class DvConsumer {
 
   FA_DEVICE void open_item(const WorkTile&) { own_.wait_for_resident_qk(); }
 
-  FA_DEVICE void take_step(const PassStep<Pass>& step) {
+  FA_DEVICE void take_step(PassStep<Pass>& step) {
     typename Group::ScoreTile p, ds_factors;
     typename Group::Operands operands;
     // S = K Q^T.
@@ -24,6 +24,7 @@ class DvConsumer {
     if constexpr (Pass::kSeedsGemms) own_.template seed<false>(p);
     own_.clear_dead_columns(step);
     own_.start_scores(p, own_.resident_qk(), own_.streamed_qk());
+    own_.load_bits(step);
     const auto survivors = own_.draw_survivors(step);
     wait_for_gemms<0>(p);
     if (step.last) own_.release_resident_qk();

@@ -45,7 +45,7 @@ struct BackwardGroup {
       uint32_t later = 0, steps_left = static_cast<uint32_t>(steps.walk.steps()) * (kKeysResident ? group_size : 1);
       for_each_step<Pass>(steps, group_size, [&](int head, int first_column) {
         Step step{{work, head, first_column, !later, --steps_left == 0}};
-        if constexpr (Pass::kListed) look_up(step);
+        if constexpr (Pass::kListed) look_up(step, first_column == steps.walk.first_row(0));
         consumer.take_step(step);
         later = 1;
         // Every pipeline's state repeats after 48 steps.
@@ -69,7 +69,10 @@ struct BackwardGroup {
 
   FA_DEVICE void wait_for_resident_qk() { shared.resident_qk_pipeline.consumer_wait(resident_qk_state()); }
   FA_DEVICE void wait_for_resident_dov() { shared.resident_dov_pipeline.consumer_wait(resident_dov_state()); }
-  FA_DEVICE void wait_for_qk() { shared.qk_pipeline.consumer_wait(qk_state()); }
+  // With lists, look_up() has waited.
+  FA_DEVICE void wait_for_qk() {
+    if (!Pass::kListed) shared.qk_pipeline.consumer_wait(qk_state());
+  }
   FA_DEVICE void wait_for_dov() { shared.dov_pipeline.consumer_wait(dov_state()); }
 
   FA_DEVICE void release_resident_qk() { shared.resident_qk_pipeline.consumer_release(resident_qk_state()); }
@@ -79,11 +82,19 @@ struct BackwardGroup {
 
   // Zeroes the streamed rows past the sequence's end.
   FA_DEVICE void clear_dead_columns(const Step& step) {
+    if constexpr (Pass::kListed) {
+      if (!step.in_first_tile) return;
+      keep_instruction_order();
+    }
     const int live_columns = columns_end - step.first_column;
     if (live_columns >= kColumns) return;
     wait_for_dov();
     streamed_qk().clear_rows(live_columns, kColumns, group);
     streamed_dov().clear_rows(live_columns, kColumns, group);
+  }
+
+  FA_DEVICE void load_bits(Step& step) const {
+    if constexpr (Pass::kListed) step.bits.load(problem.mask_plan.cells, step.listed, warp_row());
   }
 
   // For a pass that seeds its GEMMs.
@@ -92,11 +103,12 @@ struct BackwardGroup {
     for_each_term<kOfDp>([&](int block, int index, float term) { tile[block].value[index] = term; });
   }
 
-  // Starts S or dP.
+  // Starts S or dP. One that directly follows the other needs no fence of its own.
   template <class Resident, class Streamed>
-  FA_DEVICE void start_scores(ScoreTile& tile, const Resident& resident, const Streamed& streamed) const {
+  FA_DEVICE void start_scores(ScoreTile& tile, const Resident& resident, const Streamed& streamed,
+                              bool fences = true) const {
     if constexpr (Pass::kSeedsGemms) pin(tile);
-    begin_gemms();
+    if (fences) begin_gemms();
     start_gemm_ss<Config::kDType, Resident::kChannels, Pass::kSeedsGemms>(
         tile, resident.k_major(Pass::kSharesRows ? 0 : group * kGroupRows), streamed.k_major());
   }
@@ -125,14 +137,16 @@ struct BackwardGroup {
       });
     }
     // Masking last also keeps the assembler from moving the exponentials below the wait for dP.
-    // With a fill of +0 the compiler would widen each bit to a word, at three times the cost.
+    hide(step, p);
+  }
+
+  // With a fill of +0 the compiler would widen each bit to a word, at three times the cost.
+  FA_DEVICE void hide(const Step& step, ScoreTile& p) const {
     step.bits.hide(p, -0.f, masking.needed(step.first_column), [&] {
       return visible_bits<kBlocks, kKeysResident>(Mask(problem.window, step.work.sequence),
                                                   step.work.first_row + warp_row(), step.first_column);
     });
   }
-
-  FA_DEVICE bool hides_any(const Step& step) const { return masking.needed(step.first_column) || step.bits.partial(); }
 
   // Where this lane's first score lies.
   FA_DEVICE At<> position(const Step& step) const {
@@ -166,11 +180,12 @@ struct BackwardGroup {
   }
 
  private:
-  FA_DEVICE void look_up(Step& step) {
-    const ListedStep listed = shared.ring.wait_for(steps_taken, group);
-    step.first_column = listed.first_row;
-    step.dq_turn = {listed.dq_turn};
-    step.bits.load(problem.mask_plan.cells, listed, warp_row());
+  // Nothing waits for this read until S has been issued.
+  FA_DEVICE void look_up(Step& step, bool in_first_tile) {
+    shared.qk_pipeline.consumer_wait(qk_state());
+    step.listed = shared.ring.steps[steps_taken % StepRing::kSlots][group];
+    step.first_column = step.listed.first_row;
+    step.in_first_tile = in_first_tile;
   }
 
   // Returns the factor from what it leaves to log2 units.
@@ -183,20 +198,22 @@ struct BackwardGroup {
     }
     if (!has_any(Config::kFeatures, kBias)) return scale;
     if (Pass::kStagesBias && arguments.bias.staged) {
-      add_staged_bias(scores, scale);
+      add_bias_tile(scores, scale);
     } else if (problem.mask.additive()) {
-      add_bias_in_place<kKeysResident>(problem, scores, position(step), scale);
+      add_bias_in_place<kKeysResident>({problem.mask, step.work.sequence, step.head}, scores, position(step),
+                                       InLog2Units{scale});
     } else {
       return scale;
     }
     return 1.f;
   }
 
-  FA_DEVICE void add_staged_bias(ScoreTile& scores, float scale) const {
+  FA_DEVICE void add_bias_tile(ScoreTile& scores, float scale) const {
     if constexpr (Pass::kStagesBias) {
       const auto state = PipelineState<1>::after(steps_taken);
       shared.bias_pipeline[group].consumer_wait(state);
-      shared.bias[group].template add_to<Config::kDType, true>(scores, arguments.bias, warp_row() % kGroupRows, scale);
+      shared.bias[group].template add_to<Config::kDType, true>(scores, arguments.bias, warp_row() % kGroupRows,
+                                                               InLog2Units{scale});
       __syncwarp();
       shared.bias_pipeline[group].consumer_release(state);
     }
@@ -207,7 +224,7 @@ struct BackwardGroup {
   template <class Sums>
   FA_DEVICE void store_key_rows(const typename Pass::Work& work, const Sums& sums, float factor, const Strided& whole,
                                 const Strided& parts, int channels) const {
-    if (Pass::kAddsDq || arguments.parts.count() > 1) {
+    if (Pass::kAddsDq || uniform(work.part) >= 0) {
       store_gradient<Pass, true>(problem, {work.sequence, work.part, work.first_row}, warp_row(), sums, factor, parts,
                                  channels);
     } else {

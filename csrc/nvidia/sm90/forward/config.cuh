@@ -47,7 +47,7 @@ struct ForwardStorage {
 
   static constexpr bool kListed = has_any(Config::kFeatures, kTileMask);
   static constexpr bool kStagesBias = has_any(Config::kFeatures, kBias);
-  static_assert(!(kListed || kStagesBias) || (kGroups == 2 && Config::kPacks == 0));
+  static_assert(!(kListed || kStagesBias) || Config::kPacks == 0);
 
   using Tiles = ForwardWork<Config::kBlockK>;
   using Work = std::conditional_t<kListed, WithList<Tiles, Streams::kKeys, Config::kBlockK>, Tiles>;
@@ -62,10 +62,9 @@ struct ForwardStorage {
   QTile q[Config::kQStages];
   KTile k[Config::kStages];
   VTile v[Config::kStages];
-  // These three go with the stages of K, and are released with them.
+  // These two come and go with the stages of K.
   PresentIf<kStagesBias, BiasTile<Config::kBlockQ, Config::kBlockK>[Config::kStages]> bias;
   PresentIf<kListed, ListedStep[Config::kStages][kGroups]> steps;
-  PresentIf<kStagesBias, Barrier[Config::kStages]> bias_full;
   Pipeline<Config::kQStages> q_pipeline[kQParts];
   Pipeline<Config::kStages> k_pipeline, v_pipeline;
   WorkQueue<Work> queue;
@@ -76,11 +75,8 @@ struct ForwardStorage {
 
   FA_DEVICE void init() {
     for (auto& pipeline : q_pipeline) pipeline.init(2, kWarps / kQParts);  // Q and the warps' work
-    k_pipeline.init(1, kWarps);
+    k_pipeline.init(1 + kStagesBias, kWarps);
     v_pipeline.init(1, kWarps);
-    if constexpr (kStagesBias) {
-      for (Barrier& full : bias_full) full.init(1);
-    }
     queue.init();
   }
 };

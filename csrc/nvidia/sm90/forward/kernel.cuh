@@ -33,8 +33,8 @@ void launch_forward(const Problem& problem, const Launch& launch) {
   const CUtensorMap q = query_map(problem, problem.q, problem.head_dim, queries, Storage::kQPartRows / queries);
   ForwardArguments arguments{
       q, {}, {}, with_mask_plan<Config>(problem, Streams::kKeys, launch), order, counter_for(order, problem, launch)};
-  if constexpr (Storage::kStagesBias) arguments.bias = bias_source(problem, Config::kDType, Config::kBlockQ);
   if constexpr (has_any(Config::kFeatures, kCacheMask)) arguments.unchanged = search_mask(problem, launch);
+  if constexpr (Storage::kStagesBias) arguments.bias = bias_source(problem, Config::kBlockQ, launch);
   if constexpr (!has_any(Config::kFeatures, kPages)) {
     // Masked instances load K in their own way.
     arguments.ragged_maps =

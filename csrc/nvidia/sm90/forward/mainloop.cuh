@@ -33,7 +33,12 @@ class ForwardConsumer {
   static constexpr int kScoreBlocks = kBlockK / 8;
   static constexpr bool kHasFunction = has_any(Config::kFeatures, kScoreFunction);
   using ScoreTile = Accumulator[kScoreBlocks];
-  using StepMask = StepBits<Storage::kListed, kScoreBlocks>;
+
+  // What a step reads ahead of its scores, since shared memory and L2 answer slowly.
+  struct StepMask {
+    StepBits<Storage::kListed, kScoreBlocks> bits;
+    float scale;  // that goes with the bias
+  };
 
  public:
   FA_DEVICE ForwardConsumer(const ForwardArguments& arguments, Storage& shared, int warp)
@@ -92,7 +97,7 @@ class ForwardConsumer {
     const bool has_values = items_ > 1;
     // Shared memory answers slowly while GEMMs run, so these reads come before them.
     Epilogue<Config> epilogue{problem_, order_, own(1).epilogue, warp_};
-    const float next_scale = has_bias() ? 1.f : own().variant.exponent_scale();
+    const float next_scale = has_bias() ? kLog2e : own().variant.exponent_scale();
     const int first_dead_row = work().first_dead_row;
     const Mask mask = this->mask();
     const int first_row = own().first_query;
@@ -167,17 +172,19 @@ class ForwardConsumer {
   FA_DEVICE void start_gemms(ScoreTile& scores, StepMask& step_mask, bool has_values) {
     const auto keys = shared_.k[k_state_.stage].k_major();
     shared_.k_pipeline.consumer_wait(k_state_);
-    if constexpr (Storage::kListed) {
-      const ListedStep step = shared_.steps[k_state_.stage][group_];
-      first_key_ = step.first_row;
-      step_mask.load(problem_.mask_plan.cells, step, warp_ * kWarpRows);
-    }
+    ListedStep step;
+    if constexpr (Storage::kListed) step = shared_.steps[k_state_.stage][group_];
+    if constexpr (Storage::kStagesBias) step_mask.scale = own().variant.exponent_scale() * kLn2;
     ping_pong_wait(group_);
     if constexpr (Config::kQInRegisters) {
       start_gemm_rs<kDType>(scores, queries_, keys, false);
     } else {
       begin_gemms();
       start_gemm_ss<kDType, Config::kHeadDim>(scores, shared_.q[q_state_.stage].k_major(group_ * kGroupRows), keys);
+    }
+    if constexpr (Storage::kListed) {
+      first_key_ = step.first_row;
+      step_mask.bits.load(problem_.mask_plan.cells, step, warp_ * kWarpRows);
     }
     if (has_values) shared_.v_pipeline.consumer_wait(v_state_);
     start_pv_gemm();
@@ -202,12 +209,12 @@ class ForwardConsumer {
     }
     if constexpr (Storage::kStagesBias) {
       if (bias_.staged) {
-        const float scale = own().variant.exponent_scale();
-        shared_.bias_full[k_state_.stage].wait(k_state_.parity);
-        shared_.bias[k_state_.stage].template add_to<kDType, false>(scores, bias_, warp_ * kWarpRows, scale);
+        shared_.bias[k_state_.stage].template add_to<kDType, false>(scores, bias_, warp_ * kWarpRows,
+                                                                    InNaturalUnits{step_mask.scale});
         __syncwarp();
       } else if (has_bias()) {
-        add_bias_in_place<false>(problem_, scores, position(), own().variant.exponent_scale());
+        add_bias_in_place<false>({problem_.mask, work().sequence, own().head}, scores, position(),
+                                 InNaturalUnits{step_mask.scale});
       }
       release_keys();
     }
@@ -216,7 +223,7 @@ class ForwardConsumer {
         add_cache_mask(problem_, order_.packing, work(), warp_ * kWarpRows, masking_, first_key_, scale_, scores);
       }
     }
-    step_mask.hide(scores, -kInfinity, masking_.needed(first_key_), visible);
+    step_mask.bits.hide(scores, -kInfinity, masking_.needed(first_key_), visible);
   }
 
   FA_DEVICE bool has_bias() const { return Storage::kStagesBias && problem_.mask.additive(); }
@@ -276,7 +283,7 @@ class ForwardConsumer {
   Accumulator out_[Config::kHeadDimV / 8] = {};
   Fragment p_[kBlockK / 16] = {};
   Fragment queries_[Config::kHeadDim / 16];
-  OnlineSoftmax<kScoreBlocks, kDType> softmax_;
+  OnlineSoftmax<kScoreBlocks, kDType, Storage::kStagesBias> softmax_;
 };
 
 }  // namespace fa::sm90

@@ -31,8 +31,8 @@ FA_DEVICE void finish_two_rows(RowFinisher finisher, const float (&offsets)[2], 
   finish_both();
 }
 
-// A score is value * scale, with a positive scale.
-template <int kBlocks, DType kDType>
+// A score is value * scale, with a positive scale. With kSaturates, a finite value never gives a score of -inf.
+template <int kBlocks, DType kDType, bool kSaturates>
 class OnlineSoftmax {
   using Values = Accumulator[kBlocks];
 
@@ -87,6 +87,12 @@ class OnlineSoftmax {
   // much of it even sharp rows seldom fail.
   static constexpr float kLargestTileSum = kDType == DType::kFp16 ? 0x1p15f : 0x1p22f;
 
+  // A bias comes with a scale of log2(e), and this is the lowest value whose score is then finite.
+  FA_DEVICE static float saturated(float value) {
+    constexpr float kLowest = -0x1.62e42cp127f;
+    return kSaturates && value < kLowest && value != -kInfinity ? kLowest : value;
+  }
+
   FA_DEVICE bool fails(const TileSums& sums, int half) const { return !(sums.of_row(half) <= largest_sum_[half]); }
 
   FA_DEVICE void raise_maximum(Values& tile, float scale, const bool (&moves)[2], float (&rescale)[2]) {
@@ -95,7 +101,7 @@ class OnlineSoftmax {
     bool huge[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float top = quad_maximum(fmaxf(tops[2 * half], tops[2 * half + 1]));
+      const float top = saturated(quad_maximum(fmaxf(tops[2 * half], tops[2 * half + 1])));
       const bool grows = moves[half] && top > maximum_[half];
       rescale[half] = grows ? fast_exp2((maximum_[half] - top) * scale) : 1.f;
       if (grows) maximum_[half] = top;
@@ -107,7 +113,9 @@ class OnlineSoftmax {
     }
     if (__any_sync(kAllLanes, huge[0] || huge[1])) {
       const float first[2] = {huge[0] ? maximum_[0] : 0.f, huge[1] ? maximum_[1] : 0.f};
-      for_each_value<kBlocks>([&](int block, int index) { tile[block].value[index] -= first[index / 2]; });
+      for_each_value<kBlocks>([&](int block, int index) {
+        tile[block].value[index] = saturated(tile[block].value[index]) - first[index / 2];
+      });
     }
   }
 
