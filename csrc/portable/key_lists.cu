@@ -6,7 +6,7 @@
 namespace fa::portable {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 512;
 
 __global__ __launch_bounds__(kThreads) void list_keys_kernel(const KeyLists job) {
   __shared__ int ends[kThreads];
