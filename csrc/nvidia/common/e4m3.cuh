@@ -24,6 +24,15 @@ struct IntegerAccumulator {
 // Keeps the compiler from moving the computation of a value past this point.
 FA_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 
+template <int kBlocks>
+FA_DEVICE void pin(IntegerAccumulator (&d)[kBlocks]) {
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    int32_t (&value)[4] = d[block].value;
+    asm volatile("" : "+r"(value[0]), "+r"(value[1]), "+r"(value[2]), "+r"(value[3])::"memory");
+  }
+}
+
 // Rounds to nearest, and saturates.
 FA_DEVICE uint32_t pack_e4m3(float first, float second, float third, float fourth) {
   uint32_t word;

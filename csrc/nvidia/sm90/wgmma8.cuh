@@ -33,12 +33,6 @@ FA_DEFINE_BYTE_WGMMA(128, Accumulator, FA_BLOCK, "f32.e4m3.e4m3", ", 1, 1", 64, 
 FA_DEFINE_BYTE_WGMMA(128, IntegerAccumulator, FA_INTEGER_BLOCK, "s32.s8.s8", "", 64, 65, 66, 67, 68, 69)
 // clang-format on
 
-template <int kBlocks>
-FA_DEVICE void pin(IntegerAccumulator (&d)[kBlocks]) {
-#pragma unroll
-  for (int block = 0; block < kBlocks; ++block) asm volatile("" : FA_INTEGER_BLOCK(block)::"memory");
-}
-
 using nvidia::pin;
 
 // The assembler tends to give each new D registers of its own. To keep a D that is `reused` in place, the GEMM is
