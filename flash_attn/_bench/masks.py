@@ -144,8 +144,8 @@ class MaskInputs:
         starts = torch.arange(case.batch + 1, dtype=torch.int32, device=self.device) * case.length
 
         def attend(*inputs: Tensor) -> Tensor:
-            rows = (x.flatten(0, 1) for x in inputs)
-            out = v3.flash_attn_varlen_func(*rows, starts, starts, case.length, case.length, seqused_k=lengths)
+            q, k, v = (x.flatten(0, 1) for x in inputs)
+            out = v3.flash_attn_varlen_func(q, k, v, starts, starts, case.length, case.length, seqused_k=lengths)
             return out.view_as(inputs[0])
 
         return self._tokens_first(attend)

@@ -79,6 +79,7 @@ FA_DEVICE void add_bias_in_place(const BiasRows& rows, Accumulator (&scores)[kBl
   const auto add_all = [&](auto of_floats) {
 #pragma unroll
     for (int begin = 0; begin < kBlocks; begin += kBatch) {
+      keep_instruction_order();  // More loads at once would spill registers on the staged path too.
       const At<> corner =
           kTransposed ? first.moved(8 * begin, rows.first_column) : first.moved(0, 8 * begin + rows.first_column);
       uint32_t stored[kBatch][4];

@@ -102,4 +102,6 @@ def instances() -> Iterator[Instance]:
         for features in (Feature.SOFT_CAP, Feature.DROPOUT, GENERAL, MASKED):
             yield from (instance_of(tile, dtype, features) for tile in GENERAL_BACKWARD)
         yield from (instance_of(tile, dtype, Feature.TILE_MASK) for tile in LEAN_BACKWARD)
+        # Encoders train on padded batches with dropout, at a head size where the masked instance spills.
+        yield instance_of(LEAN_BACKWARD[0], dtype, Feature.TILE_MASK | Feature.DROPOUT)
         yield from (instance_of(tile, dtype, Feature.BIAS | Feature.BIAS_GRADIENT) for tile in BIAS_BACKWARD)

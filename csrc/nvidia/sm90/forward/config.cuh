@@ -49,6 +49,9 @@ struct ForwardStorage {
   static constexpr bool kStagesBias = has_any(Config::kFeatures, kBias);
   static_assert(!(kListed || kStagesBias) || Config::kPacks == 0);
 
+  // Beside wide tiles a bias arrives late, so it has a barrier of its own, and Q K^T does not wait for it.
+  static constexpr bool kBiasApart = kStagesBias && Config::kHeadDim >= 128;
+
   using Tiles = ForwardWork<Config::kBlockK>;
   using Work = std::conditional_t<kListed, WithList<Tiles, Streams::kKeys, Config::kBlockK>, Tiles>;
   // A single stage of Q is refilled a warpgroup at a time, so that each copy runs under the other warpgroup's GEMMs.
@@ -65,6 +68,7 @@ struct ForwardStorage {
   // These two come and go with the stages of K.
   PresentIf<kStagesBias, BiasTile<Config::kBlockQ, Config::kBlockK>[Config::kStages]> bias;
   PresentIf<kListed, ListedStep[Config::kStages][kGroups]> steps;
+  PresentIf<kBiasApart, Barrier[Config::kStages]> bias_full;
   Pipeline<Config::kQStages> q_pipeline[kQParts];
   Pipeline<Config::kStages> k_pipeline, v_pipeline;
   WorkQueue<Work> queue;
@@ -73,9 +77,17 @@ struct ForwardStorage {
   static_assert(Config::kQStages + 2 <= kWarpWorkStages);
   WarpWork<Config> warp_work[kWarpWorkStages][kWarps];
 
+  FA_DEVICE Barrier& bias_barrier(uint32_t stage) {
+    if constexpr (kBiasApart) return bias_full[stage];
+    return k_pipeline.full[stage];
+  }
+
   FA_DEVICE void init() {
     for (auto& pipeline : q_pipeline) pipeline.init(2, kWarps / kQParts);  // Q and the warps' work
-    k_pipeline.init(1 + kStagesBias, kWarps);
+    k_pipeline.init(1 + (kStagesBias && !kBiasApart), kWarps);
+    if constexpr (kBiasApart) {
+      for (Barrier& full : bias_full) full.init(1);
+    }
     v_pipeline.init(1, kWarps);
     queue.init();
   }

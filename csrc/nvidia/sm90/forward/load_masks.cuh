@@ -31,11 +31,12 @@ FA_DEVICE void load_keys_and_masks(const ForwardArguments& arguments, ForwardSto
       if constexpr (Storage::kListed) reader.describe(shared.steps[state.stage], first_key, slot);
       if (elected()) fetch_tile(shared.k[state.stage], arguments.k, key_origin(work.sequence, first_key, head_k), full);
       if constexpr (Storage::kStagesBias) {
+        Barrier& bias_full = shared.bias_barrier(state.stage);
         if (!arguments.bias.staged) {
-          full.arrive_as_warp();
+          bias_full.arrive_as_warp();
         } else if (elected()) {
           shared.bias[state.stage].fetch(arguments.bias, work.sequence.index, work.head, work.first_row, first_key,
-                                         full);
+                                         bias_full);
         }
       }
     }

@@ -208,6 +208,7 @@ class ForwardConsumer {
       apply_variant(VariantBeforeBias<Config::kFeatures>(own().variant), scores, position());
     }
     if constexpr (Storage::kStagesBias) {
+      if (Storage::kBiasApart) shared_.bias_barrier(k_state_.stage).wait(k_state_.parity);
       if (bias_.staged) {
         shared_.bias[k_state_.stage].template add_to<kDType, false>(scores, bias_, warp_ * kWarpRows,
                                                                     InNaturalUnits{step_mask.scale});
