@@ -1,4 +1,4 @@
-"""Prefill over an FP8 cache, for which most GPUs widen the live keys first.
+"""Prefill over an FP8 cache, for which NVIDIA cards widen the live keys first.
 
 The planner sees only the capacity and the hints, so large ones give these short requests the path of long ones.
 """
