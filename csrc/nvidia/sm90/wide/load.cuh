@@ -24,10 +24,23 @@ struct Panels {
   int first_channel;
 };
 
+// L2 policies, as createpolicy encodes them.
+constexpr uint64_t kEvictNormally = 0x1000000000000000, kEvictFirst = 0x12f0000000000000;
+
+FA_DEVICE void load_box(uint32_t address, const CUtensorMap& map, int channel, const Origin& origin, Barrier& full,
+                        uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(address),
+      "l"(&map), "r"(channel), "r"(origin.row), "r"(origin.head), "r"(origin.entry), "r"(full.address()), "l"(policy)
+      : "memory");
+}
+
 // A whole tile in boxes of `rows` rows. Lane b knows where box b lies, and each warp copies one panel of a half.
 struct Boxes {
   int rows;
   Origin own;
+  uint64_t policy = kEvictNormally;
 
   template <DType, int kPanels>
   FA_DEVICE void start(const Panels<kPanels>& to, int warp, Barrier& full, int& bytes) const {
@@ -35,7 +48,7 @@ struct Boxes {
     bytes += Panel::kBytes;
     if (const int row = lane_index() * rows; row < kRows) {
       load_box(to.address + warp * Panel::kBytes + row * kPanelRowBytes, to.source.map,
-               to.first_channel + warp * kPanelChannels, own, full);
+               to.first_channel + warp * kPanelChannels, own, full, policy);
     }
   }
 };

@@ -60,7 +60,11 @@ class KeyFinder {
       return Origin{place.row, head_, place.batch};
     };
     if constexpr (kTakesBoxes) {
-      if (in_boxes(first)) return load(Boxes{arguments_.box_rows, origin(lane_index() * arguments_.box_rows, 0)});
+      const bool read_once = has_any(Config::kFeatures, kLatent) && !arguments_.shares_keys;
+      if (in_boxes(first)) {
+        return load(Boxes{arguments_.box_rows, origin(lane_index() * arguments_.box_rows, 0),
+                          read_once ? kEvictFirst : kEvictNormally});
+      }
     }
     if constexpr (has_any(Config::kFeatures, kLatent)) {
       if (arguments_.row_bytes && seen_.covers(first, kRows)) {
@@ -75,15 +79,13 @@ class KeyFinder {
     load(Rows::of({seen_.begin - first, seen_.end - first}, origin));
   }
 
-  // While the GEMMs set the pace, a slot is free for less time than a load from memory takes.
+  // While the GEMMs set the pace, a slot of the second half is free for less time than a load from memory takes.
   FA_DEVICE void prefetch(const Entries& entries, int warp) const {
     if (!in_boxes(entries.first_key)) return;
     with_place(entries, [&](const auto& place) {
       if constexpr (std::is_same_v<decltype(place), const Boxes&>) {
-        if (lane_index() * place.rows >= kRows) return;
-        prefetch_box(arguments_.v, warp * kPanelChannels, place.own);
-        prefetch_box(arguments_.v, kHalfChannels + warp * kPanelChannels, place.own);
-        if (warp == kGroupWarps - 1 && arguments_.problem.head_dim > 0) prefetch_box(arguments_.k, 0, place.own);
+        if (lane_index() * place.rows < kRows)
+          prefetch_box(arguments_.v, kHalfChannels + warp * kPanelChannels, place.own);
       }
     });
   }
