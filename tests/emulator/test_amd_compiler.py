@@ -15,6 +15,8 @@ SAMPLE = (
     "gfx942_decode_bf16_d256_general_paged",
     "gfx950_quantised_forward_sage_d128",
     "gfx950_portable_rows",
+    "gfx11_backward_bf16_d128",
+    "gfx12_quantised_backward_fp8_d128",
     "gfx12_backward_bf16_d128",
 )
 

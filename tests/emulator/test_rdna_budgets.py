@@ -9,7 +9,12 @@ from tools.emulator.amd import main_loop, stock, workloads
 pytestmark = pytest.mark.skipif(not ARCH, reason="needs tools/emulate")
 
 # The most instructions that a main loop may take for 32 x 32 scores, with the rescaling that normal inputs cause.
-BUDGETS = {}
+BUDGETS = {
+    "gfx12_quantised_forward_fp8_d128": 365,
+    "gfx12_quantised_forward_sage_d128": 363,
+    "gfx12_quantised_backward_fp8_d128 dkv": 820,
+    "gfx12_quantised_backward_fp8_d128 dq": 535,
+}
 # Composable Kernel's stock kernels on gfx1201, which take minutes to compile.
 STOCK = {"forward": 732, "backward": 3204}
 

@@ -6,6 +6,7 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
+from flash_attn import explain
 from tests.low_precision.schemes import (
     LIMITS,
     SCHEMES,
@@ -75,7 +76,8 @@ def assert_within_limits(backend, row, kind, problem):
     errors = {name: relative_error(results[name], getattr(exact, name) * factor) for name in names}
     print(*(f"{name} {error:.4f}" for name, error in errors.items()))
     assert all(error <= limit for error in errors.values()), errors
-    assert min(errors.values()) > limit / 4, f"too small to come from these products: {errors}"
+    in_16_bits = explain(backend.arch, **inputs.case.query(gradients)).note is not None
+    assert (min(errors.values()) < limit / 4) == in_16_bits, f"these errors do not come from these products: {errors}"
 
 
 GRADIENT_ROWS = [pytest.param(row, marks=SLOW_IF_EMULATED) for row in ("gradients", "tiny_gradients")]
