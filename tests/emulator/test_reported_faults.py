@@ -33,7 +33,7 @@ def test_faulty_forms_are_told_from_their_twins(library):
 def test_only_one_function_issues_barriers():
     barrier = re.compile(r"block_sync_lds|s_waitcnt_barrier|amdgcn_s_barrier")
     files = [path.name for path in (CSRC / "amd").rglob("*.hpp") for _ in barrier.findall(path.read_text())]
-    assert files == ["arch.hpp"]
+    assert files == ["wave.hpp"]
 
 
 def test_a_barrier_orders_memory_for_the_compiler():

@@ -61,10 +61,9 @@ def _instances(base: Instance) -> Iterator[Instance]:
 
     d192, tile, quartered = size(192, 128), halved if gfx11 else Tile(128, 32), Tile(32, 32, 4)
     yield from (_forward(d192, MASKED, tile), _forward(d192, PAGED, tile))
-    yield from (
-        _backward(d192, PLAIN, halved, halved),
-        _backward(d192, MASKED, quartered, quartered if gfx11 else halved),
-    )
+    owner = Tile(64, 16, 2) if gfx11 else halved
+    yield _backward(d192, PLAIN, owner, owner)
+    yield _backward(d192, MASKED, quartered, quartered if gfx11 else halved)
 
     d256, quartered = size(256), Tile(32, 16, 4)
     yield _forward(d256, MASKED, Tile(64, 16, 2) if gfx11 else halved)
