@@ -33,7 +33,8 @@ class RowCursor {
 };
 
 // Tiles of kRows evenly spaced 16-bit rows, from each row that a cursor names. Rows past the count read as zeros.
-template <int kRows, class Walk>
+// scalar_address() may cost a loop an instruction or two, which a caller can spare it by making its inputs scalar.
+template <int kRows, class Walk, bool kScalarAddress = true>
 class DenseStream {
  public:
   struct Source : GlobalTile {
@@ -42,7 +43,7 @@ class DenseStream {
 
   FA_DEVICE DenseStream(const Rows& rows, const RowCursor<Walk>& cursor) : rows_(rows), cursor_(cursor) {
     rows_.skip(cursor.row());
-    rows_.data = scalar_address(rows_.data);
+    if constexpr (kScalarAddress) rows_.data = scalar_address(rows_.data);
   }
 
   FA_DEVICE Source next() {

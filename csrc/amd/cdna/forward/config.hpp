@@ -31,7 +31,7 @@ struct ForwardTraits : Config {
   static_assert(Masks::kLoads == 0 || (kSteps == 1 && !kPaged));
   // A RowStream reaches any key. Where pages are aligned, the main loop has a cheaper stream.
   using RowStream = std::conditional_t<kPaged, GatherStream<is_fp8(Config::kKvDType), KeyCursor<Walk>>,
-                                       DenseStream<Config::kBlockK, Walk>>;
+                                       DenseStream<Config::kBlockK, Walk, has_any(Config::kFeatures, kTileMask)>>;
   using Stream =
       std::conditional_t<Config::kAlignedPages, PageStream<is_fp8(Config::kKvDType), Config::kBlockK>, RowStream>;
   using Keys = KMajorTile<Config::kBlockK, Config::kHeadDim>;

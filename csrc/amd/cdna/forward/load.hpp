@@ -41,7 +41,7 @@ struct BlockKeys {
     if constexpr (Traits::kPaged) {
       return {{problem, page_size, sequence, range, cursor}, tensor, head_k, width};
     } else {
-      return {key_rows(tensor, sequence, head_k, width, range.end), cursor};
+      return {{tensor, scalar(sequence.batch_k), scalar(sequence.begin_k), scalar(head_k), range.end, width}, cursor};
     }
   }
 };
