@@ -80,7 +80,7 @@ class GpuMeter(Meter):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=side):
             work()
-        return graph.replay
+        return lambda alive=work: graph.replay()  # The graph reads tensors that may have no other owner.
 
     def peak_bytes(self, work: Work) -> int | None:
         torch.cuda.reset_peak_memory_stats()

@@ -1,6 +1,7 @@
 import json
 import os
 import time
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from flash_attn._bench import fused, peers
 from flash_attn._bench.case import Case
 from flash_attn._bench.contest import ContestRow
-from flash_attn._bench.meters import Meter
+from flash_attn._bench.meters import Meter, meter_for
 from flash_attn._bench.race import Result, Settings, Task, race
 from flash_attn._bench.report import Report
 from flash_attn._bench.suites import SUITES, Row
@@ -176,6 +177,15 @@ def test_a_rest_comes_before_each_turn_and_is_not_timed(monkeypatch):
     results = race(task, replace(SETTINGS, rounds=2, calls=3, rest_ms=7), meter)
     assert events == [7, "call", "call", "call"] * 4
     assert {result.seconds for result in results.values()} == {1.0}
+
+
+@pytest.mark.gpu
+def test_a_graph_keeps_the_tensors_that_it_reads():
+    source = torch.ones(8, device="cuda")
+    alive, replay = weakref.ref(source), meter_for(source.device).graphed(source.clone)
+    del source
+    replay()
+    assert alive() is not None
 
 
 def test_a_failing_shape_does_not_lose_the_others(tmp_path, capsys):
