@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from flash_attn import explain
 from tests.support import backends
 from tests.support.checks import GRADIENTS, idle_fault, run_backward, run_forward
 from tests.support.compare import LSE_AXES, locate, report
@@ -25,6 +26,11 @@ SLOW_IF_EMULATED = [pytest.mark.slow] if backends.present()[-1].emulated else []
 
 def slow_if_emulated(test):
     return pytest.mark.slow(test) if SLOW_IF_EMULATED else test
+
+
+def in_16_bits(backend, case, backward=False):
+    """As Sage is on a card where 8 bits save nothing."""
+    return explain(backend.arch, **case.query(backward)).note is not None
 
 
 def relative_error(actual, exact):

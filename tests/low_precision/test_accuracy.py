@@ -6,12 +6,12 @@ from pydoc_data.topics import topics
 import pytest
 import torch
 
-from flash_attn import explain
 from tests.low_precision.schemes import (
     LIMITS,
     SCHEMES,
     SLOW_IF_EMULATED,
     each_scheme,
+    in_16_bits,
     relative_error,
     run_passes,
     slow_if_emulated,
@@ -76,8 +76,10 @@ def assert_within_limits(backend, row, kind, problem):
     errors = {name: relative_error(results[name], getattr(exact, name) * factor) for name in names}
     print(*(f"{name} {error:.4f}" for name, error in errors.items()))
     assert all(error <= limit for error in errors.values()), errors
-    in_16_bits = explain(backend.arch, **inputs.case.query(gradients)).note is not None
-    assert (min(errors.values()) < limit / 4) == in_16_bits, f"these errors do not come from these products: {errors}"
+    nearly_exact = min(errors.values()) < limit / 4
+    assert nearly_exact == in_16_bits(backend, inputs.case, gradients), (
+        f"these errors do not come from these products: {errors}"
+    )
 
 
 GRADIENT_ROWS = [pytest.param(row, marks=SLOW_IF_EMULATED) for row in ("gradients", "tiny_gradients")]

@@ -5,7 +5,15 @@ import torch
 
 from tests.conformance.test_hard_cases import MALFORMED, assert_finite
 from tests.low_precision.lattice import BLOCK, Lattice, check_exact, exactness_fault
-from tests.low_precision.schemes import LIMITS, SCHEMES, check_noisy, each_scheme, run_passes, slow_if_emulated
+from tests.low_precision.schemes import (
+    LIMITS,
+    SCHEMES,
+    check_noisy,
+    each_scheme,
+    in_16_bits,
+    run_passes,
+    slow_if_emulated,
+)
 from tests.support.case import Case
 from tests.support.checks import run_forward
 from tests.support.compare import assert_identical, report
@@ -157,6 +165,8 @@ def test_single_weights_and_the_dropout_mask(backend, scheme):
 @pytest.mark.parametrize("poisoned", ["q", "k", "v", "dout"])
 def test_a_live_nan_reaches_its_own_sequence_alone(backend, scheme, poisoned, poison):
     inputs = Inputs(ONE_HEAD.but(len_q=(20, 70, 20), len_k=(20, 70, 20), quantization=scheme))
+    if poison == torch.inf and in_16_bits(backend, inputs.case):
+        pytest.skip("only a quantizer turns an infinity into NaN")
     clean = run_passes(backend, inputs)
     getattr(inputs, poisoned)[53, 0, 5] = torch.nan
     exact = inputs.evaluate(None, backward=True)
@@ -175,7 +185,8 @@ def test_keys_that_no_query_sees_change_no_bit(backend, scheme):
     case = Case(len_q=(40, 3), len_k=(200, 150), used_k=(190, 13), margins=(0, 9), window=(20, 0), heads=1)
     inputs = Inputs(case.but(quantization=scheme))
     unseen = ~inputs.live_k
-    unseen[: 190 - 40 - 20] = True
+    # In 16 bits, the keys before a window may share a tile with those in it.
+    unseen[: 190 - 40 - 20] |= not in_16_bits(backend, inputs.case)
     results = []
     for filler in (0.0, torch.nan, 3e38):
         inputs.k[unseen] = inputs.v[unseen] = filler

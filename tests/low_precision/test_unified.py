@@ -5,7 +5,15 @@ import torch
 
 from tests.low_precision.calls import unified, unified_arguments
 from tests.low_precision.lattice import Lattice, check_exact, forward_faults
-from tests.low_precision.schemes import LIMITS, SCHEMES, SLOW_IF_EMULATED, each_scheme, noise_fault, relative_error
+from tests.low_precision.schemes import (
+    LIMITS,
+    SCHEMES,
+    SLOW_IF_EMULATED,
+    each_scheme,
+    in_16_bits,
+    noise_fault,
+    relative_error,
+)
 from tests.support.case import Case
 from tests.support.compare import assert_accurate, assert_identical, report
 from tests.support.inputs import Inputs
@@ -57,7 +65,7 @@ def test_prefill_is_quantized_and_decode_is_not(backend, scheme):
     decode = (lengths <= 16).repeat_interleave(lengths)
     assert_accurate("decode", out[decode], exact[decode], plain[decode])
     report(noise_fault("prefill", out[~decode], exact[~decode], limit))
-    assert relative_error(out[~decode], exact[~decode]) > limit / 4
+    assert (relative_error(out[~decode], exact[~decode]) < limit / 4) == in_16_bits(backend, inputs.case)
 
 
 @each_scheme
