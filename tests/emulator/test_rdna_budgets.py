@@ -10,6 +10,29 @@ pytestmark = pytest.mark.skipif(not ARCH, reason="needs tools/emulate")
 
 # The most instructions that a main loop may take for 32 x 32 scores, with the rescaling that normal inputs cause.
 BUDGETS = {
+    "gfx11_forward_fp16_d64_general": 435,
+    "gfx11_forward_fp16_d64_masked": 812,
+    "gfx11_forward_fp16_d64_general_paged": 450,
+    "gfx11_decode_fp16_d64_general_paged": 502,
+    "gfx11_backward_fp16_d64_general dkv": 822,
+    "gfx11_backward_fp16_d64_general dq": 631,
+    "gfx11_backward_fp16_d64_masked dkv": 1422,
+    "gfx11_backward_fp16_d64_masked dq": 969,
+    "gfx11_forward_bf16_d128_general": 677,
+    "gfx11_backward_bf16_d128 dkv": 2046,
+    "gfx11_backward_bf16_d128 dq": 913,
+    "gfx12_forward_bf16_d128_general": 445,
+    "gfx12_forward_bf16_d128_masked": 922,
+    "gfx12_forward_bf16_d128_general_paged": 482,
+    "gfx12_forward_bf16_e4m3_d128_general_paged": 559,
+    "gfx12_decode_bf16_d128_general_paged": 1247,
+    "gfx12_backward_bf16_d128 dkv": 917,
+    "gfx12_backward_bf16_d128 dq": 669,
+    "gfx12_backward_bf16_d128_general dkv": 2817,
+    "gfx12_backward_bf16_d128_general dq": 1187,
+    "gfx12_backward_bf16_d128_masked dkv": 3067,
+    "gfx12_backward_bf16_d128_masked dq": 1146,
+    "gfx12_decode_bf16_d64v512_general_latent_paged": 3961,
     "gfx12_quantised_forward_fp8_d128": 365,
     "gfx12_quantised_forward_sage_d128": 363,
     "gfx12_quantised_backward_fp8_d128 dkv": 820,
@@ -57,6 +80,6 @@ def test_the_stock_counts_are_current(role):
     assert main_loop.measure(workload, ARCH).instructions == pytest.approx(STOCK[role], rel=0.05)
 
 
-@built_names(*(f"{arch}_forward_bf16_d{size}_general" for arch in ("gfx11", "gfx12") for size in (64, 128)))
+@built_names("gfx11_forward_fp16_d64_general", "gfx11_forward_bf16_d128_general", "gfx12_forward_bf16_d128_general")
 def test_pages_add_at_most_a_tenth(name):
     assert count(f"{name}_paged") <= 1.1 * count(name)
