@@ -39,6 +39,7 @@ def cases():
             f"blocks_and_bias-{name}",
             BASE.but(mask="blocks", bias="own", mask_axes="hqk", learned=True).but(**options),
         )
+    yield "wide_lengths", LEARNED.but(head_dim=256, used_q=(7, 66), used_k=(70, 133), alibi="head")
     yield "fp32_bias", LEARNED.but(bias="fp32")
     yield "fp16", LEARNED.but(dtype="fp16", mask_axes="hqk")
     yield "fp16_whole", LEARNED.but(dtype="fp16")

@@ -28,11 +28,13 @@ class BiasTerms {
     for_each_value<kBlocks>([&](int block, int index) { dp_[block][index] = dp[block].value[index]; });
   }
 
-  FA_DEVICE void add(const Values& p, const Values& ds, const At<>& first) const {
+  // Resident queries past the sequence's end may hold anything. Streamed ones have been zeroed.
+  FA_DEVICE void add(const Values& p, const Values& ds, const At<>& first, int len_q) const {
     add_bias_gradients(problem_, first.sequence, first.head, [&](auto visit) {
       for_each_score<kBlocks, kTransposed>(first, [&](int block, int index, const At<>& at) {
-        visit(has_derivative() ? p[block].value[index] * dp_[block][index] : ds[block].value[index], at,
-              products_[block].value[index]);
+        const bool live = kTransposed || at.query < len_q;
+        const float term = has_derivative() ? p[block].value[index] * dp_[block][index] : ds[block].value[index];
+        visit(live ? term : 0.f, at, live ? products_[block].value[index] : 0.f);
       });
     });
   }

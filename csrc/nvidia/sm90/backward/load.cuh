@@ -39,18 +39,18 @@ FA_DEVICE void schedule_backward(const BackwardArguments& arguments, BackwardSto
     Interval rows = Mask(problem.window, work.sequence).met_by_any<Pass::kStreams>(work.first_row, Pass::kResidentRows);
     if constexpr (Pass::kKeysResident)
       rows = work.take_part(arguments.parts, item.last_part, rows, Pass::kStreamedRows);
-    bool meets_any = true;
     if constexpr (Pass::kListed) {
-      meets_any = work.stream_listed(rows, problem.mask_plan.lists,
-                                     Pass::kKeysResident ? work.head * arguments.group_size : work.head,
-                                     static_cast<uint32_t>(work.first_row) / Pass::kResidentRows);
+      const int head = Pass::kKeysResident ? work.head * arguments.group_size : work.head;
+      const int tile = static_cast<uint32_t>(work.first_row) / Pass::kResidentRows;
+      if (!work.stream_listed(rows, problem.mask_plan.lists, head, tile)) {
+        // With no streamed rows at all, the gradients are zeros whatever the hidden rows hold.
+        (Pass::kKeysResident ? work.sequence.len_q : work.sequence.len_k) = 0;
+        work.stream_listed({}, problem.mask_plan.lists, head, tile);
+      }
     } else {
       work.stream(rows);
     }
-    if constexpr (Pass::kAddsDq) {
-      work.template join_sums<Pass::kStreamedRows, Pass::kResidentRows>(problem);
-      if (!meets_any) work.summed_queries = 0;
-    }
+    if constexpr (Pass::kAddsDq) work.template join_sums<Pass::kStreamedRows, Pass::kResidentRows>(problem);
   };
   const auto send_latest = [&] {
     if constexpr (Pass::kAddsDq) {

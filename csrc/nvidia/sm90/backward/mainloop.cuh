@@ -28,7 +28,7 @@ FA_DEVICE void differentiate(BackwardGroup<Pass>& own, const PassStep<Pass>& ste
   own.exponentiate(step, p, ds);
   if (!Pass::kStagesNeedDp) finish_dp();
   own.multiply(ds, p);
-  if (adds_terms) bias_terms.add(p, ds, own.position(step));
+  if (adds_terms) bias_terms.add(p, ds, own.position(step), step.work.sequence.len_q);
   if (Pass::kAddsDq) own.drop(p, survivors);
 }
 
