@@ -16,8 +16,8 @@ MIXED = STEP.but(cached=(90, 300, 0, 280, 20), len_q=(1, 260, 0, 270, 9), page_s
 def require_a_forward_kernel(backend, step, **query):
     masks = {"causal": step.causal, "window_left": step.window[0], "attention_chunk": step.chunk}
     first, *_ = backend.require(**step.query(False) | masks | query)
-    if "decode" in first and not backend.must_be_built:
-        pytest.skip("this build's filter leaves out the forward kernel")
+    if "decode" in first and not (backend.arch == "sm90" and backend.must_be_built):
+        pytest.skip("on this card, or in this build, the call goes to the decode kernel")
     assert "forward" in first
 
 

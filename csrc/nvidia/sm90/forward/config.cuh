@@ -16,7 +16,6 @@ struct ForwardArguments {
   uint32_t* counter;
   bool ragged_maps;   // k and v come from ragged_key_map()
   int page_box_rows;  // that one TMA copy takes from a page; 0 if the pages are gathered row by row
-  int likely_parts;   // for prefetch_likely_keys(); 0: no prefetch
   BiasSource bias;
   UnchangedKeys unchanged;
 };

@@ -4,7 +4,6 @@
 #include "nvidia/common/launch.cuh"
 #include "nvidia/sm90/forward/load.cuh"
 #include "nvidia/sm90/forward/mainloop.cuh"
-#include "nvidia/sm90/forward/prefetch.cuh"
 
 namespace fa::sm90 {
 
@@ -13,12 +12,7 @@ __global__ __launch_bounds__(ForwardStorage<Config>::kThreads,
                              1) void forward_kernel(const __grid_constant__ ForwardArguments arguments) {
   using Storage = ForwardStorage<Config>;
   run_roles<Storage>([&](Storage& shared, int warp) { produce_forward(arguments, shared, warp); },
-                     [&](Storage& shared, int warp) {
-                       if (has_any(Config::kFeatures, kPages) && arguments.likely_parts > 0 && warp < kGroupWarps) {
-                         prefetch_likely_keys<Storage>(arguments, warp);
-                       }
-                       ForwardConsumer<Config>(arguments, shared, warp).run();
-                     });
+                     [&](Storage& shared, int warp) { ForwardConsumer<Config>(arguments, shared, warp).run(); });
 }
 
 template <class Config>
@@ -46,7 +40,6 @@ void launch_forward(const Problem& problem, const Launch& launch) {
     arguments.k = page_map(problem, problem.k, problem.head_dim, rows);
     arguments.v = page_map(problem, problem.v, problem.head_dim_v, rows);
     arguments.page_box_rows = rows;
-    if (order.tiles.list) arguments.likely_parts = likely_parts(problem, order, ForwardTile::of<Config>(), launch);
   }
   // The kernel sets itself up while the work list is being written.
   const auto start =
