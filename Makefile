@@ -7,7 +7,7 @@ PYTEST := $(VENV)/python -m pytest --numprocesses auto --dist worksteal
 CXX_FILES = $(shell find csrc tests tools -regex '.*\.\(h\|hpp\|cpp\|cu\|cuh\|hip\)')
 
 AMD_ARCHS := gfx90a gfx942 gfx950 gfx1100 gfx1201
-NVIDIA_ARCHS := sm86 sm90
+NVIDIA_ARCHS := sm89 sm90
 EMULATED_TESTS := tests/conformance tests/serving tests/low_precision tests/fused
 AMD_TESTS := $(EMULATED_TESTS) $(wildcard tests/emulator/test_*budgets.py) tests/emulator/test_reported_faults.py tests/cli/test_tune.py
 
@@ -18,9 +18,9 @@ KERNELS_gfx942 := bf16_(e4m3_)?d128|quantised.*d128
 KERNELS_gfx950 := bf16_d128|quantised.*d128$$
 KERNELS_gfx1100 := fp16_d64
 KERNELS_gfx1201 := bf16_(e4m3_)?d128|quantised.*d128$$
-KERNELS_sm86 := (ward|dq)_(fp16_d64|bf16_d128$$)
+KERNELS_sm89 := (ward|dq)_(fp16_d64|bf16_d128$$)|sage_d128$$|fp8_d64_general
 KERNELS_sm90 := bf16_(e4m3_)?d128|quantised.*d128$$
-TESTS_sm86 := tests/conformance/test_instances.py
+TESTS_sm89 := tests/conformance/test_instances.py tests/low_precision/test_instances.py
 
 emulate = PYTHON=$(VENV)/python FLASH_ATTN_KERNELS='$(KERNELS_$(1))' \
   tools/emulate $(1) $(PYTEST) --run-every-kernel $(PYTEST_FLAGS)
@@ -39,7 +39,7 @@ library: .venv/requirements-run
 test: lint test-native test-amd test-nvidia
 
 test-all:
-	$(MAKE) test PYTEST_FLAGS=--slow NVIDIA_ARCHS='sm80 sm86 sm90' TESTS_sm86= \
+	$(MAKE) test PYTEST_FLAGS=--slow NVIDIA_ARCHS='sm80 sm86 sm89 sm90' TESTS_sm89= \
 	  $(foreach arch,$(AMD_ARCHS) $(NVIDIA_ARCHS),KERNELS_$(arch)=)
 
 lint: .venv/requirements-test

@@ -80,7 +80,11 @@ class GpuMeter(Meter):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=side):
             work()
-        return lambda alive=work: graph.replay()  # The graph reads tensors that may have no other owner.
+
+        def replay(alive: Work = work) -> None:  # The graph reads tensors that may have no other owner.
+            graph.replay()
+
+        return replay
 
     def peak_bytes(self, work: Work) -> int | None:
         torch.cuda.reset_peak_memory_stats()

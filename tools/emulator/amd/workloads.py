@@ -1,7 +1,7 @@
 """The problems on which kernels are compared: one head and one block of rows, against a sequence of any length."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -108,7 +108,7 @@ def _needs_softcap(instance: Instance) -> bool:
     return instance.general and plain != instance.name and any(each.name == plain for each in all_instances())
 
 
-def _masks(instance: Instance, queries: int, keys: int) -> dict[str, torch.Tensor]:
+def _masks(instance: Instance, queries: int, keys: int) -> dict[str, Any]:
     """A float mask if the instance takes one, or else a boolean one that hides nothing."""
     if Feature.TILE_MASK not in instance.features:
         return {}
