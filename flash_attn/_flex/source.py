@@ -53,6 +53,7 @@ class _Block:
         return self.outer.body if self.outer else self
 
     def add_loop(self, channels: int, loop: "_Block") -> None:
+        self.lines.append("#pragma unroll 1")  # A kernel already has a copy of the loop for each of a lane's scores.
         self.lines += [f"for (int32_t channel = 0; channel < {channels}; ++channel) {{", *_indented(loop.lines), "}"]
 
 

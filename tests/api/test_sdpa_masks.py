@@ -91,6 +91,8 @@ def test_compiled_calls_too(backend, outer, mask_shape, kind):
 
 @pytest.mark.parametrize(("outer", "mask_shape", "kind"), SHAPES)
 def test_results_allow_the_views_that_pytorchs_do(backend, outer, mask_shape, kind):
+    if backend.is_gpu and kind == torch.float32:
+        kind = DTYPE  # PyTorch's memory-efficient kernel raises on a bias of another dtype than q's.
     (q, _, _, *bias), fixed = case(backend, outer, mask_shape, kind)
     q = q.transpose(-2, -3).contiguous().transpose(-2, -3) if outer else q
     arguments = q, *[noise(backend, *outer, 56)] * 2, *bias, *fixed
