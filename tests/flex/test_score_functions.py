@@ -165,7 +165,9 @@ class _StraightThrough(torch.autograd.Function):
 
 @pytest.mark.native
 @pytest.mark.parametrize("part", [0, pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.slow)])
-def test_every_operation(backend, part):
+def test_every_operation(backend, part, pytestconfig):
+    if backend.is_gpu and not pytestconfig.getoption("--slow"):
+        pytest.skip("a GPU's compiler takes minutes over hundreds of operations: pass --slow")
     operations = [*list(OPERATIONS.values())[::-1], lambda s, q, k: _StraightThrough.apply(s)]
     operations = operations[:11] + operations[-1:] if part == 0 else operations[10 + part : -1 : 2]
     dtype = torch.bfloat16 if backend.is_gpu else torch.float32
