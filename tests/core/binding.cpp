@@ -184,8 +184,8 @@ std::vector<bool> keep_mask(std::array<int64_t, 2> rng_state, uint32_t drop_belo
 
 // The score in log2 units, and the factor that the variant puts on dS.
 template <Features kFeatures>
-std::pair<float, float> score(float scale, float descale, float softcap, std::optional<float> slope, float s,
-                              int distance) {
+std::pair<float, float> staged_score(float scale, float descale, float softcap, std::optional<float> slope, float s,
+                                     int distance) {
   Problem problem{};
   problem.heads = problem.heads_k = 1;
   problem.scale = scale;
@@ -219,8 +219,8 @@ PYBIND11_MODULE(core, module) {
   bind_mask(module);
   module.def("quotient", [](int number, int divisor) { return Divisor::of(divisor).quotient(number); });
   module.def("keep_mask", keep_mask);
-  module.def("score", score<kVariantFeatures>);
-  module.def("plain_score", score<0>);
+  module.def("score", staged_score<kVariantFeatures>);
+  module.def("plain_score", staged_score<0>);
   module.def("finish_row", end_of_row);
   module.def("weight", [](float score, float lse) { return probability(score - backward_offset(lse)); });
   module.def("widen_fp16", convert<uint16_t, float, widen<DType::kFp16>>);

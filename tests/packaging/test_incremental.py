@@ -81,7 +81,7 @@ def test_only_what_changed_is_compiled(project, arch, family):
         f"{large.name} has no machine code for {arch}"
     ]
     assert compiled("d32") == set()
-    assert compiled("") == {large.name}
+    assert compiled("") == {f"{small.name}_and_1_more" if family == "cdna" else large.name}  # AMD's share a file.
     assert missing_instances(library.read_bytes(), [small, large], [arch]) == []
     header = project / "csrc/core/value.h"
     header.write_text(header.read_text().replace("= 1", "= 2"))

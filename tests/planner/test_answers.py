@@ -60,7 +60,8 @@ def test_a_plain_call_gets_the_smallest_plain_kernel(arch, backward):
     for size, bucket in ((8, 64), (64, 64), (128, 128), (256, 256)):
         (kernel,) = chosen(arch, head_dim=size, backward=backward)
         assert kernel.head_dim <= bucket and not (kernel.paged or kernel.on_request)
-        assert not kernel.general or size == 256
+        # RDNA has few instances, since an unused feature costs its kernels next to nothing.
+        assert not kernel.general or size == 256 or kernel.family == "rdna"
     (kernel,) = chosen(arch, head_dim=192, head_dim_v=128, backward=backward)
     assert (kernel.head_dim, kernel.head_dim_v) == (192, 128)
 
