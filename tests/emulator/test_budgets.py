@@ -117,6 +117,12 @@ def test_descriptors_are_in_scalar_registers(kernel):
     assert [line.text for line in loop_of(kernel).lines if line.text.startswith("v_cmp_eq_u64")] == []
 
 
+@built(lambda instance: instance.family == "cdna" and instance.role in ("forward", "decode"))
+def test_rows_are_stored_in_runs(kernel):
+    """A tile window that has lost its vector length still works, one element at a time."""
+    assert not any("store_short" in line.text for line in workloads.of_pass(kernel).run(512).listing)
+
+
 @built(lambda instance: instance.aligned_pages and instance.kv_dtype == instance.dtype)
 def test_pages_add_at_most_a_tenth(kernel):
     dense = [each for each in BUILT if each.name == kernel.name.removesuffix("_paged")]

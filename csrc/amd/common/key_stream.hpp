@@ -94,7 +94,8 @@ struct PagedRows {
 
 // Finds the keys of each tile, one for each lane, in pages of any size or in none. A lane outside `keys` repeats the
 // nearest one inside, and the mask hides it. Page numbers are loaded a tile ahead.
-template <class Walk>
+// With kInAgprs they wait in CDNA's accumulation registers, from which the compiler might otherwise fetch them early.
+template <class Walk, bool kInAgprs = false>
 class KeyCursor {
  public:
   FA_DEVICE KeyCursor(const Problem& problem, const ck_tile::mdiv& page_size, const Sequence& sequence, Interval keys,
@@ -107,6 +108,7 @@ class KeyCursor {
   }
 
   FA_DEVICE KeyPlace next() {
+    if constexpr (kInAgprs) asm volatile("" : "+a"(place_.batch));
     const KeyPlace place = table_.bounded(place_);
     // The old page number must be dead before the next is loaded, or copying the new one would wait for its load.
     pin_value(place.batch);

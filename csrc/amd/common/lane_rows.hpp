@@ -23,8 +23,8 @@ FA_DEVICE auto lane_row_window(Element* row, int width) {
                                              tuple<sequence<2>, sequence<1, 0>>, sequence<1, 1>, sequence<0, 3>>;
 
   constexpr int kVector = min_of<int>(kRun, 16 / sizeof(Element));
-  const auto view =
-      make_naive_tensor_view_packed<address_space_enum::generic>(row, make_tuple(kWidth), number<kVector>{});
+  const auto view = make_naive_tensor_view<address_space_enum::generic>(
+      row, make_tuple(kWidth), make_tuple(number<1>{}), number<kVector>{}, number<1>{});
   const auto axes = make_tuple(sequence<0>{});
   int origin = 0;
   refresh(origin);  // or the compiler would keep one window's coordinates for the next, through a main loop

@@ -23,8 +23,8 @@ struct ForwardTraits : Config {
 
   using Walk = WalkOf<Config::kFeatures, Streams::kKeys, kStepKeys>;
   using Masks = MaskLoaderOf<MfmaScores, Config::kFeatures, Streams::kKeys>;
-  using RowStream =
-      std::conditional_t<kPaged, GatherStream<is_fp8(Config::kKvDType), KeyCursor<Walk>>, DenseStream<kStepKeys, Walk>>;
+  using RowStream = std::conditional_t<kPaged, GatherStream<is_fp8(Config::kKvDType), KeyCursor<Walk, true>>,
+                                       DenseStream<kStepKeys, Walk>>;
   using Stream = RowStream;
 };
 
