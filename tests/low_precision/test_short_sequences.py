@@ -55,7 +55,9 @@ def test_training_takes_at_most_twice_the_memory_of_bf16(backend, varlen, batch,
     if not backend.is_gpu:
         pytest.skip("only a GPU pads its operands")
     for quantization in (None, "fp8"):
-        backend.require(**MANY_SHORT | {"seqlen_q": length, "seqlen_k": length}, quantization=quantization)
+        query = MANY_SHORT | {"seqlen_q": length, "seqlen_k": length, "quantization": quantization}
+        for backward in (False, True):
+            backend.require(**query, backward=backward)
     bounds = torch.arange(batch + 1, dtype=torch.int32, device=backend.device) * length
     shape, ragged = ((batch * length,), (bounds, bounds, length, length)) if varlen else ((batch, length), ())
 
