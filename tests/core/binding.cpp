@@ -174,7 +174,7 @@ void bind_mask(py::module_& module) {
 
 std::vector<bool> keep_mask(std::array<int64_t, 2> rng_state, uint32_t drop_below, int sequence, int head, int len_q,
                             int len_k) {
-  const DropoutStream stream({rng_state.data(), drop_below, 1.f}, sequence, head);
+  const DropoutStream stream({rng_state.data(), drop_below, 1.f, Divisor::of(INT32_MAX)}, sequence, head);
   std::vector<bool> kept;
   for (int query = 0; query < len_q; ++query) {
     for (int key = 0; key < len_k; ++key) kept.push_back(stream.keeps_score(query, key));

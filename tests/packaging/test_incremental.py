@@ -15,6 +15,7 @@ from tools.build_support.common import ROOT
 from tools.build_support.wheel_check import missing_instances, unstable_symbols
 
 LAUNCHER = """\
+#pragma once
 #include "core/value.h"
 #ifdef FA_HIP
 #include <hip/hip_runtime.h>
@@ -25,9 +26,9 @@ template <class Config> void launch_forward() { kernel<Config><<<1, 1>>>(nullptr
 }
 """
 FILES = {
-    "csrc/core/value.h": "constexpr int kValue = 1;\n"
+    "csrc/core/value.h": "#pragma once\nconstexpr int kValue = 1;\n"
     "namespace fa { enum class DType { kBf16 }; enum class Scheme { kExact }; }\n",
-    "csrc/core/variant/features.h": "namespace fa { using Features = unsigned; }\n",
+    "csrc/core/variant/features.h": "#pragma once\nnamespace fa { using Features = unsigned; }\n",
     "csrc/host/registry.h": "#define FA_REGISTER_KERNEL(name, launcher) void (*name)() = launcher;\n",
     "csrc/host/plain.cpp": "int plain() { return 0; }\n",
     "csrc/cpu/reader.cpp": '#include "core/value.h"\nint reader() { return kValue; }\n',

@@ -59,9 +59,10 @@ def test_refusals_give_their_reason(arch, query, reason):
 def test_a_plain_call_gets_the_smallest_plain_kernel(arch, backward):
     for size, bucket in ((8, 64), (64, 64), (128, 128), (256, 256)):
         (kernel,) = chosen(arch, head_dim=size, backward=backward)
-        assert kernel.head_dim <= bucket and not (kernel.paged or kernel.on_request)
+        assert kernel.head_dim <= bucket and not kernel.on_request
         # RDNA has few instances, since an unused feature costs its kernels next to nothing.
-        assert not kernel.general or size == 256 or kernel.family == "rdna"
+        if kernel.family != "rdna":
+            assert not kernel.paged and (not kernel.general or size == 256)
     (kernel,) = chosen(arch, head_dim=192, head_dim_v=128, backward=backward)
     assert (kernel.head_dim, kernel.head_dim_v) == (192, 128)
 
