@@ -91,5 +91,5 @@ def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int) -> Instance:
         features=DECODE,
         # A block has one wave on each SIMD, which holds a step of K and of V in registers while they arrive.
         options={"resident_blocks": 2 if head_dim == 64 else 1},
-        compiler_flags=FLAGS,
+        compiler_flags=FLAGS + BASIC_SGPR_ALLOCATOR * ((arch, kv_dtype, head_dim) == ("gfx942", FP8, 256)),
     )
