@@ -13,10 +13,10 @@ AMD_TESTS := $(EMULATED_TESTS) $(wildcard tests/emulator/test_*budgets.py) tests
 
 # The instances that `make test` builds: each kind of kernel on each architecture, in one dtype and head size.
 # It fails if one of them runs in no test.
-KERNELS_gfx90a := fp16_d64
+KERNELS_gfx90a := fp16_d64(_|$$)
 KERNELS_gfx942 := bf16_(e4m3_)?d128|quantised.*d128
 KERNELS_gfx950 := bf16_d128|quantised.*d128$$
-KERNELS_gfx1100 := fp16_d64
+KERNELS_gfx1100 := fp16_d64(_|$$)
 KERNELS_gfx1201 := bf16_(e4m3_)?d128|quantised.*d128$$
 KERNELS_sm89 := (ward|dq)_(fp16_d64|bf16_d128$$)|sage_d128$$|fp8_d64_general
 KERNELS_sm90 := bf16_(e4m3_)?d128|quantised.*d128$$
@@ -40,6 +40,7 @@ test: lint test-native test-amd test-nvidia
 
 test-all:
 	$(MAKE) test PYTEST_FLAGS=--slow NVIDIA_ARCHS='sm80 sm86 sm89 sm90' TESTS_sm89= \
+	  EMULATED_TESTS='$(EMULATED_TESTS) tests/wide' \
 	  $(foreach arch,$(AMD_ARCHS) $(NVIDIA_ARCHS),KERNELS_$(arch)=)
 
 lint: .venv/requirements-test
