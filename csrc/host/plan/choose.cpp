@@ -41,7 +41,10 @@ bool has_aligned_pages(const Geometry& geometry) {
 
 // A quantized kernel's operands can be made from any dtype and from pages.
 bool serves(const KernelInfo& kernel, const Problem& problem) {
-  if (kernel.aligned_pages && !has_aligned_pages(problem.geometry)) return false;
+  // Without pages such a kernel reads whole tiles, but an FP8 cache may hold anything before a window.
+  const bool reads_unseen_keys =
+      !problem.geometry.block_table && is_fp8(problem.kv_dtype) && problem.window.bounded_left();
+  if (kernel.aligned_pages && (!has_aligned_pages(problem.geometry) || reads_unseen_keys)) return false;
   const bool quantized = kernel.scheme != Scheme::kExact;
   const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
   if (has_any(kernel.features, kLatent) != problem.latent) return false;

@@ -15,6 +15,7 @@ NO_VECTOR_COMBINE = ("-mllvm", "-disable-vector-combine")
 # For kernels that spill a few scalar registers. The usual allocator may reload a parameter in place of a spill, and yet
 # leave the spill's slot in scratch memory. This one costs their main loops about three instructions.
 BASIC_SGPR_ALLOCATOR = ("-mllvm", "-sgpr-regalloc=basic")
+NO_HOISTING = ("-mllvm", "-disable-machine-licm")
 # These kernels learn the encoding at run time, so one instance serves both kinds of E4M3.
 FP8 = "e4m3"
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
@@ -54,6 +55,8 @@ def _forward(
     # gfx950's MFMAs pass twice as fast, so it reads further ahead, unless that would cost it a second block (at 64
     # channels) or its last registers (gathering, at 192).
     read_ahead = 4 if head_dim == 256 or (arch == "gfx950" and head_dim == 128) or (direct and head_dim == 192) else 2
+    # Staged loads and a tile of bias leave no register for a second read in flight, or for hoisted addresses.
+    crowded = (arch, head_dim, features) == ("gfx942", 128, MASKED)
     block_q = 128 if small else 128 * waves_per_simd
     return Instance(
         arch=arch,
@@ -72,9 +75,9 @@ def _forward(
         options={
             "waves_per_simd": waves_per_simd,
             "resident_blocks": 128 * waves_per_simd // block_q,
-            "read_ahead": read_ahead,
+            "read_ahead": 1 if crowded else read_ahead,
         },
-        compiler_flags=FLAGS + BASIC_SGPR_ALLOCATOR * (features == MASKED),
+        compiler_flags=FLAGS + BASIC_SGPR_ALLOCATOR * (features == MASKED) + NO_HOISTING * crowded,
     )
 
 
