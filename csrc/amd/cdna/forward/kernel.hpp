@@ -3,15 +3,10 @@
 
 #include "amd/cdna/forward/epilogue.hpp"
 #include "amd/cdna/forward/mainloop.hpp"
+#include "amd/common/forward_call.hpp"
 #include "amd/common/grid.hpp"
 
 namespace fa::cdna {
-
-struct ForwardCall {
-  Problem problem;
-  ForwardOrder order;
-  ck_tile::mdiv page_size;
-};
 
 template <class Config>
 FA_DEVICE void forward_block() {

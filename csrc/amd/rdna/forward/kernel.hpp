@@ -1,17 +1,11 @@
 // The forward pass. A block takes one tile of rows, which may pack several heads, and some or all of their keys.
 #pragma once
 
+#include "amd/common/forward_call.hpp"
 #include "amd/common/grid.hpp"
 #include "amd/rdna/forward/epilogue.hpp"
-#include "core/schedule/forward_order.h"
 
 namespace fa::rdna {
-
-struct ForwardCall {
-  Problem problem;
-  ForwardOrder order;
-  ck_tile::mdiv page_size;
-};
 
 template <class Config>
 FA_DEVICE void forward_block() {
