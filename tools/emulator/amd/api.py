@@ -43,7 +43,7 @@ class Profile:
     block: list[int]
     lds_bytes: int
     executed: int
-    listing: list[Line]
+    listing: list[Line]  # of the functions that ran
     traces: list[list[int]]  # for each wave of the longest block, indices into the listing
 
 

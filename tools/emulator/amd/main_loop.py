@@ -63,13 +63,12 @@ class MainLoop:
 
 def measure(workload: Workload, arch: str) -> MainLoop:
     short, long = workload.run(workload.length), workload.run(2 * workload.length)
-    # A listing gains, at its end, any other kernel of the code object that has run since.
     differences = [
         after._replace(
             executions=after.executions - before.executions,
             conflict_cycles=after.conflict_cycles - before.conflict_cycles,
         )
-        for before, after in zip(short.listing, long.listing, strict=False)
+        for before, after in zip(short.listing, long.listing, strict=True)
     ]
     lines = [line for line in differences if line.executions]
     loop = {number for number, line in enumerate(differences) if line.executions > 0}

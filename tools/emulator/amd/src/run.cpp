@@ -244,13 +244,21 @@ class Dispatch {
     return found;
   }
 
+  // A code object holds many kernels, so this lists only the functions that ran, and renumbers the traces to match.
   void write_listing() {
     conflicts_.resize(executions_.size());
-    for (const auto& function : program_.decoded_functions())
-      for (const Instruction& instruction : function)
+    std::vector<u32> line_of(executions_.size());
+    for (const auto& function : program_.decoded_functions()) {
+      if (std::ranges::none_of(function, [&](const Instruction& each) { return executions_[each.number]; })) continue;
+      for (const Instruction& instruction : function) {
+        line_of[instruction.number] = profile_.listing.size();
         profile_.listing.push_back({instruction.address, instruction.text,
                                     instruction.opcode ? instruction.opcode->category : "unknown",
                                     executions_[instruction.number], conflicts_[instruction.number]});
+      }
+    }
+    for (auto& trace : profile_.traces)
+      for (u32& number : trace) number = line_of[number];
   }
 
   const Launch& launch_;
