@@ -103,7 +103,9 @@ def test_loads_are_a_tile_ahead_of_their_waits(kernel, causal):
 
 @built(lambda instance: instance.role in ("forward", "quantized_forward") and instance.head_dim_v <= 128)
 def test_forward_keeps_two_waves_per_simd(kernel):
-    assert loop_of(kernel).waves_per_simd >= 2
+    # CDNA's masked kernel for head size 192 needs 277 registers, and two waves would get 256 each.
+    crowded = kernel.instance.family == "cdna" and kernel.name.endswith("d192v128_masked")
+    assert loop_of(kernel).waves_per_simd >= (1 if crowded else 2)
 
 
 @built(lambda instance: workloads.passes(instance)[0].name in BUDGETS)
