@@ -8,12 +8,12 @@ CXX_FILES = $(shell find csrc tests tools -regex '.*\.\(h\|hpp\|cpp\|cu\|cuh\|hi
 
 AMD_ARCHS := gfx90a gfx942 gfx950 gfx1100 gfx1201
 NVIDIA_ARCHS := sm89 sm90
-EMULATED_TESTS := tests/conformance tests/serving tests/low_precision tests/fused
+EMULATED_TESTS := tests/conformance tests/serving tests/low_precision tests/fused tests/wide
 AMD_TESTS := $(EMULATED_TESTS) $(wildcard tests/emulator/test_*budgets.py) tests/emulator/test_reported_faults.py tests/cli/test_tune.py
 
 # The instances that `make test` builds: each kind of kernel on each architecture, in one dtype and head size.
 # It fails if one of them runs in no test.
-KERNELS_gfx90a := fp16_d64(_|$$)
+KERNELS_gfx90a := fp16_d64
 KERNELS_gfx942 := bf16_(e4m3_)?d128|quantised.*d128
 KERNELS_gfx950 := bf16_d128|quantised.*d128$$
 KERNELS_gfx1100 := fp16_d64(_|$$)
@@ -40,7 +40,6 @@ test: lint test-native test-amd test-nvidia
 
 test-all:
 	$(MAKE) test PYTEST_FLAGS=--slow NVIDIA_ARCHS='sm80 sm86 sm89 sm90' TESTS_sm89= \
-	  EMULATED_TESTS='$(EMULATED_TESTS) tests/wide' \
 	  $(foreach arch,$(AMD_ARCHS) $(NVIDIA_ARCHS),KERNELS_$(arch)=)
 
 lint: .venv/requirements-test

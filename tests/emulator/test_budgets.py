@@ -24,7 +24,7 @@ BUDGETS = {
     "gfx90a_decode_fp16_d64_general_paged": 282,
     "gfx90a_forward_fp16_d64_masked": 380,
     "gfx90a_forward_fp16_d64_tilemask": 246,
-    "gfx90a_decode_fp16_d64v512_general_latent_paged": 1345,
+    "gfx90a_decode_fp16_d64v512_general_latent_paged": 1355,
     "gfx90a_backward_fp16_d64": 431,
     "gfx90a_backward_fp16_d64_general": 735,
     "gfx90a_backward_dq_fp16_d64": 212,

@@ -21,6 +21,8 @@ FP8 = "e4m3"
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
 # Memory sets a decode kernel's pace, so one instance carries every feature.
 DECODE = GENERAL | Feature.BIAS | Feature.PAGES
+# These two have no register to spare, and would use scratch memory.
+_WIDEST_DECODE_FLAGS = {("gfx942", FP8): BASIC_SGPR_ALLOCATOR, ("gfx90a", "fp16"): NO_HOISTING}
 
 
 def instances() -> Iterator[Instance]:
@@ -94,5 +96,5 @@ def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int) -> Instance:
         features=DECODE,
         # A block has one wave on each SIMD, which holds a step of K and of V in registers while they arrive.
         options={"resident_blocks": 2 if head_dim == 64 else 1},
-        compiler_flags=FLAGS + BASIC_SGPR_ALLOCATOR * ((arch, kv_dtype, head_dim) == ("gfx942", FP8, 256)),
+        compiler_flags=FLAGS + (_WIDEST_DECODE_FLAGS.get((arch, kv_dtype), ()) if head_dim == 256 else ()),
     )

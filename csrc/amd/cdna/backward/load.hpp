@@ -21,6 +21,8 @@ class TensorLoader {
   static_assert(KMajorCopy::kDirect == kCdna4);
   static constexpr int kMnMajorAt = kKMajor && !kCdna4 ? KMajor::kBytes : 0;
   static constexpr int kKMajorFillers = kKMajor || kCdna4 ? KMajorCopy::kUnits : 0;
+  // Whether the other registers are all taken, so that loads in flight must wait in AGPRs.
+  static constexpr bool kInAgprs = kWidth == 256 || (Traits::kHeadDim == 128 && has_any(Traits::kFeatures, kBias));
 
  public:
   static constexpr int kStageBytes = (kCdna4 ? 1 : kKMajor + kMnMajor) * KMajor::kBytes;
@@ -68,7 +70,7 @@ class TensorLoader {
   template <class Copy>
   FA_DEVICE void refill(Copy& copy, int unit, const GlobalTile& next, LdsBytes tile) const {
     constexpr int kCommits = Copy::kCommits / Copy::kUnits, kRequests = Copy::kRequests / Copy::kUnits;
-    const auto lift = [&](auto packet) FA_LAMBDA { return lift_.template of_prefetched<kWidth == 256>(packet); };
+    const auto lift = [&](auto packet) FA_LAMBDA { return lift_.template of_prefetched<kInAgprs>(packet); };
     unrolled<kCommits>([&](int part) FA_LAMBDA { copy.commit(unit * kCommits + part, lift, tile); });
     unrolled<kRequests>([&](int part) FA_LAMBDA { copy.request(unit * kRequests + part, next, tile); });
   }

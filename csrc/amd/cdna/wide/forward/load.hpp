@@ -154,7 +154,7 @@ class ForwardLoader {
   QuerySlice<kDType, kSliceDepth> q_;
   std::conditional_t<Traits::kHasTail, Tail<Traits>, Absent> tail_;
   std::conditional_t<kIsLatent, Absent, SliceLoader<kStored, Stream, true, false, !Traits::kPaged>> keys_;
-  SliceLoader<kStored, Stream, kIsLatent, true, !Traits::kPaged> values_;
+  SliceLoader<kStored, Stream, kIsLatent, true, !Traits::kPaged || kIsLatent> values_;
 };
 
 }  // namespace fa::cdna::wide
