@@ -15,6 +15,7 @@ NO_VECTOR_COMBINE = ("-mllvm", "-disable-vector-combine")
 # For kernels that spill a few scalar registers. The usual allocator may reload a parameter in place of a spill, and yet
 # leave the spill's slot in scratch memory. This one costs their main loops about three instructions.
 BASIC_SGPR_ALLOCATOR = ("-mllvm", "-sgpr-regalloc=basic")
+# For kernels that would spill the values which the compiler hoists out of their main loop.
 NO_HOISTING = ("-mllvm", "-disable-machine-licm")
 # These kernels learn the encoding at run time, so one instance serves both kinds of E4M3.
 FP8 = "e4m3"
