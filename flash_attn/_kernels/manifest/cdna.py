@@ -22,8 +22,12 @@ FP8 = "e4m3"
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
 # Memory sets a decode kernel's pace, so one instance carries every feature.
 DECODE = GENERAL | Feature.BIAS | Feature.PAGES
-# These two have no register to spare, and would use scratch memory.
-_WIDEST_DECODE_FLAGS = {("gfx942", FP8): BASIC_SGPR_ALLOCATOR, ("gfx90a", "fp16"): NO_HOISTING}
+# At head size 256 these have no register to spare, and would use scratch memory.
+_WIDEST_DECODE_FLAGS = {
+    ("gfx90a", "fp16"): NO_HOISTING,
+    ("gfx90a", FP8): BASIC_SGPR_ALLOCATOR,
+    ("gfx942", FP8): BASIC_SGPR_ALLOCATOR,
+}
 
 
 def instances() -> Iterator[Instance]:
