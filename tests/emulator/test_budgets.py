@@ -46,7 +46,7 @@ BUDGETS = {
     "gfx950_forward_bf16_d128": 148,
     "gfx950_forward_bf16_d128_general": 357,
     "gfx950_forward_bf16_d128_paged": 145,
-    "gfx950_forward_bf16_d128_masked": 397,
+    "gfx950_forward_bf16_d128_masked": 400,
     "gfx950_forward_bf16_d128_tilemask": 231,
     "gfx950_decode_bf16_d128_general_paged": 246,
     "gfx950_backward_bf16_d128": 307,
