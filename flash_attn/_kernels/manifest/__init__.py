@@ -6,6 +6,7 @@ from collections import Counter
 
 from ..architectures import AMD_ARCHS, ARCHS, NVIDIA_ARCHS
 from .instance import DTYPES, GENERAL, MASKED, PLAIN, Feature, Instance
+from .scratch import without_scratch
 
 __all__ = [
     "AMD_ARCHS",
@@ -27,7 +28,7 @@ def all_instances() -> list[Instance]:
     for name in sorted(module.name for module in pkgutil.iter_modules(__path__)):
         module = importlib.import_module(f"{__name__}.{name}")
         if hasattr(module, "instances"):
-            found += module.instances()
+            found += map(without_scratch, module.instances())
     repeated = [name for name, count in Counter(instance.name for instance in found).items() if count > 1]
     if repeated:
         raise ValueError(f"the manifest repeats {', '.join(repeated)}; give one of each pair a tag")

@@ -7,27 +7,15 @@ from itertools import product
 
 from ..architectures import archs_of
 from .instance import DTYPES, GENERAL, MASKED, PLAIN, Feature, Instance
+from .scratch import BASIC_SGPR_ALLOCATOR
 
 # Packed fp32 instructions cannot issue beside an MFMA.
 FLAGS = ("-fno-slp-vectorize",)
-# In AMD's branch of LLVM, this pass leaves some kernels' small vectors in scratch memory.
-NO_VECTOR_COMBINE = ("-mllvm", "-disable-vector-combine")
-# For kernels that spill a few scalar registers. The usual allocator may reload a parameter in place of a spill, and yet
-# leave the spill's slot in scratch memory. This one costs their main loops about three instructions.
-BASIC_SGPR_ALLOCATOR = ("-mllvm", "-sgpr-regalloc=basic")
-# For kernels that would spill the values which the compiler hoists out of their main loop.
-NO_HOISTING = ("-mllvm", "-disable-machine-licm")
 # These kernels learn the encoding at run time, so one instance serves both kinds of E4M3.
 FP8 = "e4m3"
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
 # Memory sets a decode kernel's pace, so one instance carries every feature.
 DECODE = GENERAL | Feature.BIAS | Feature.PAGES
-# At head size 256 these have no register to spare, and would use scratch memory.
-_WIDEST_DECODE_FLAGS = {
-    ("gfx90a", "fp16"): NO_HOISTING,
-    ("gfx90a", FP8): BASIC_SGPR_ALLOCATOR,
-    ("gfx942", FP8): BASIC_SGPR_ALLOCATOR,
-}
 
 
 def instances() -> Iterator[Instance]:
@@ -62,7 +50,7 @@ def _forward(
     # gfx950's MFMAs pass twice as fast, so it reads further ahead, unless that would cost it a second block (at 64
     # channels) or its last registers (gathering, at 192).
     read_ahead = 4 if head_dim == 256 or (arch == "gfx950" and head_dim == 128) or (direct and head_dim == 192) else 2
-    # Staged loads and a tile of bias leave no register for a second read in flight, or for hoisted addresses.
+    # Staged loads and a tile of bias leave no register for a second read in flight.
     crowded = (arch, head_dim, features) == ("gfx942", 128, MASKED)
     block_q = 128 if small else 128 * waves_per_simd
     return Instance(
@@ -84,7 +72,7 @@ def _forward(
             "resident_blocks": 128 * waves_per_simd // block_q,
             "read_ahead": 1 if crowded else read_ahead,
         },
-        compiler_flags=FLAGS + BASIC_SGPR_ALLOCATOR * (features == MASKED) + NO_HOISTING * crowded,
+        compiler_flags=FLAGS + BASIC_SGPR_ALLOCATOR * (features == MASKED),
     )
 
 
@@ -101,5 +89,5 @@ def _decode(arch: str, dtype: str, kv_dtype: str, head_dim: int) -> Instance:
         features=DECODE,
         # A block has one wave on each SIMD, which holds a step of K and of V in registers while they arrive.
         options={"resident_blocks": 2 if head_dim == 64 else 1},
-        compiler_flags=FLAGS + (_WIDEST_DECODE_FLAGS.get((arch, kv_dtype), ()) if head_dim == 256 else ()),
+        compiler_flags=FLAGS,
     )

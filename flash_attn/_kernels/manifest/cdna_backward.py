@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from itertools import product
 
 from ..architectures import archs_of
-from .cdna import BASIC_SGPR_ALLOCATOR, FLAGS, NO_VECTOR_COMBINE, mask_features
+from .cdna import FLAGS, mask_features
 from .instance import DTYPES, GENERAL, MASKED, PLAIN, Feature, Instance
+from .scratch import BASIC_SGPR_ALLOCATOR, NO_VECTOR_COMBINE
 
 BUCKETS = ((64, 64), (128, 128), (192, 128), (256, 256))
 # A block's four waves own 32 rows each, and take the other side's rows in steps.

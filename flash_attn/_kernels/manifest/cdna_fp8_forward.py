@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from .cdna import FLAGS, NO_VECTOR_COMBINE
+from .cdna import FLAGS
 from .instance import GENERAL, PLAIN, Instance
+from .scratch import NO_VECTOR_COMBINE
 
 SCHEMES = {"gfx942": ("fp8", "sage"), "gfx950": ("fp8", "sage", "sage_mxfp4")}
 # Keys in a tile, by width: what the LDS has room for, and at most one block of a transposed operand.

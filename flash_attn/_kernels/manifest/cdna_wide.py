@@ -5,8 +5,9 @@ from dataclasses import replace
 from itertools import product
 
 from ..architectures import archs_of
-from .cdna import BASIC_SGPR_ALLOCATOR, DECODE, FLAGS, FP8, NO_HOISTING, NO_VECTOR_COMBINE
+from .cdna import DECODE, FLAGS, FP8
 from .instance import DTYPES, MASKED, Feature, Instance
+from .scratch import BASIC_SGPR_ALLOCATOR, NO_VECTOR_COMBINE
 
 
 def instances() -> Iterator[Instance]:
@@ -27,6 +28,4 @@ def instances() -> Iterator[Instance]:
         yield replace(forward, role="backward", block_q=32, deterministic=True, writes_dq=True)
         for kv_dtype in (dtype, FP8):
             decode = replace(forward, role="decode", kv_dtype=kv_dtype, head_dim=576, features=DECODE)
-            crowded = (arch, kv_dtype) == ("gfx950", FP8)
-            yield replace(decode, compiler_flags=decode.compiler_flags + NO_HOISTING * crowded)
-            yield replace(decode, head_dim=64, features=DECODE | Feature.LATENT)
+            yield from (decode, replace(decode, head_dim=64, features=DECODE | Feature.LATENT))
