@@ -48,8 +48,8 @@ def _forward(
     # At 256 channels, Q and the output alone take 192 of the 256 registers that each of two waves would get.
     waves_per_simd = 1 if head_dim == 256 or (small and head_dim == 192) else 2
     # gfx950's MFMAs pass twice as fast, so it reads further ahead, unless that would cost it a second block (at 64
-    # channels) or its last registers (gathering, at 192).
-    read_ahead = 4 if head_dim == 256 or (arch == "gfx950" and head_dim == 128) or (direct and head_dim == 192) else 2
+    # channels) or its last registers (when it gathers).
+    read_ahead = 4 if head_dim == 256 or (direct and head_dim > 64) else 2
     # Staged loads and a tile of bias leave no register for a second read in flight.
     crowded = (arch, head_dim, features) == ("gfx942", 128, MASKED)
     block_q = 128 if small else 128 * waves_per_simd

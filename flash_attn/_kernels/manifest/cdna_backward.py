@@ -26,9 +26,10 @@ def _backward(arch: str, role: str, dtype: str, head_dim: int, head_dim_v: int, 
     tight = Feature.TILE_MASK in features and (owns_keys or head_dim == 128)
     tight |= owns_keys and (arch, dtype, features) == ("gfx90a", "fp16", GENERAL)
     waves_per_simd = 2 if head_dim <= (64 if owns_keys else 128) and not tight else 1
+    crowded = waves_per_simd == 2 or (cdna4 and owns_keys and (head_dim, features) == (192, MASKED))
     options = {
         "waves_per_simd": waves_per_simd,
-        "read_ahead": 2 if waves_per_simd == 2 else 6 if cdna4 and head_dim == 128 else 4 if cdna4 else 3,
+        "read_ahead": 2 if crowded else 6 if cdna4 and head_dim == 128 else 4 if cdna4 else 3,
     }
     if owns_keys:
         # Before gfx950, the streamed rows pass through registers on their way to LDS.
