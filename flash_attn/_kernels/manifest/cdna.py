@@ -50,8 +50,9 @@ def _forward(
     # gfx950's MFMAs pass twice as fast, so it reads further ahead, unless that would cost it a second block (at 64
     # channels) or its last registers (when it gathers).
     read_ahead = 4 if head_dim == 256 or (direct and head_dim > 64) else 2
-    # Staged loads and a tile of bias leave no register for a second read in flight.
-    crowded = (arch, head_dim, features) == ("gfx942", 128, MASKED)
+    # Beside staged loads, a tile of bias or fp16's gathered rows leave no register for a second read in flight.
+    gathers = Feature.PAGES in features and not aligned_pages
+    crowded = (arch, head_dim) == ("gfx942", 128) and (features == MASKED or (gathers and dtype == "fp16"))
     block_q = 128 if small else 128 * waves_per_simd
     return Instance(
         arch=arch,

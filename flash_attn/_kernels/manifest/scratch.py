@@ -19,7 +19,6 @@ _CROWDED = {
     "gfx90a_decode_.*_e4m3_d256": BASIC_SGPR_ALLOCATOR,
     "gfx942_decode_.*_e4m3_d(128|256)": BASIC_SGPR_ALLOCATOR,
     "gfx942_forward_.*_d128_masked": NO_HOISTING,
-    "gfx942_forward_fp16_d128_general_paged": NO_HOISTING,
     "gfx950_backward_[a-z0-9]+_d192v128_masked": NO_HOISTING,
     "gfx950_decode_.*_e4m3_d576": NO_HOISTING,
 }
