@@ -8,7 +8,7 @@ CXX_FILES = $(shell find csrc tests tools -regex '.*\.\(h\|hpp\|cpp\|cu\|cuh\|hi
 
 AMD_ARCHS := gfx90a gfx942 gfx950 gfx1100 gfx1201
 NVIDIA_ARCHS := sm89 sm90
-EMULATED_TESTS := tests/conformance tests/serving tests/low_precision tests/fused tests/wide
+EMULATED_TESTS := tests/conformance tests/serving tests/low_precision tests/fused
 AMD_TESTS := $(EMULATED_TESTS) $(wildcard tests/emulator/test_*budgets.py) tests/emulator/test_reported_faults.py tests/cli/test_tune.py
 
 # The instances that `make test` builds: each kind of kernel on each architecture, in one dtype and head size.
@@ -20,6 +20,8 @@ KERNELS_gfx1100 := fp16_d64(_|$$)
 KERNELS_gfx1201 := bf16_(e4m3_)?d128|quantised.*d128$$
 KERNELS_sm89 := (ward|dq)_(fp16_d64|bf16_d128$$)|sage_d128$$|fp8_d64_general
 KERNELS_sm90 := bf16_(e4m3_)?d128|quantised.*d128$$
+MORE_TESTS_gfx90a := tests/wide
+MORE_TESTS_gfx942 := tests/flex
 TESTS_sm89 := tests/conformance/test_instances.py tests/low_precision/test_instances.py
 
 emulate = PYTHON=$(VENV)/python FLASH_ATTN_KERNELS='$(KERNELS_$(1))' \
@@ -40,6 +42,7 @@ test: lint test-native test-amd test-nvidia
 
 test-all:
 	$(MAKE) test PYTEST_FLAGS=--slow NVIDIA_ARCHS='sm80 sm86 sm89 sm90' TESTS_sm89= \
+	  EMULATED_TESTS='$(EMULATED_TESTS) tests/wide' \
 	  $(foreach arch,$(AMD_ARCHS) $(NVIDIA_ARCHS),KERNELS_$(arch)=)
 
 lint: .venv/requirements-test
@@ -57,7 +60,7 @@ test-amd: $(AMD_ARCHS:%=test-%)
 
 test-gfx%: .venv/requirements-test build
 	@if PYTHON=$(VENV)/python tools/toolchain > /dev/null; then \
-	  $(call emulate,gfx$*) $(AMD_TESTS); \
+	  $(call emulate,gfx$*) $(AMD_TESTS) $(MORE_TESTS_gfx$*); \
 	else \
 	  echo "Skipped gfx$*: there is no HIP toolchain."; [ "$$CI" != true ]; \
 	fi
