@@ -115,8 +115,6 @@ def assert_right(inputs, learned=(), attend=ours, **arguments):
     actual = results(attend, inputs, learned, **arguments)
     wide = [x.detach().double().requires_grad_(x.requires_grad) for x in inputs]
     exact, plain = (results(by_definition, each, learned, **arguments) for each in (wide, inputs))
-    # Plain PyTorch may get a single number nearly exact by luck. Its error comes from the inputs' dtype, not from fp32.
-    actual = [result.to(inputs[0].dtype) if result.numel() == 1 else result for result in actual]
     names = ["out", "dq", "dk", "dv", *(f"learned tensor {place}" for place in range(len(learned)))]
     factors = [compare.OUTPUT_FACTOR, *[compare.GRADIENT_FACTOR] * (len(actual) - 1)]
     rows = zip(names, actual, exact, plain, factors, strict=False)

@@ -6,8 +6,18 @@ from torch.nn.attention.flex_attention import AuxRequest
 from torch.utils.checkpoint import checkpoint
 
 from flash_attn import flex_attention
-from tests.flex.common import assert_right, blocks_for, causal, inputs_for, ours, scores_by_definition
+from tests.flex.common import (
+    assert_right,
+    blocks_for,
+    by_definition,
+    causal,
+    inputs_for,
+    ours,
+    results,
+    scores_by_definition,
+)
 from tests.flex.functions import OPERATIONS
+from tests.support import compare
 
 
 @pytest.fixture
@@ -21,16 +31,16 @@ def learned(backend, *shape, dtype=torch.float32):
 
 
 class Shaped(torch.nn.Module):
-    """A soft cap around a learned temperature and a learned table of distances, and then ALiBi."""
+    """A soft cap around learned temperatures and a learned table of distances, and then ALiBi."""
 
     def __init__(self, backend, distances=32):
         super().__init__()
         self.table = torch.nn.Parameter(learned(backend, 4, distances))
-        self.temperature = torch.nn.Parameter(1 + learned(backend) / 10)
+        self.temperature = torch.nn.Parameter(1 + learned(backend, 4, 4) / 10)
         self.cap, self.distances = 5.0, distances
 
     def forward(self, score, batch, head, query, key):
-        score = score * self.temperature + self.table[head, (query - key).clamp(0, self.distances - 1)]
+        score = score * self.temperature[head, key % 4] + self.table[head, (query - key).clamp(0, self.distances - 1)]
         return self.cap * torch.tanh(score / self.cap) + (key - query) * torch.exp2(-4.0 - head - batch)
 
 
@@ -44,6 +54,20 @@ def shaped_case(backend, **sizes):
 def test_both_passes_and_the_captured_tensors_gradients(backend, len_q, len_k):
     inputs, score_mod, arguments = shaped_case(backend, len_q=len_q, len_k=len_k)
     assert_right(inputs, list(score_mod.parameters()), **arguments, scale=0.1)
+
+
+def test_the_gradient_of_a_single_number(backend, not_quick_in_an_emulator):
+    """Plain PyTorch may get one number nearly exact by luck, so the errors are compared over many calls."""
+    temperature = torch.ones((), device=backend.device, requires_grad=True)
+
+    def gradients():
+        inputs = inputs_for(backend, 20, 90, masked=False, scored=True)
+        wide = [x.detach().double().requires_grad_() for x in inputs]
+        ways = (ours, inputs), (by_definition, wide), (by_definition, inputs)
+        return torch.stack([results(*way, [temperature], score_mod=lambda s, *_: s * temperature)[-1] for way in ways])
+
+    actual, exact, plain = torch.stack([gradients() for _ in range(16)], 1)
+    compare.assert_accurate("temperature", actual, exact.double(), plain, compare.GRADIENT_FACTOR)
 
 
 @pytest.mark.parametrize("size", [256, 512])
