@@ -143,6 +143,7 @@ void add_floating(Table& table) {
   add_rounding(table, "cvt.rmi", [](f32 a) { return std::floor(a); });
   add_rounding(table, "cvt.rpi", [](f32 a) { return std::ceil(a); });
   table.add("cvt.rni.s64.f32", [](f32 a) { return saturated<i64>(std::rint(a)); });
+  table.add("cvt.rzi.s64.f32", [](f32 a) { return saturated<i64>(std::trunc(a)); });
   table.add("cvt.sat.f32.f32", [](f32 a) { return a > 0 ? std::min(a, 1.f) : 0.f; });
   table.add("cvt.rn.f32.s16", [](i16 a) { return f32(a); });
   table.add("cvt.rn.f32.u16", [](u16 a) { return f32(a); });
