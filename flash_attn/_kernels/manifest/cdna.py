@@ -41,17 +41,17 @@ def _forward(
     arch: str, dtype: str, head_dim: int, head_dim_v: int, features: Feature, *, small: bool = False
 ) -> Instance:
     listed, aligned_pages = Feature.TILE_MASK in features, features == Feature.PAGES
+    gathers = Feature.PAGES in features and not aligned_pages
     # A block loads every tile that one of its queries sees, so under a mask small tiles skip the most.
     small |= listed
     # Loads that go straight to LDS leave registers for a longer tile.
-    direct = arch == "gfx950" and (Feature.PAGES not in features or aligned_pages)
+    direct = arch == "gfx950" and not gathers
     # At 256 channels, Q and the output alone take 192 of the 256 registers that each of two waves would get.
     waves_per_simd = 1 if head_dim == 256 or (small and head_dim == 192) else 2
     # gfx950's MFMAs pass twice as fast, so it reads further ahead, unless that would cost it a second block (at 64
     # channels) or its last registers (when it gathers).
     read_ahead = 4 if head_dim == 256 or (direct and head_dim > 64) else 2
     # Beside staged loads, a tile of bias or fp16's gathered rows leave no register for a second read in flight.
-    gathers = Feature.PAGES in features and not aligned_pages
     crowded = (arch, head_dim) == ("gfx942", 128) and (features == MASKED or (gathers and dtype == "fp16"))
     block_q = 128 if small else 128 * waves_per_simd
     return Instance(
