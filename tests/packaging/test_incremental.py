@@ -47,7 +47,7 @@ def project(tmp_path):
     shutil.copytree(ROOT / "third_party", root / "third_party", ignore=shutil.ignore_patterns("include"))
     shutil.copy(ROOT / "tools/__init__.py", root / "tools")
     for module in (root / "flash_attn/_kernels/manifest").glob("*.py"):
-        if module.stem not in ("__init__", "instance"):
+        if "\ndef instances(" in module.read_text():
             module.unlink()
     for name, text in FILES.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
