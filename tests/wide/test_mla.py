@@ -34,6 +34,7 @@ STEPS = {
     "no_rotary_channels": {"head_dim": 512},
     "narrower": {"head_dim": 288, "head_dim_v": 256, "page_size": 64},
     "fp8": {"kv_dtype": "e4m3", "descales": True, "page_size": 16, "new": 1, "cached": (300, 37)},
+    "fp8_softcap": {"kv_dtype": "e4m3", "descales": True, "softcap": 9.0, "len_q": 2, "causal": True},
     "fp8_fnuz": {"kv_dtype": "e4m3fnuz", "descales": True, "len_q": 2, "causal": True},
     "qv_views": {"qv": "views", "page_size": 64, "len_q": 2, "causal": True},
     "qv_apart": {"qv": "apart", "softcap": 9.0},
@@ -41,7 +42,7 @@ STEPS = {
     "qv_narrower": {"qv": "apart", "head_dim": 320, "head_dim_v": 256},
     "qv_fp8": {"qv": "views", "kv_dtype": "e4m3", "descales": True},
 }
-IN_FP16_TOO = ("pages_of_16", "score_options", "fp8", "fp8_fnuz")
+IN_FP16_TOO = ("pages_of_16", "score_options", "fp8", "fp8_softcap", "fp8_fnuz")
 
 
 @pytest.mark.parametrize(
