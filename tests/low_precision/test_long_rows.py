@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from tests.low_precision.lattice import check_exact
-from tests.low_precision.schemes import check_noisy, each_scheme, run_passes
+from tests.low_precision.schemes import check_noisy, each_scheme, result_faults, run_passes
 from tests.support.case import Case
-from tests.support.compare import assert_identical
+from tests.support.compare import assert_identical, report
 from tests.support.inputs import Inputs
 
 
@@ -46,6 +46,24 @@ def test_a_rows_bits_do_not_depend_on_how_sharp_its_neighbours_are(backend):
     among_sharp = run_passes(backend, inputs)
     assert_identical("out", among_sharp["out"][:, ::2], among_flat["out"][:, ::2])
     assert_identical("lse", among_sharp["lse"][..., ::2], among_flat["lse"][..., ::2])
+
+
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_rows_that_turn_flat_and_sharp_again(backend, head_dim):
+    """Every two tiles, the scores take another level and spread. The odd rows' bits ignore the even rows."""
+    levels, spreads = torch.tensor([[0, 0, 2, -6, -6, 0, 28, 28, 0, 0], [1, 1, 1, 1, 4, 1, 1, 0.25, 4, 1]])
+    case = Case(head_dim=head_dim, len_q=32, len_k=256 * len(levels), heads=1, q_dtype="e4m3", kv_dtype="e4m3")
+    inputs = Inputs(case)
+    inputs.k *= spreads.repeat_interleave(256)[:, None, None]
+    inputs.k[..., 0] = levels.repeat_interleave(256)[:, None] * head_dim**0.5 / 8
+    inputs.k.copy_(inputs.k.to(torch.float8_e4m3fn))
+    inputs.q[..., 0] = 8
+    inputs.q.copy_(inputs.q.to(torch.float8_e4m3fn))
+    all_rows = run_passes(backend, inputs)
+    report(*result_faults(inputs, all_rows, inputs.evaluate(None, backward=False)), context=repr(case))
+    inputs.q[:, ::2] = 0
+    if not backend.arch.startswith("gfx"):
+        assert_identical("out", run_passes(backend, inputs)["out"][:, 1::2], all_rows["out"][:, 1::2])
 
 
 @pytest.mark.parametrize("sharpness", [0, 0.25, 1, 8])

@@ -4,8 +4,8 @@
 // The tensor cores sum FP8 in about 13 bits, so each P V starts from zero and is then added to O in fp32. It is made in
 // parts that fit the registers which S has just left.
 //
-// While a GEMM runs, other instructions issue at half their rate, so the time of a step follows their count. Most tiles
-// therefore speculate that they need no new maximum, in a loop of their own; softmax.cuh says how that is checked.
+// While a GEMM runs, other instructions issue at half their rate, so the time of a step follows their count. While all
+// its rows are flat, a warpgroup therefore speculates that it needs no maximum, in a loop of its own; see softmax.cuh.
 #pragma once
 
 #include <type_traits>
@@ -34,8 +34,6 @@ class QuantizedForwardConsumer {
   static_assert(Storage::kHoldsKeys || !kRecomputesQk);
   static constexpr bool kMayDrop = has_any(Config::kFeatures, kDropout);
   static constexpr bool kSpeculates = !Storage::kHasStages && !kMayDrop;
-  // Peaked rows often meet a new maximum, and one failed speculation costs as much as several maxima.
-  static constexpr int kBackOffTiles = 6;
 
  public:
   FA_DEVICE QuantizedForwardConsumer(const Problem& problem, Storage& shared, int warp)
@@ -96,7 +94,7 @@ class QuantizedForwardConsumer {
     QkTile own_qk;
     QkTile& qk = registers_for_qk(partial, own_qk);
     const int top_unmasked = uniform(unmasked().end) - 1, lowest_unmasked = uniform(unmasked().begin);
-    speculate_below_ = min(tile_, top_unmasked + 1);
+    bool flat = false;
     ScoreScales scales = read_scales();
     // S = Q K^T for the first tile.
     start_qk(qk);
@@ -104,45 +102,48 @@ class QuantizedForwardConsumer {
 #pragma unroll 1
     for (;;) {
       // P = exp2(S - offset). A failed speculation is done again with the maximum.
-      float rescale[2] = {1.f, 1.f};
-      if (!kSpeculates || tile_ < lowest_unmasked || tile_ >= speculate_below_) {
-        exponentiate_with_maximum(qk, scales, rescale);
+      float weights[2] = {1.f, 1.f};
+      const bool whole = tile_ >= lowest_unmasked && tile_ <= top_unmasked;
+      if (!kSpeculates || !flat || !whole) {
+        exponentiate_with_maximum(qk, !whole, scales, weights);
       } else {
-        speculate_on_tiles(partial, qk, scales, tile_ == top_unmasked ? tile_ : lowest_unmasked);
+        speculate_on_tiles(partial, qk, scales, lowest_unmasked);
         if (any(softmax_.may_have_overflowed())) {
           if constexpr (kRecomputesQk) {
             start_qk(qk);
             wait_for_gemms<0>(qk);
           }
-          speculate_below_ = tile_;
+          flat = false;
           continue;
         }
       }
-      softmax_.add_sums(rescale);
+      softmax_.add_sums(weights);
       if (tile_ == 0) shared_.items.release_early_part(item_state());
-      // Wait for V and the next K. O = rescale * O + P V.
+      // Wait for V and the next K. O += weight * P V.
       shared_.steps.consumer_wait(step_state(1));
-      add_pv(partial, scales, [&](float sum, float term, int half) { return fmaf(sum, rescale[half], term); });
+      add_pv(partial, scales, [&](float sum, float term, int half) { return fmaf(term, weights[half], sum); });
       if (tile_ < 0) break;
-      // S = Q K^T for the next tile. Meanwhile the offsets move, if they must.
+      // S = Q K^T for the next tile. Meanwhile rows turn flat or sharp.
       start_qk(qk);
       GroupPingPong::signal(group_);
-      // A masked tile says little about the sums of whole ones.
-      softmax_.move_offsets(out_, tile_ + 1 == top_unmasked);
+      if constexpr (kSpeculates) {
+        keep_instruction_order();
+        flat = !any(!softmax_.update_states(out_, weights, whole));
+      }
       finish_qk(qk);
     }
     GroupPingPong::signal(group_);
   }
 
-  // Stops once it has exponentiated tile `lowest`, or one after which an offset may have to move.
+  // Stops once it has exponentiated tile `lowest`, or one after which a row is no longer flat.
   FA_DEVICE void speculate_on_tiles(PartialO& partial, QkTile& qk, ScoreScales& scales, int lowest) {
 #pragma unroll 1
     for (;;) {
-      // P = exp2(S - offset), with the offset as it is.
+      // P = exp2(S - offset), with the base as the offset.
       softmax_.template speculate<kPaced>(qk, scales, p_);
       // Here the wait hides behind the last exponentials, but only pacing keeps it from splitting them.
       if (kPaced) shared_.steps.consumer_wait(step_state(1));
-      if (any(softmax_.needs_new_offset() | (tile_ == lowest))) break;
+      if (any(!softmax_.stays_flat() | (tile_ == lowest))) break;
       if (!kPaced) shared_.steps.consumer_wait(step_state(1));
       // O += P V.
       softmax_.add_sums({1.f, 1.f});
@@ -154,15 +155,11 @@ class QuantizedForwardConsumer {
     }
   }
 
-  FA_DEVICE void exponentiate_with_maximum(const QkTile& qk, ScoreScales scales, float (&rescale)[2]) {
-    const bool masked = !unmasked().contains(tile_);
+  FA_DEVICE void exponentiate_with_maximum(const QkTile& qk, bool masked, ScoreScales scales, float (&weights)[2]) {
     ScoreTile scores;
     to_scores(qk, masked, scores, scales);
-    const bool unsettled = softmax_.exponentiate_with_maximum(scores, scales, p_, rescale);
+    softmax_.exponentiate_with_maximum(scores, scales, p_, out_, weights);
     if (kMayDrop && problem_.dropout.rng_state) apply_dropout();
-    if (kSpeculates && tile_ <= speculate_below_ && any(unsettled)) {
-      speculate_below_ = tile_ - (uniform(masked) ? 1 : kBackOffTiles);
-    }
   }
 
   // The warpgroup only keeps the others going.
@@ -273,9 +270,8 @@ class QuantizedForwardConsumer {
   Storage& shared_;
   const int group_, warp_row_;
   uint32_t item_ = 0;
-  uint32_t step_ = 0;        // whose K is the tile's
-  int tile_ = 0;             // counts down to the item's lowest
-  int speculate_below_ = 0;  // tiles from this one up take their maximum at once
+  uint32_t step_ = 0;  // whose K is the tile's
+  int tile_ = 0;       // counts down to the item's lowest
   float row_scales_[2];
   Accumulator out_[kWidth / 8];
   QuantizedSoftmax::P p_;

@@ -1,14 +1,14 @@
 // The online softmax of a lane's two rows, with P in E4M3. A row's bits never depend on the other rows of its warp, nor
 // on whether a tile was speculated on.
 //
-// P is exp2(score - offset). E4M3 spans only 18 binades, so each row's offset moves to keep its tiles within them:
-//   - it rises before a tile with an entry too large for E4M3, so that the largest becomes 256;
-//   - it rises by a whole number after a tile with a high sum, so that the sum would have been less than 256;
-//   - it falls by a whole number after a tile with a low sum, so that light keys after a dominant one do not round to
-//   0.
-// The second leaves a flat row headroom, and keeps a lane's sum over a tile small enough to prove that no entry was too
-// large. Most tiles of such rows therefore need no maximum. The third comes a tile late, which costs at most 2^-10 of
-// the row's sum.
+// P is exp2(score - offset). E4M3 spans only 18 binades, so no one offset serves a whole row. The output is held
+// against the row's base, and a tile's P V joins it with the weight exp2(offset - base). At each tile a row is in one
+// of two states:
+//   - A sharp row takes the offset that makes the tile's largest P 256. Every row starts so.
+//   - A flat row takes its base, unless that would overflow E4M3. A lane's sum over the tile can prove that it did not,
+//     so flat rows need no maximum.
+// A row turns flat after a tile whose weight is spread over many keys, and sharp after one with a high or a low sum.
+// That comes a tile late for light keys after heavy ones, which costs at most 2^-10 of the row's sum.
 #pragma once
 
 #include "core/quant/operands.h"
@@ -28,8 +28,8 @@ struct ScoreScales {
   FA_DEVICE float of(int block, int index) const { return scale[index / 2][block / kScaleBlocks]; }
 };
 
-// For each tile, the whole warp calls speculate() or exponentiate_with_maximum() or both, and then add_sums(). If the
-// tile needs_new_offset(), it calls move_offsets() before the next.
+// For each tile, the whole warp calls speculate() or exponentiate_with_maximum() or both, and then add_sums(). Unless
+// its rows are all flat and stay so, it calls update_states() before the next.
 class QuantizedSoftmax {
   static constexpr int kBlocks = kOperandRows / 8;
   using Values = Accumulator[kBlocks];
@@ -37,70 +37,80 @@ class QuantizedSoftmax {
  public:
   using P = Fragment[kOperandRows / kWgmma8Depth];
 
-  // Takes no maximum. The last exponentiate_with_maximum() must have found the rows settled.
+  // Takes no maximum. The rows must be flat, and the tile's weight is 1.
   template <bool kPaced, class Block>
   FA_DEVICE void speculate(const Block (&tile)[kBlocks], const ScoreScales& scales, P& p) {
-    exponentiate<kPaced>(tile, scales, offset_, p);
+    exponentiate<kPaced>(tile, scales, base_, p);
+    flat_[0] = flat_[1] = true;
   }
 
-  // Earlier sums must be multiplied by `rescale`. Says whether one of the lane's rows is unsettled: it has no usable
-  // offset, or has just met a maximum that stands alone.
-  FA_DEVICE bool exponentiate_with_maximum(Values& tile, ScoreScales scales, P& p, float (&rescale)[2]) {
+  // Gives the tile's `weights`. It seldom has to raise a base, and then rescales `out`.
+  template <int kOutBlocks>
+  FA_DEVICE void exponentiate_with_maximum(Values& tile, ScoreScales scales, P& p, Accumulator (&out)[kOutBlocks],
+                                           float (&weights)[2]) {
     float maxima[2][ScoreScales::kRuns];
     for_each_value<kBlocks>([&](int block, int index) {
       float& maximum = maxima[index / 2][block / kScaleBlocks];
       maximum = block % kScaleBlocks == 0 && index % 2 == 0 ? tile[block].value[index]
                                                             : fmaxf(maximum, tile[block].value[index]);
     });
-    float offsets[2];
-    bool new_maximum[2];
+    float tops[2], offsets[2], leads[2];
+    bool rare = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float* scale = scales.scale[half];
-      const float maximum = quad_maximum(fmaxf(maxima[half][0] * scale[0], maxima[half][1] * scale[1]));
-      const float before = offset_[half], after = huge(maximum - kTopExponent) ? maximum : maximum - kTopExponent;
-      new_maximum[half] = maximum - before > kHeadroom + lift(before);
-      rescale[half] = new_maximum[half] ? fast_exp2(before - after + (lift(before) - lift(after))) : 1.f;
-      if (new_maximum[half]) offset_[half] = after;
-      offsets[half] = offset_for(offset_[half]);
+      tops[half] = quad_maximum(fmaxf(maxima[half][0] * scale[0], maxima[half][1] * scale[1]));
+      const float own = tops[half] - kTopExponent;
+      offsets[half] = flat_[half] & (own - base_[half] <= kHeadroom) ? base_[half] : own;
+      leads[half] = offsets[half] - base_[half];
+      rare |= huge(offsets[half]) | huge(base_[half]) | (leads[half] > kLongestLead);
     }
-    if (__builtin_expect(__any_sync(kAllLanes, huge(offsets[0]) || huge(offsets[1])), false)) {
-      subtract_early(tile, scales, offsets);
+    if (__builtin_expect(__any_sync(kAllLanes, rare), false)) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) offsets[half] = huge(offsets[half]) ? tops[half] : offsets[half];
+      raise_bases(offsets, out, leads);
+      for (float& offset : offsets) offset = offset_for(offset);
+      if (__any_sync(kAllLanes, huge(offsets[0]) || huge(offsets[1]))) subtract_early(tile, scales, offsets);
     }
+    for (int half = 0; half < 2; ++half) weights[half] = fast_exp2(leads[half]);
     exponentiate<false>(tile, scales, offsets, p);
-    const auto unsettled = [&](int half) {
-      return huge(offset_[half]) | (new_maximum[half] & (sums_[half] < kPeakedSum));
-    };
-    return unsettled(0) | unsettled(1);
   }
 
-  FA_DEVICE bool needs_new_offset() const { return sums_pass(kHighSum) | (sums_[0] < kLowSum) | (sums_[1] < kLowSum); }
-  FA_DEVICE bool may_have_overflowed() const { return sums_pass(kLargestSum); }
+  FA_DEVICE bool stays_flat() const { return in_range(sums_[0]) & in_range(sums_[1]); }
+  FA_DEVICE bool may_have_overflowed() const { return !(sums_[0] <= kLargestSum) | !(sums_[1] <= kLargestSum); }
 
-  FA_DEVICE void add_sums(const float (&rescale)[2]) {
-    for (int half = 0; half < 2; ++half) totals_[half] = fmaf(totals_[half], rescale[half], sums_[half]);
+  FA_DEVICE void add_sums(const float (&weights)[2]) {
+    for (int half = 0; half < 2; ++half) totals_[half] = fmaf(sums_[half], weights[half], totals_[half]);
   }
 
-  // `out` must include the latest tile. If `early`, a row's offset may rise before a lane's sum is high. A row whose
-  // sum may be mostly one entry keeps its offset, and with it the range for its small entries.
+  // Says whether the lane's rows are now flat. `out` must include the latest tile. Only a `whole` one turns a row flat,
+  // since a masked tile says little about the sums of the others.
   template <int kOutBlocks>
-  FA_DEVICE void move_offsets(Accumulator (&out)[kOutBlocks], bool early) {
-    if (!early && !__any_sync(kAllLanes, needs_new_offset())) return;
-    float rescale[2];
+  FA_DEVICE bool update_states(Accumulator (&out)[kOutBlocks], const float (&weights)[2], bool whole) {
+    bool turns_flat[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float sum = quad_sum(sums_[half]), total = quad_sum(totals_[half]);
-      const int exponent = (bit_cast<int32_t>(sum) >> 23) - 127;
-      const bool high = early | any_in_quad(sums_[half] > kHighSum), spread = !any_in_quad(sums_[half] < kPeakedSum);
-      const bool rises = high & (exponent + spread > kTopExponent);
-      const bool falls = (sum < 4 * kLowSum) & (sum > kNegligibleShare * total);
-      const float before = offset_[half], after = before + (exponent + 1 - (falls ? kFallenExponent : kTopExponent));
-      const bool moves = (rises | falls) & !huge(before) & !huge(after);
-      rescale[half] = moves ? fast_exp2(before - after) : 1.f;
-      offset_[half] = moves ? after : before;
-      totals_[half] *= rescale[half];
+      const float sum = sums_[half];
+      const bool spread = whole & (sum > kHighSum) & (sum * weights[half] > kNegligibleShare * totals_[half]);
+      turns_flat[half] = all_in_quad(spread);
+      flat_[half] = all_in_quad(in_range(sum));  // A sharp row's largest P alone is out of range.
     }
-    if (__any_sync(kAllLanes, (rescale[0] != 1.f) | (rescale[1] != 1.f))) scale_rows(out, rescale);
+    if (__builtin_expect(__any_sync(kAllLanes, turns_flat[0] | turns_flat[1]), false)) {
+      // The base moves by a whole number, so that the tile's sum would have been just under 256.
+      float rescale[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int exponent = (bit_cast<int32_t>(quad_sum(sums_[half]) * weights[half]) >> 23) - 127;
+        const float before = base_[half], after = before + (exponent + 1 - kTopExponent);
+        const bool moves = turns_flat[half] & !huge(before) & !huge(after);
+        flat_[half] |= moves;
+        rescale[half] = moves ? fast_exp2(before - after) : 1.f;
+        base_[half] = moves ? after : before;
+        totals_[half] *= rescale[half];
+      }
+      scale_rows(out, rescale);
+    }
+    return flat_[0] & flat_[1];
   }
 
   // A shift is what all of a row's scores have lacked.
@@ -108,7 +118,7 @@ class QuantizedSoftmax {
     float offsets[2], sums[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      offsets[half] = offset_[half] + shifts[half] + (lift(offset_[half]) - kTopExponent);
+      offsets[half] = base_[half] + shifts[half] + (lift(base_[half]) - kTopExponent);
       sums[half] = quad_sum(totals_[half]);
     }
     finish_two_rows(finisher, offsets, sums, rows);
@@ -118,19 +128,36 @@ class QuantizedSoftmax {
   static constexpr int kTopExponent = p_exponent(DType::kE4m3);
   // 256 * exp2(kHeadroom) is 431: between kLargestSum and E4M3's 448, with a margin for rounding on both sides.
   static constexpr float kHeadroom = 0.75f;
-  // Of one lane's P in a tile.
-  static constexpr float kLargestSum = 400.f, kHighSum = 200.f, kPeakedSum = 32.f, kLowSum = 0.125f;
-  // A fall brings the tile's sum to below 2 to this power, so that a heavier tile does not undo it at once.
-  static constexpr int kFallenExponent = 5;
+  // Of one lane's P in a tile. A row's weight is spread if all four of its lanes have a high sum.
+  static constexpr float kLargestSum = 400.f, kHighSum = 200.f, kLowSum = 0.125f;
+  // By which a tile's offset may pass the base.
+  static constexpr float kLongestLead = 24.f;
 
   // A huge offset would lose kTopExponent to rounding, so it is the maximum itself.
   FA_DEVICE static bool huge(float offset) { return fabsf(offset) > kFusedOffsetLimit; }
   FA_DEVICE static float lift(float offset) { return huge(offset) ? 0.f : kTopExponent; }
 
-  FA_DEVICE static bool any_in_quad(bool vote) {
-    return __ballot_sync(kAllLanes, vote) >> (fresh_lane_index() & ~3) & 0xf;
+  FA_DEVICE static bool in_range(float sum) { return (sum <= kHighSum) & (sum >= kLowSum); }
+  FA_DEVICE static bool all_in_quad(bool vote) {
+    return (__ballot_sync(kAllLanes, !vote) >> (fresh_lane_index() & ~3) & 0xf) == 0;
   }
-  FA_DEVICE bool sums_pass(float limit) const { return !(sums_[0] <= limit) | !(sums_[1] <= limit); }
+
+  // Also gives each offset's lead over its new base. Either may be huge, and is -inf where no key was seen.
+  template <int kOutBlocks>
+  FA_DEVICE void raise_bases(const float (&offsets)[2], Accumulator (&out)[kOutBlocks], float (&leads)[2]) {
+    float rescale[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float offset = offsets[half], base = base_[half];
+      const float lead = offset == -kInfinity ? offset : offset - base + (lift(offset) - lift(base));
+      const bool rises = lead > kLongestLead;
+      rescale[half] = rises & (base != -kInfinity) ? fast_exp2(-lead) : 1.f;
+      leads[half] = rises ? 0.f : lead;
+      base_[half] = rises ? offset : base;
+      totals_[half] *= rescale[half];
+    }
+    if (__any_sync(kAllLanes, (rescale[0] != 1.f) | (rescale[1] != 1.f))) scale_rows(out, rescale);
+  }
 
   // Left alone, the assembler puts the conversions first and the exponentials last, where their unit limits the rate.
   // kPaced holds it to a pipeline: each stage works on the value that lies its lag behind the one being converted.
@@ -182,7 +209,8 @@ class QuantizedSoftmax {
     }
   }
 
-  float offset_[2] = {-kInfinity, -kInfinity};
+  float base_[2] = {-kInfinity, -kInfinity};
+  bool flat_[2] = {};
   float totals_[2] = {};  // this lane's share
   float sums_[2] = {};    // of this lane's P in the latest tile
 };
