@@ -36,7 +36,7 @@ def kernel_table(manifest: Sequence[Instance]) -> str:
     for instance in manifest:
         cells = [f'"{instance.name}"', f"Arch::{_constant(instance.arch)}", _users(instance, names)]
         cells += [f"Role::{_constant(instance.role)}", *_types(instance), _features(instance.features)]
-        cells += [_literal(getattr(instance, name)) for name in (*SIZES, *FLAGS, "on_request")]
+        cells += [_literal(getattr(instance, name)) for name in (*SIZES, *FLAGS, "on_request", "most_keys")]
         resident = instance.options.get("resident_blocks", 1)
         cells += [_literal(resident), _literal(instance.options.get("saturating_blocks", resident))]
         rows.append("{" + ", ".join(cells) + "},\n")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from flash_attn import explain
 from tests.support.case import Case
 from tests.support.checks import check, each_pass
 
@@ -17,9 +18,20 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("direction", "case"), each_pass(CASES, ["backward"]))
+@pytest.mark.parametrize(("direction", "case"), each_pass(CASES, ["forward", "backward"]))
 def test_few_keys(backend, direction, case):
     check(backend, direction, case)
+
+
+@pytest.mark.parametrize(
+    ("keys", "num_splits", "narrow"), [(77, 0, True), (81, 0, False), (4000, 0, False), (77, 1, False)]
+)
+def test_hopper_has_a_narrow_tile_for_keys_that_fit_it(keys, num_splits, narrow):
+    """With num_splits=1 the tile must not depend on the batch's longest sequence."""
+    (kernel,) = explain(
+        "sm90", batch=8, seqlen_q=4096, seqlen_k=keys, heads=10, head_dim=64, num_splits=num_splits
+    ).kernels
+    assert kernel.name.endswith("_few_keys") == narrow
 
 
 @pytest.mark.parametrize(("head_dim", "len_q"), [(32, 1024), (72, 512), (136, 512)])

@@ -13,6 +13,7 @@ from tests.support.checks import PASSES, check
 
 RARE_FEATURES = {"softcap": 3.0, "alibi": "batch", "dropout": 0.17}
 NEEDS = {"softcap": Feature.SOFT_CAP, "alibi": Feature.ALIBI, "dropout": Feature.DROPOUT}
+MOST_KEYS = {kernel.name: kernel.most_keys for kernel in all_instances()}
 
 
 def with_masks(cases, features):
@@ -97,6 +98,9 @@ def reaches(arch, kernel, direction, case):
 
 def aimed(arch, kernel, direction, case):
     """Where the length decides between two tiles, the first sequence grows until the planner picks this kernel."""
+    if most := MOST_KEYS.get(kernel):
+        lengths = tuple(length if length <= most else most - length % 16 for length in case.lengths_k)
+        case = case.but(len_k=lengths if case.ragged else lengths[0])
     if case.len_q == 1:
         return case
     first, *others = case.lengths_q

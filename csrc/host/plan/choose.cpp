@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <tuple>
 
-#include "core/schedule/head_packing.h"
+#include "core/schedule/forward_order.h"
 #include "core/score_function/inputs.h"
 #include "host/plan/cost.h"
 #include "host/plan/tuning.h"
@@ -69,13 +69,14 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
     const auto misfit = std::pair(kernel.block_q < rows, rows > 0 ? std::abs(kernel.block_q - rows) : 0);
     const double time = forward ? max_of(forward_time(kernel, problem, wanted.tuned ? 0 : 1), kShortCall) : 0;
     const double work = forward ? query_tiles(problem.geometry, kernel.block_q) * rows_with_overhead(kernel) : 0;
-    return std::tuple(!tuned(kernel), time, work, misfit);
+    return std::tuple(!tuned(kernel), time, work * kernel.block_k, misfit);
   };
   const KernelInfo* best = nullptr;
   for (const KernelInfo* kernel : kernels_of(arch, wanted.role)) {
     if (kernel->scheme != wanted.scheme || !serves(*kernel, problem)) continue;
     if (wanted.deterministic && !kernel->deterministic) continue;
     if (kernel->on_request && !tuned(*kernel) && !requested(*kernel)) continue;
+    if (kernel->most_keys && (!wanted.tuned || longest_sequence(problem.geometry).len_k > kernel->most_keys)) continue;
     if (!best || fit(*kernel) < fit(*best) || (fit(*kernel) == fit(*best) && cost(*kernel) < cost(*best)))
       best = kernel;
   }

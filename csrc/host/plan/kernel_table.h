@@ -23,6 +23,7 @@ struct KernelInfo {
   int head_dim, head_dim_v;
   int block_q, block_k, packs;
   bool deterministic, writes_dq, finds_delta, wide_dq, splits_keys, persistent, aligned_pages, on_request;
+  int most_keys;  // 0: any number
   // The blocks that fit on a multiprocessor, and as many as a decode kernel needs to keep up with memory.
   int resident_blocks, saturating_blocks;
   Launcher launcher = {};

@@ -7,9 +7,15 @@
 
 namespace fa::nvidia {
 
-// With kStartsEarly, the kernel may overlap the one before it in the stream.
-template <auto kKernel, int kThreads, int kSharedBytes, bool kStartsEarly = false, class... Arguments>
-void launch_kernel(const char* what, int64_t blocks, const Launch& launch, const Arguments&... arguments) {
+struct Grid {
+  int64_t blocks;
+  bool starts_early;  // The kernel may overlap the one before it in the stream.
+
+  Grid(int64_t blocks, bool starts_early = false) : blocks(blocks), starts_early(starts_early) {}
+};
+
+template <auto kKernel, int kThreads, int kSharedBytes, class... Arguments>
+void launch_kernel(const char* what, Grid grid, const Launch& launch, const Arguments&... arguments) {
   // One bit for each device whose limit is already raised; devices past the 64th repeat the call.
   static std::atomic<uint64_t> prepared{0};
   const uint64_t device_bit = launch.device < 64 ? uint64_t{1} << launch.device : 0;
@@ -18,11 +24,11 @@ void launch_kernel(const char* what, int64_t blocks, const Launch& launch, const
     check_launch(what);
     prepared.fetch_or(device_bit, std::memory_order_release);
   }
-  const unsigned grid = checked_grid(blocks, kThreads);
+  const unsigned blocks = checked_grid(grid.blocks, kThreads);
   cudaLaunchAttribute early_start{cudaLaunchAttributeProgrammaticStreamSerialization};
   early_start.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,         kThreads,    kSharedBytes, static_cast<cudaStream_t>(launch.stream),
-                                  &early_start, kStartsEarly};
+  const cudaLaunchConfig_t config{
+      blocks, kThreads, kSharedBytes, static_cast<cudaStream_t>(launch.stream), &early_start, grid.starts_early};
   cudaLaunchKernelEx(&config, kKernel, arguments...);
   check_launch(what);
 }

@@ -139,6 +139,14 @@ FA_DEVICE uint4 load_shared_16(uint32_t address) {
   return words;
 }
 
+// Predicated. The compiler may make a branch of an `if`, and the work before several such stores then cannot overlap.
+FA_DEVICE void store_global_if(bool condition, uint4* address, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(uint32_t{condition}),
+      "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
 FA_DEVICE void prefetch_into_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Starts a copy of 16 bytes to shared memory. Unless `live`, it reads nothing and writes zeros.

@@ -40,7 +40,7 @@ FA_DEVICE void store_rows(const Accumulator (&tile)[kBlocks], const float (&scal
         words[i] = pack<kDType>(pair[0] * scale[half], pair[1] * scale[half]);
       }
       transpose_in_quad(words);
-      if (8 * first < summed_channels) chunks[first] = {words[0], words[1], words[2], words[3]};
+      store_global_if(8 * first < summed_channels, chunks + first, words);
     }
 #pragma unroll 1
     for (int first = 0; 8 * first < live_channels - summed_channels; first += 4) chunks[first] = {};

@@ -5,16 +5,17 @@
 
 namespace fa::sm90 {
 
-// Rounds the warp's 16 rows into `staging`, from `first_row` on.
+// Rounds the warp's 16 rows into `staging`, from `first_row` on. Each of a lane's two rows has its scale.
 template <DType kDType, int kBlocks, class Staging>
-FA_DEVICE void stage_rows(const Accumulator (&tile)[kBlocks], float scale, Staging& staging, int first_row) {
+FA_DEVICE void stage_rows(const Accumulator (&tile)[kBlocks], const float (&scale)[2], Staging& staging,
+                          int first_row) {
   const int lane = fresh_lane_index();
   const uint32_t first = staging.chunk_address(first_row + lane % 16, lane / 16);
 #pragma unroll
   for (int block = 0; block < kBlocks; block += 2) {
     const auto word = [&](int index) {
       const float* pair = tile[block + index / 2].value + index % 2 * 2;
-      return pack<kDType>(pair[0] * scale, pair[1] * scale);
+      return pack<kDType>(pair[0] * scale[index % 2], pair[1] * scale[index % 2]);
     };
     store_matrices(staging.further(first, block), word(0), word(1), word(2), word(3));
   }

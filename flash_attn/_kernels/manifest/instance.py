@@ -59,6 +59,7 @@ class Instance:
     packs: int = 0  # A forward tile may hold several heads, each with a multiple of this many queries.
     splits_keys: bool = False  # A forward that can end an item as a part, for the merge.
     aligned_pages: bool = False  # It takes only pages of a multiple of 16 keys, and with pages no left padding.
+    most_keys: int = 0  # If positive, it is chosen only for calls whose sequences have at most so many keys.
     options: Mapping[str, int | bool] = field(default_factory=dict, hash=False)  # `num_warps` becomes `kNumWarps`.
     tag: str = ""  # Tells apart instances whose names would otherwise be equal.
     on_request: bool = False  # An alternative tile, built only for tuning.

@@ -93,10 +93,10 @@ BackwardArguments arguments_for(const Problem& problem, const Gradients& gradien
 }
 
 template <class Pass>
-void launch_pass(const BackwardArguments& arguments, const Launch& launch) {
+void launch_pass(const BackwardArguments& arguments, bool starts_early, const Launch& launch) {
   using Storage = BackwardStorage<Pass>;
-  launch_kernel<backward_kernel<Pass>, Storage::kThreads, sizeof(Storage), true>(
-      "the backward kernel", arguments.schedule.blocks(launch), launch, arguments);
+  launch_kernel<backward_kernel<Pass>, Storage::kThreads, sizeof(Storage)>(
+      "the backward kernel", {arguments.schedule.blocks(launch), starts_early}, launch, arguments);
 }
 
 template <class Config>
@@ -109,17 +109,18 @@ void launch_backward(const Problem& problem, const Gradients& gradients, const L
   if constexpr (kSums) {
     const DqWorkspace workspace = new_dq_workspace(problem, gradients.dq, Config::kBlockQ, launch);
     const auto by_keys = arguments_for<KeyPass>(problem, gradients, parts, workspace.counters, launch, workspace.sums);
-    prepare_backward<Config>(problem, gradients, workspace.counters, workspace.counter_count, by_keys.key_lists,
-                             divides_queries, launch);
-    launch_pass<KeyPass>(by_keys, launch);
+    const Opening opening{workspace.counters, workspace.counter_count, true, by_keys.key_lists};
+    launch_pass<KeyPass>(by_keys, prepare_backward<Config>(problem, gradients, opening, divides_queries, launch),
+                         launch);
   } else {
     using QueryPass = Pass<Config, Outputs::kDq>;
     auto* counters = static_cast<uint32_t*>(launch.workspace->allocate(Config::kPasses * sizeof(uint32_t)));
     const auto by_keys = arguments_for<KeyPass>(problem, gradients, parts, counters, launch);
     const auto by_queries = arguments_for<QueryPass>(problem, gradients, {}, counters + 1, launch);
-    prepare_backward<Config>(problem, gradients, counters, Config::kPasses, {}, divides_queries, launch);
-    launch_pass<KeyPass>(by_keys, launch);
-    launch_pass<QueryPass>(by_queries, launch);
+    const Opening opening{counters, Config::kPasses, false};
+    launch_pass<KeyPass>(by_keys, prepare_backward<Config>(problem, gradients, opening, divides_queries, launch),
+                         launch);
+    launch_pass<QueryPass>(by_queries, true, launch);
   }
   sum_parts<Config::kDType>(problem, gradients, parts, launch);
 }

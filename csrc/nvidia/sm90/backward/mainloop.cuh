@@ -218,8 +218,9 @@ class FullConsumer {
     const bool by_tma = leaves_by_tma<Pass>(problem, work),
                whole = by_tma && seen.covers(work.first_row + begin, kWarpRows);
     shared_.last_dq_done.wait(own_.items % 2);
-    stage_rows<kDType>(dv_, Pass::kMayDrop ? problem.dropout.keep_scale : 1.f, shared_.staged_dv(), begin);
-    stage_rows<kDType>(dk_, problem.scale, own_.resident_qk(), begin);
+    const float keep_scale = Pass::kMayDrop ? problem.dropout.keep_scale : 1.f;
+    stage_rows<kDType>(dv_, {keep_scale, keep_scale}, shared_.staged_dv(), begin);
+    stage_rows<kDType>(dk_, {problem.scale, problem.scale}, own_.resident_qk(), begin);
     __syncwarp();
     if (!uniform(whole)) {
       // A key that no query sees gets zeros, whatever it holds.

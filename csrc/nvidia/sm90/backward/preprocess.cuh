@@ -3,7 +3,12 @@
 // The first clears counters and marks every delta as unknown. The second finds the deltas on a quarter of the card,
 // while the backward kernel starts on the rest and waits only for those that it needs: a delta is its own flag.
 // It starts only once every block of the second kernel is running, and those wait for nothing, so the wait always ends.
+//
+// A small call is bound by its launches. There the second kernel does the first one's work too, and nothing overlaps
+// it.
 #pragma once
+
+#include <utility>
 
 #include "core/mask/tile_walk.h"
 #include "core/schedule/work_order.h"
@@ -15,17 +20,20 @@ namespace fa::sm90 {
 // A NaN that no arithmetic gives.
 constexpr uint32_t kUnknownDelta = 0xffffffffu;
 
-// A block for each query tile slot. With `zeroes_dq` it also writes the dq of a tile that no key tile will visit.
+// What must be in memory when the backward kernel starts.
+struct Opening {
+  uint32_t* counters;
+  int counter_count;
+  bool zeroes_dq;  // of the query tiles that no key tile will visit
+  TileLists key_lists = {};
+  int64_t unknown_deltas = 0;
+};
+
+// The whole block calls this.
 template <int kQueries, int kKeys>
-__global__ void open_backward_kernel(const Problem problem, const Gradients gradients, uint32_t* counters,
-                                     int counter_count, int64_t deltas, bool zeroes_dq, const TileLists key_lists) {
-  const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x, threads = int64_t{gridDim.x} * blockDim.x;
-  for (int64_t index = thread; index < counter_count; index += threads) counters[index] = 0;
-  for (int64_t index = thread; index < deltas; index += threads) {
-    gradients.delta.data[index] = __uint_as_float(kUnknownDelta);
-  }
-  if (!zeroes_dq) return;
-  const WorkItem item = WorkOrder{query_slots(problem.geometry, kQueries), 1, 1, false}.locate(problem, blockIdx.x);
+FA_DEVICE void zero_unvisited_dq(const Problem& problem, const Gradients& gradients, const TileLists& key_lists,
+                                 uint32_t slot) {
+  const WorkItem item = WorkOrder{query_slots(problem.geometry, kQueries), 1, 1, false}.locate(problem, slot);
   const int first_query = item.tile * kQueries;
   if (!item.live) return;
   const Interval keys = Mask(problem.window, item.sequence).keys_of_any(first_query, kQueries);
@@ -49,12 +57,29 @@ __global__ void open_backward_kernel(const Problem problem, const Gradients grad
 }
 
 template <int kQueries, int kKeys = 2 * kGroupRows>
-void open_backward(const Problem& problem, const Gradients& gradients, uint32_t* counters, int counter_count,
-                   int64_t deltas, bool zeroes_dq, const Launch& launch, const TileLists& key_lists = {}) {
+FA_DEVICE void open_call(const Problem& problem, const Gradients& gradients, const Opening& opening) {
+  const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x, threads = int64_t{gridDim.x} * blockDim.x;
+  for (int64_t index = thread; index < opening.counter_count; index += threads) opening.counters[index] = 0;
+  for (int64_t index = thread; index < opening.unknown_deltas; index += threads) {
+    gradients.delta.data[index] = __uint_as_float(kUnknownDelta);
+  }
+  const uint32_t slots = opening.zeroes_dq ? query_slots(problem.geometry, kQueries).count() : 0;
+#pragma unroll 1
+  for (uint32_t slot = blockIdx.x; slot < slots; slot += gridDim.x)
+    zero_unvisited_dq<kQueries, kKeys>(problem, gradients, opening.key_lists, slot);
+}
+
+template <int kQueries>
+__global__ void open_backward_kernel(const Problem problem, const Gradients gradients, const Opening opening) {
+  open_call<kQueries>(problem, gradients, opening);
+}
+
+template <int kQueries>
+void open_backward(const Problem& problem, const Gradients& gradients, const Opening& opening, const Launch& launch) {
   constexpr int kThreads = 256;
   const unsigned slots = checked_grid(query_slots(problem.geometry, kQueries).count(), kThreads);
-  open_backward_kernel<kQueries, kKeys><<<slots, kThreads, 0, static_cast<cudaStream_t>(launch.stream)>>>(
-      problem, gradients, counters, counter_count, deltas, zeroes_dq, key_lists);
+  open_backward_kernel<kQueries>
+      <<<slots, kThreads, 0, static_cast<cudaStream_t>(launch.stream)>>>(problem, gradients, opening);
 }
 
 // Eight lanes share a row. A warp takes a run of one head's rows, short enough for all its loads to be in flight.
@@ -78,11 +103,14 @@ FA_DEVICE float add_dot(float sum, const uint4& a, const uint4& b) {
   return sum;
 }
 
-template <DType kDType, int kChannels>
+// It opens the call too, if `opening` has counters.
+template <DType kDType, int kChannels, int kQueries>
 __global__ __launch_bounds__(DeltaRuns<kChannels>::kThreads,
-                             1) void delta_kernel(const Problem problem, const Gradients gradients, uint32_t runs) {
+                             1) void delta_kernel(const Problem problem, const Gradients gradients, uint32_t runs,
+                                                  const Opening opening) {
   using Runs = DeltaRuns<kChannels>;
   let_next_kernel_start();
+  if (opening.counters) open_call<kQueries>(problem, gradients, opening);
   const int rows = problem.geometry.rows_q, first_channel = lane_index() % 8 * 8;
   const uint32_t heads = problem.heads, runs_per_head = ceil_div(rows, Runs::kRows);
   for (uint32_t run = blockIdx.x * Runs::kWarps + warp_index(); run < runs; run += gridDim.x * Runs::kWarps) {
@@ -132,21 +160,29 @@ FA_DEVICE float read_delta(const float* address) {
   return delta;
 }
 
+// Returns whether the backward kernel may start early.
 template <class Config>
-void prepare_backward(const Problem& problem, const Gradients& gradients, uint32_t* counters, int counter_count,
-                      const TileLists& key_lists, bool divides_queries, const Launch& launch) {
+bool prepare_backward(const Problem& problem, const Gradients& gradients, Opening opening, bool divides_queries,
+                      const Launch& launch) {
   using Runs = DeltaRuns<Config::kHeadDimV>;
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   const Extents extents = query_extents(problem, 0);
   const int64_t pairs = int64_t{extents.entries} * extents.heads;
   const unsigned runs = checked_grid(pairs * ceil_div(extents.rows, Runs::kRows), 1);
-  open_backward<Config::kBlockQ>(problem, gradients, counters, counter_count, pairs * extents.rows,
-                                 Config::kPasses == 1, launch, key_lists);
+  const int quarter = ceil_div(launch.multiprocessors, 4), wanted = ceil_div<unsigned>(runs, Runs::kWarps);
+  const int64_t slots = query_slots(problem.geometry, Config::kBlockQ).count();
+  const bool small = wanted <= quarter && slots <= quarter;
+  if (!small) {
+    opening.unknown_deltas = pairs * extents.rows;
+    open_backward<Config::kBlockQ>(problem, gradients, std::exchange(opening, {}), launch);
+  }
   // Where queries are divided, all of them are needed at once.
-  const int share = divides_queries ? launch.multiprocessors : ceil_div(launch.multiprocessors, 4);
-  const int blocks = min_of<int>(ceil_div<unsigned>(runs, Runs::kWarps), share);
-  delta_kernel<Config::kDType, Config::kHeadDimV><<<blocks, Runs::kThreads, 0, stream>>>(problem, gradients, runs);
+  const int blocks =
+      small ? max_of<int>(wanted, slots) : min_of(wanted, divides_queries ? launch.multiprocessors : quarter);
+  delta_kernel<Config::kDType, Config::kHeadDimV, Config::kBlockQ>
+      <<<blocks, Runs::kThreads, 0, stream>>>(problem, gradients, runs, opening);
   check_launch("preparing the backward pass");
+  return !small;
 }
 
 }  // namespace fa::sm90

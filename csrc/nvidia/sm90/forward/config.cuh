@@ -10,7 +10,7 @@
 namespace fa::sm90 {
 
 struct ForwardArguments {
-  CUtensorMap q, k, v;
+  CUtensorMap q, k, v, out;
   Problem problem;
   ForwardOrder order;
   uint32_t* counter;
@@ -60,12 +60,20 @@ struct ForwardStorage {
   using QTile = Tile<Config::kBlockQ, Config::kHeadDim>;
   using KTile = Tile<Config::kBlockK, Config::kHeadDim>;
   using VTile = Tile<Config::kBlockK, Config::kHeadDimV>;
+  using OutTile = Tile<kWarpRows, Config::kHeadDimV>;
+  using Bias = BiasTile<Config::kBlockQ, Config::kBlockK>;
+
+  // Tiles get 224 KB. Where that leaves room, the output goes through shared memory, so that a consumer does not wait
+  // for its stores. A box cannot hold just the live ones of several heads in a warp.
+  static constexpr int kInputBytes =
+      Config::kQStages * QTile::kBytes + Config::kStages * (KTile::kBytes + VTile::kBytes + kStagesBias * Bias::kBytes);
+  static constexpr bool kStagesOut = Config::kPacks != 1 && kInputBytes + kWarps * OutTile::kBytes <= 224 * 1024;
 
   QTile q[Config::kQStages];
   KTile k[Config::kStages];
   VTile v[Config::kStages];
   // These two come and go with the stages of K.
-  PresentIf<kStagesBias, BiasTile<Config::kBlockQ, Config::kBlockK>[Config::kStages]> bias;
+  PresentIf<kStagesBias, Bias[Config::kStages]> bias;
   PresentIf<kListed, ListedStep[Config::kStages][kGroups]> steps;
   PresentIf<kBiasApart, Barrier[Config::kStages]> bias_full;
   Pipeline<Config::kQStages> q_pipeline[kQParts];
@@ -75,6 +83,7 @@ struct ForwardStorage {
   static constexpr int kWarpWorkStages = 4;
   static_assert(Config::kQStages + 2 <= kWarpWorkStages);
   WarpWork<Config> warp_work[kWarpWorkStages][kWarps];
+  PresentIf<kStagesOut, OutTile[kWarps]> out;
 
   FA_DEVICE Barrier& bias_barrier(uint32_t stage) {
     if constexpr (kBiasApart) return bias_full[stage];

@@ -4,7 +4,7 @@
 #include "core/schedule/forward_order.h"
 #include "nvidia/common/store_rows.cuh"
 #include "nvidia/sm90/forward/softmax.cuh"
-#include "nvidia/sm90/tma.cuh"
+#include "nvidia/sm90/store_staged.cuh"
 #include "nvidia/sm90/work_queue.cuh"
 
 namespace fa::sm90 {
@@ -32,6 +32,7 @@ struct Epilogue {
   const Problem& problem;
   const ForwardOrder& order;
   const EpilogueParams params;
+  const Origin origin;  // of the warp's first row
   const int warp;
   float out_scale[2] = {};
 
@@ -49,12 +50,47 @@ struct Epilogue {
     }
   }
 
+  FA_DEVICE bool is_part() const { return Config::kSplitsKeys && uniform(params.slot) >= 0; }
+
   template <int kBlocks>
-  FA_DEVICE void store(const Accumulator (&out)[kBlocks]) const {
-    if (__builtin_expect(is_part(), false)) {
-      return store_float_rows(out, {1.f, 1.f}, order.parts.sums(params.slot, warp * kWarpRows), problem.head_dim_v,
-                              params.rows > 0 ? kWarpRows : 0, problem.head_dim_v);
+  FA_DEVICE void store_part(const Accumulator (&out)[kBlocks]) const {
+    store_float_rows(out, {1.f, 1.f}, order.parts.sums(params.slot, warp * kWarpRows), problem.head_dim_v,
+                     params.rows > 0 ? kWarpRows : 0, problem.head_dim_v);
+  }
+
+  // `staging` is the warp's own. The warp must wait for its boxes to be read before it ends.
+  template <int kBlocks, class Staging>
+  FA_DEVICE void store_staged(const Accumulator (&out)[kBlocks], Staging& staging, const CUtensorMap& map) const {
+    wait_until_boxes_are_read();
+    __syncwarp();
+    stage_rows<Config::kDType>(out, out_scale, staging, 0);
+    // TMA drops the rows past the tensor's end, but not those past a sequence's.
+    const bool by_tma = params.rows >= kWarpRows || origin.row + params.rows == problem.geometry.rows_q;
+    if (__builtin_expect(__any_sync(kAllLanes, !by_tma || out_scale[0] == 0.f || out_scale[1] == 0.f), false)) {
+      if (uniform(params.rows) <= 0) return;
+      // A row that sees no key gets zeros, whatever it holds.
+      __syncwarp();
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (out_scale[half] == 0.f) staging.zero_rows(lane_row(half), lane_row(half) + 1, lane_index() % 4, 4);
+      }
+      __syncwarp();
+      if (!uniform(by_tma)) {
+#pragma unroll 1
+        for (int panel = 0; panel < Staging::kPanels; ++panel) {
+          copy_rows<uint16_t>(staging, panel, 0, params.rows, problem.out, origin, panel * kPanelChannels,
+                              problem.head_dim_v);
+        }
+        return;
+      }
     }
+    fence_for_async_readers();
+    __syncwarp();
+    if (elected()) start_storing(staging, map, origin);
+  }
+
+  template <int kBlocks>
+  FA_DEVICE void store_directly(const Accumulator (&out)[kBlocks]) const {
     uint16_t* first_row = static_cast<uint16_t*>(problem.out.data) + params.out_offset;
     int64_t row_stride = problem.out.row_stride;
     int rows = params.rows;
@@ -69,8 +105,6 @@ struct Epilogue {
   }
 
  private:
-  // The test of a constant spares most calls the wait for a shuffle.
-  FA_DEVICE bool is_part() const { return Config::kSplitsKeys && order.parts.statistics && uniform(params.slot) >= 0; }
   FA_DEVICE bool holds_several_heads() const { return Config::kPacks == 1 && order.packing.queries.value < kWarpRows; }
   FA_DEVICE PackedRow packed_row(int row) const { return order.packing.row(warp * kWarpRows + row); }
 

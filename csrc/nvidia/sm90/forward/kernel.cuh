@@ -25,8 +25,14 @@ void launch_forward(const Problem& problem, const Launch& launch) {
   }
   const int queries = min_of(order.packing.queries.value, Storage::kQPartRows);
   const CUtensorMap q = query_map(problem, problem.q, problem.head_dim, queries, Storage::kQPartRows / queries);
-  ForwardArguments arguments{
-      q, {}, {}, with_mask_plan<Config>(problem, Streams::kKeys, launch), order, counter_for(order, problem, launch)};
+  ForwardArguments arguments{q,
+                             {},
+                             {},
+                             {},
+                             with_mask_plan<Config>(problem, Streams::kKeys, launch),
+                             order,
+                             counter_for(order, problem, launch)};
+  if (Storage::kStagesOut) arguments.out = query_map(problem, problem.out, problem.head_dim_v, kWarpRows);
   if constexpr (has_any(Config::kFeatures, kCacheMask)) arguments.unchanged = search_mask(problem, launch);
   if constexpr (Storage::kStagesBias) arguments.bias = bias_source(problem, Config::kBlockQ, launch);
   if constexpr (!has_any(Config::kFeatures, kPages)) {
@@ -42,12 +48,9 @@ void launch_forward(const Problem& problem, const Launch& launch) {
     arguments.page_box_rows = rows;
   }
   // The kernel sets itself up while the work list is being written.
-  const auto start =
-      order.tiles.list
-          ? launch_kernel<forward_kernel<Config>, Storage::kThreads, sizeof(Storage), true, ForwardArguments>
-          : launch_kernel<forward_kernel<Config>, Storage::kThreads, sizeof(Storage), false, ForwardArguments>;
-  start("the forward kernel", min_of<int64_t>(checked_grid(order.count(), 1), launch.multiprocessors), launch,
-        arguments);
+  const Grid grid{min_of<int64_t>(checked_grid(order.count(), 1), launch.multiprocessors), order.tiles.list != nullptr};
+  launch_kernel<forward_kernel<Config>, Storage::kThreads, sizeof(Storage)>("the forward kernel", grid, launch,
+                                                                            arguments);
   merge_split_items(problem, order, launch);
 }
 

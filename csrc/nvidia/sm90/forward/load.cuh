@@ -14,6 +14,7 @@ FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorag
   using QTile = typename Storage::QTile;
   const Problem& problem = arguments.problem;
   prefetch_map(arguments.q);
+  if (Storage::kStagesOut) prefetch_map(arguments.out);
   // The other warps wait for this thread's first item before they read what that kernel writes.
   if (arguments.order.tiles.list) wait_for_previous_kernel();
   if (arguments.order.parts.statistics) let_next_kernel_start();

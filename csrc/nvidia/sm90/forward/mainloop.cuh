@@ -45,6 +45,7 @@ class ForwardConsumer {
       : problem_(arguments.problem),
         order_(arguments.order),
         bias_(arguments.bias),
+        out_map_(arguments.out),
         shared_(shared),
         warp_(warp),
         group_(warp / kGroupWarps) {}
@@ -59,16 +60,17 @@ class ForwardConsumer {
     if (items_ == 0) return;
 
     // Drain: the last P V, and its epilogue.
-    Epilogue<Config> epilogue{problem_, order_, own().epilogue, warp_};
+    Epilogue<Config> epilogue = epilogue_of(0);
     shared_.v_pipeline.consumer_wait(v_state_);
     start_pv_gemm();
     epilogue.finish_rows(work(), softmax_, scale_);
     wait_for_gemms<0>(out_, p_);
-    epilogue.store(out_);
+    store_output(epilogue);
+    if (Storage::kStagesOut) wait_until_boxes_are_read();
   }
 
  private:
-  FA_DEVICE const auto& work() const { return shared_.queue[items_ - 1]; }
+  FA_DEVICE const auto& work(int items_ago = 0) const { return shared_.queue[items_ - 1 - items_ago]; }
   FA_DEVICE auto& q_pipeline() const { return shared_.q_pipeline[Storage::kQParts > 1 ? group_ : 0]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
   // The bits of a row's number within the warp that count its queries. The others count packed heads.
@@ -77,6 +79,11 @@ class ForwardConsumer {
   }
   FA_DEVICE const WarpWork<Config>& own(int items_ago = 0) const {
     return shared_.warp_work[(items_ - 1 - items_ago) % Storage::kWarpWorkStages][warp_];
+  }
+  FA_DEVICE Epilogue<Config> epilogue_of(int items_ago) const {
+    const WarpWork<Config>& rows = own(items_ago);
+    return {problem_, order_, rows.epilogue, query_origin(work(items_ago).sequence, rows.first_query, rows.head),
+            warp_};
   }
 
   FA_DEVICE bool open_item() {
@@ -96,7 +103,7 @@ class ForwardConsumer {
   FA_DEVICE void first_step() {
     const bool has_values = items_ > 1;
     // Shared memory answers slowly while GEMMs run, so these reads come before them.
-    Epilogue<Config> epilogue{problem_, order_, own(1).epilogue, warp_};
+    Epilogue<Config> epilogue = epilogue_of(1);
     const float next_scale = has_bias() ? kLog2e : own().variant.exponent_scale();
     const int first_dead_row = work().first_dead_row;
     const Mask mask = this->mask();
@@ -109,7 +116,7 @@ class ForwardConsumer {
     if (Config::kQInRegisters) release_queries();
 
     // Under these GEMMs, end the old item's rows. Then take the new rows' maxima.
-    if (has_values) epilogue.finish_rows(shared_.queue[items_ - 2], softmax_, scale_);
+    if (has_values) epilogue.finish_rows(work(1), softmax_, scale_);
     scale_ = next_scale;
     take_scores(scores, step_mask,
                 [&] { return visible_bits<kScoreBlocks>(mask, first_row, first_key_, query_bits()); });
@@ -123,7 +130,7 @@ class ForwardConsumer {
     end_step(sums, false);
 
     // Store the old item's output.
-    if (has_values) epilogue.store(out_);
+    if (has_values) store_output(epilogue);
 
     // Zero the rows of V that lie past the sequence.
     if (uniform(first_dead_row) < kBlockK) {
@@ -251,6 +258,16 @@ class ForwardConsumer {
     first_key_ = work().walk.row_after(work().walk.steps() - steps_left_ - 1, first_key_);
   }
 
+  FA_DEVICE void store_output(const Epilogue<Config>& epilogue) {
+    if (__builtin_expect(epilogue.is_part(), false)) {
+      epilogue.store_part(out_);
+    } else if constexpr (Storage::kStagesOut) {
+      epilogue.store_staged(out_, shared_.out[warp_], out_map_);
+    } else {
+      epilogue.store_directly(out_);
+    }
+  }
+
   FA_DEVICE void release_queries() {
     q_pipeline().consumer_release(q_state_);
     q_state_.advance();
@@ -269,6 +286,7 @@ class ForwardConsumer {
   const Problem& problem_;
   const ForwardOrder& order_;
   const BiasSource& bias_;
+  const CUtensorMap& out_map_;
   Storage& shared_;
   const int warp_, group_;
   const int next_group_ = group_ + 1 == Storage::kGroups ? 0 : group_ + 1;

@@ -64,8 +64,8 @@ void launch_quantized_pass(const Problem& problem, const Gradients& gradients, c
     arguments.gradients.deterministic = true;
   }
   constexpr bool kFollowsAPass = !Pass::kWritesDv;
-  launch_kernel<quantized_backward_kernel<Pass>, Storage::kThreads, sizeof(Storage), kFollowsAPass>(
-      "the FP8 backward kernel", arguments.schedule.blocks(launch), launch, arguments);
+  launch_kernel<quantized_backward_kernel<Pass>, Storage::kThreads, sizeof(Storage)>(
+      "the FP8 backward kernel", {arguments.schedule.blocks(launch), kFollowsAPass}, launch, arguments);
 }
 
 template <class Config>
@@ -73,7 +73,7 @@ void launch_quantized_backward(const Problem& problem, const Gradients& gradient
                                const Launch& launch) {
   if constexpr (Config::kPasses == 1) {
     const DqWorkspace workspace = new_dq_workspace(problem, gradients.dq, kOperandRows, launch);
-    open_backward<kOperandRows>(problem, gradients, workspace.counters, workspace.counter_count, 0, true, launch);
+    open_backward<kOperandRows>(problem, gradients, {workspace.counters, workspace.counter_count, true}, launch);
     launch_quantized_pass<QuantizedPass<Config, Outputs::kAll>>(problem, gradients, operands, workspace.counters,
                                                                 launch, workspace.sums);
   } else {
