@@ -24,7 +24,18 @@ def check_plain(inputs, rms):
 
 # The rows outnumber an emulated device's teams, or the width passes a limit of the kernels: a wave, a chunk in
 # registers, or the sums that shared memory holds.
-SHAPES = [(5000, 3), (70, 64), (40, 72), (9, 264), (300, 100), (41, 1000), (19, 4099), (10, 16400), (3, 40001)]
+SHAPES = [
+    (5000, 3),
+    (70, 64),
+    (40, 72),
+    (9, 264),
+    (300, 100),
+    (41, 1000),
+    (19, 4099),
+    (9, 16384),
+    (10, 16400),
+    (3, 40001),
+]
 
 
 @both_norms

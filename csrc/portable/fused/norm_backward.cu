@@ -2,12 +2,13 @@
 // each lane keeps running sums for its own columns. Each block then adds up its teams' sums, and a second kernel adds
 // up the blocks', always in the same order.
 #include "portable/fused/norm.cuh"
+#include "portable/fused/read_ahead.cuh"
 
 namespace fa::portable {
 namespace {
 
 constexpr int kThreads = 128, kPacks = 2, kParameters = NormBackward::kParameters;
-constexpr int kReducerBytes = 4096;
+constexpr int kReducerBytes = 4096, kReservedBytes = 1024;  // of each block's shared memory
 
 // The threads that a multiprocessor holds, and so the largest team. The general instance needs twice the registers.
 template <class Instance>
@@ -16,6 +17,8 @@ constexpr int kResidentThreads = Instance::kLean ? kMostThreads : kMostThreads /
 struct alignas(16) Quad {
   float value[4];
 };
+
+constexpr int kBlockQuads = (kReducerBytes + kReservedBytes) / sizeof(Quad);
 
 // The running sums lie in shared memory, as quads[pack][warp][parameter][half of the pack][lane]. If it cannot hold
 // those of all of a lane's packs, further launches sweep the rest of each row again, only to sum.
@@ -70,11 +73,26 @@ struct RunningSums {
   }
 };
 
+// The words of a lane that reads ahead. Its weights come once, since a load of them would queue behind the copies.
+enum Word { kTotalWord = 0, kDoutWord = kPacks, kStatisticsWord = 2 * kPacks, kWeightWord };
+
+FA_INLINE int weight_word(const Norm& call, int pack) {
+  return kWeightWord + pack * element_bytes(call.weight[0].dtype) / 2;
+}
+
+FA_FUSED void read_row_ahead(const ReadAhead& ahead, const NormBackward& call, int row, bool with_weights) {
+  const Slots<kPacks> slots(0, phase_of(call, row), call.width);
+  FA_EACH (p, kPacks) {
+    ahead.start(kTotalWord + p, call.total[row], slots[p]), ahead.start(kDoutWord + p, call.dout[0][row], slots[p]);
+    if (with_weights) ahead.start(weight_word(call, p), call.weight[0][row & (kPack - 1)], slots[p]);
+  }
+  ahead.start(kStatisticsWord, call.statistics + row);
+}
+
 // Turns a pack of dout[kOutput] into its share of the normalised row's gradient.
 template <int kOutput>
-FA_FUSED void through_affine(const NormBackward& call, const RunningSums& sums, bool counts, Quad* quads, int row,
-                             const Slot& slot, const Pack& unit, Pack& dout) {
-  const Load weights(call.weight[kOutput][row & (kPack - 1)], slot);
+FA_FUSED void through_affine(const NormBackward& call, const RunningSums& sums, bool counts, Quad* quads,
+                             const Load& weights, const Pack& unit, Pack& dout) {
   if (counts) {
     sums.add(quads, 2 * kOutput, [&](int j) { return dout[j] * unit[j]; });
     sums.add(quads, 2 * kOutput + 1, [&](int j) { return dout[j]; });
@@ -96,16 +114,21 @@ FA_FUSED void write_gradients(const NormBackward& call, int row, const Slot& slo
 }
 
 // The number of teams is a multiple of kPack where the width is not, so all the rows of a team have the same phase.
-template <class Instance>
+// With kReadsAhead, a row is one chunk, and the call has no dtotal.
+template <class Instance, bool kReadsAhead>
 __global__ __launch_bounds__(kResidentThreads<Instance>) void norm_backward_kernel(NormBackward call,
                                                                                    FA_IN_PLACE const RunningSums sums,
-                                                                                   const int chunks) {
+                                                                                   int chunks) {
   specialize<Instance>(call);
+  if (kReadsAhead) chunks = 1, call.dtotal.data = nullptr;
   sums.clear();
   const int place = sums.place_of(sums.thread());
-  const int teams = gridDim.x * blockDim.y, first_step = sums.first_pack / kPacks;
-  const int steps = sums.first_pack == 0 ? Sweep{chunks}.steps() : ceil_div(sums.first_pack + sums.packs, kPacks);
+  const int teams = gridDim.x * blockDim.y;
+  const int first_pack = kReadsAhead ? 0 : sums.first_pack, first_step = first_pack / kPacks;
+  const int steps = first_pack == 0 ? Sweep{chunks}.steps() : ceil_div(sums.first_pack + sums.packs, kPacks);
   Reducer team;
+  const ReadAhead ahead(sums.quads_of(sums.packs, 0), sums.thread(), sums.threads());
+  if (kReadsAhead) read_row_ahead(ahead, call, min_of(team_in_grid(), call.rows - 1), true);
 #pragma unroll 1
   for (int first_row = blockIdx.x * blockDim.y; first_row < call.rows; first_row += teams) {
     float means[2] = {};
@@ -114,9 +137,15 @@ __global__ __launch_bounds__(kResidentThreads<Instance>) void norm_backward_kern
       const int wanted = first_row + recomputed(threadIdx.y), row = min_of(wanted, call.rows - 1);
       const Slots<kPacks> slots(sweep.chunk(), phase_of(call, row), row == wanted ? call.width : kNoWidth);
       Load totals[kPacks], douts[kPacks];
-      FA_EACH (p, kPacks) totals[p] = Load(call.total[row], slots[p]), douts[p] = Load(call.dout[0][row], slots[p]);
-      const auto [mean, rstd] = call.statistics[row];
-      if (sweep.summing()) {
+      if (kReadsAhead) ahead.wait();
+      FA_EACH (p, kPacks) {
+        totals[p] = kReadsAhead ? ahead.read(kTotalWord + p, call.total.dtype) : Load(call.total[row], slots[p]);
+        douts[p] = kReadsAhead ? ahead.read(kDoutWord + p, call.dout[0].dtype) : Load(call.dout[0][row], slots[p]);
+      }
+      const auto [mean, rstd] = kReadsAhead ? ahead.read<RowStatistics>(kStatisticsWord) : call.statistics[row];
+      if (kReadsAhead) {
+        if (wanted + teams < call.rows) read_row_ahead(ahead, call, row + teams, false);
+      } else if (sweep.summing()) {
         const int next_row = sweep.turning() ? min_of(row + teams, call.rows - 1) : row;
         prefetch(call.statistics + next_row);
         prefetch<kPacks>(call.total[next_row], sweep.next_chunk(), call.width);
@@ -132,17 +161,19 @@ __global__ __launch_bounds__(kResidentThreads<Instance>) void norm_backward_kern
         const bool counts = sweep.summing() && sums.has(pack);
         Quad* quads = sums.quads_of(pack, place);
         FA_EACH (j, kPack) units[p][j] = units[p][j] * rstd - mean * rstd;
-        through_affine<0>(call, sums, counts, quads, row, slots[p], units[p], dunits[p]);
+        const auto weights = [&](int output) { return Load(call.weight[output][row & (kPack - 1)], slots[p]); };
+        const Load first_weights = kReadsAhead ? ahead.read(weight_word(call, p), call.weight[0].dtype) : weights(0);
+        through_affine<0>(call, sums, counts, quads, first_weights, units[p], dunits[p]);
         if (call.dout[1]) {
           Pack second = load(call.dout[1][row], slots[p]);
-          through_affine<1>(call, sums, counts, quads, row, slots[p], units[p], second);
+          through_affine<1>(call, sums, counts, quads, weights(1), units[p], second);
           dunits[p] += second;
         }
         if (!sweep.summing()) continue;
         if (!slots[p].whole()) units[p].fill_outside(slots[p], 0.f), dunits[p].fill_outside(slots[p], 0.f);
         FA_EACH (j, kPack) means[0] += dunits[p][j], means[1] += dunits[p][j] * units[p][j];
       }
-      if (!sweep.writing() || sums.first_pack != 0) continue;
+      if (!sweep.writing() || first_pack != 0) continue;
 
       if (sweep.turning()) {
         team.sum(means);
@@ -159,6 +190,7 @@ __global__ __launch_bounds__(kResidentThreads<Instance>) void norm_backward_kern
         if (slots[p].present()) write_gradients(call, row, slots[p], dunits[p]);
     }
   }
+  if (kReadsAhead) ahead.wait();  // A block without rows has not yet.
   __syncthreads();
 #pragma unroll 1
   for (int parameter = 0; parameter < kParameters; ++parameter) {
@@ -188,7 +220,17 @@ __global__ __launch_bounds__(kWarp* kAdders) void add_up_blocks_kernel(FA_IN_PLA
   call.dparameters[blockIdx.y][0].set(column, total);
 }
 
-// Also lifts the kernel's limit to it.
+// Such an instance has a second kernel.
+template <class Instance>
+constexpr bool kMayReadAhead = kCanReadAhead && Instance::kLean;
+
+template <class Instance>
+auto kernel_of(bool reads_ahead) {
+  if (reads_ahead) return norm_backward_kernel<Instance, kMayReadAhead<Instance>>;
+  return norm_backward_kernel<Instance, false>;
+}
+
+// Also lifts the kernels' limit to it.
 template <class Instance>
 int shared_memory_for_sums(int device) {
   static thread_local int known_device = -1, bytes = 0;
@@ -199,7 +241,8 @@ int shared_memory_for_sums(int device) {
 #else
     cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
     bytes -= kReducerBytes;
-    cudaFuncSetAttribute(norm_backward_kernel<Instance>, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
+    for (bool reads_ahead : {false, true})
+      cudaFuncSetAttribute(kernel_of<Instance>(reads_ahead), cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
 #endif
     check_launch("preparing the norm's backward pass");
     known_device = device;
@@ -218,7 +261,14 @@ void run_instance(const NormBackward& call, const Launch& launch) {
   const int most_lanes = min_of(kResidentThreads<Instance>, room / quads_per_lane / kWarp * kWarp);
   const bool aligned = call.width % kPack == 0;
   const Teams<kPacks> teams(call.width, aligned, most_lanes, kThreads);
-  const int resident = launch.multiprocessors * (kResidentThreads<Instance> / teams.threads());
+  const int packs = ceil_div(aligned ? call.width : call.width + kPack - 1, kPack * teams.lanes);
+  sums.lanes = Divisor::of(teams.lanes), sums.quads_per_pack = sums.parameters * 2 * teams.threads();
+  // A multiprocessor has about as much shared memory as one block may take.
+  const int ahead_quads = weight_word(call, kPacks) * teams.threads();
+  const int fit_reading_ahead = (room + kBlockQuads) / (packs * sums.quads_per_pack + ahead_quads + kBlockQuads);
+  const bool reads_ahead = kMayReadAhead<Instance> && teams.chunks == 1 && !call.dtotal && fit_reading_ahead > 0;
+  const int fit = kResidentThreads<Instance> / teams.threads();
+  const int resident = launch.multiprocessors * (reads_ahead ? min_of(fit, fit_reading_ahead) : fit);
   int blocks = min_of(resident, ceil_div(call.rows, teams.per_block));
   if (!aligned && blocks * teams.per_block < call.rows) blocks = max_of(blocks / kPack, 1) * kPack;
   for (int parameter = 0; parameter < kParameters; ++parameter) {
@@ -227,12 +277,11 @@ void run_instance(const NormBackward& call, const Launch& launch) {
   }
 
   const auto stream = static_cast<cudaStream_t>(launch.stream);
-  sums.lanes = Divisor::of(teams.lanes), sums.quads_per_pack = sums.parameters * 2 * teams.threads();
-  const int packs = ceil_div(aligned ? call.width : call.width + kPack - 1, kPack * teams.lanes);
   for (; sums.first_pack < packs; sums.first_pack += sums.packs) {
     sums.packs = min_of(packs - sums.first_pack, sums.parameters ? room / sums.quads_per_pack : packs);
     const int quads = sums.packs * sums.quads_per_pack;
-    norm_backward_kernel<Instance><<<blocks, teams.block(), quads * sizeof(Quad), stream>>>(call, sums, teams.chunks);
+    const size_t bytes = (quads + reads_ahead * ahead_quads) * sizeof(Quad);
+    kernel_of<Instance>(reads_ahead)<<<blocks, teams.block(), bytes, stream>>>(call, sums, teams.chunks);
     check_launch("the norm's backward pass");
   }
   if (!sums.parameters) return;

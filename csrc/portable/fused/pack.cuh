@@ -68,6 +68,7 @@ struct Pack {
 class Load {
  public:
   Load() = default;
+  FA_FUSED Load(const Word128& low, const Word128& high) : low_(low), high_(high) {}
   FA_FUSED Load(const Row& row, const Slot& slot) {
     const auto* words = reinterpret_cast<const Word128*>(row.address(slot.loaded_column));
     low_ = words[0];
