@@ -1,4 +1,4 @@
-"""Masks, and other numbers of dimensions than four, under the SDPA switch. Also upstream's module with a bias."""
+"""Masks, broadcasting and any number of dimensions under the SDPA switch. Also upstream's module with a bias."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.native
 
 def by_definition(q, k, v, mask=None, is_causal=False, scale=0.125, rounding=None):
     q, k, v = (x.to(rounding or x.dtype) for x in (q, k, v))
-    if q.dim() > 2:
+    if min(q.dim(), k.dim()) > 2 and q.shape[-3] > k.shape[-3] > 1:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
     scores = q @ k.mT * scale
     if mask is not None:
@@ -99,6 +99,44 @@ def test_results_allow_the_views_that_pytorchs_do(backend, outer, mask_shape, ki
     actual = F.scaled_dot_product_attention(*arguments)
     restore()
     assert actual.stride() == F.scaled_dot_product_attention(*arguments).stride()
+
+
+@pytest.mark.parametrize("how", ["eager", "masked", "compiled"])
+@pytest.mark.parametrize(
+    ("outers", "enable_gqa"),
+    [
+        (((2, 4), (2, 1), (2, 1)), False),
+        (((1, 4), (2, 4), (2, 4)), False),
+        (((2, 1), (2, 4), (2, 4)), False),
+        (((2, 4), (2, 1), (1, 4)), False),
+        (((2, 4), (1, 2), (1, 2)), True),
+        (((2, 4), (), ()), False),
+        (((), (2, 1), (2, 1)), False),
+        (((2, 1, 4), (3, 1), (3, 1)), False),
+    ],
+)
+def test_outer_axes_broadcast(backend, outers, enable_gqa, how):
+    require(backend, attn_mask=True)
+    inputs = [noise(backend, *outer, length) for outer, length in zip(outers, (40, 56, 56), strict=True)]
+    mask = torch.randn(40, 56).to(backend.device, DTYPE) if how == "masked" else None
+
+    def attend(*tensors):
+        return F.scaled_dot_product_attention(*tensors, mask, enable_gqa=enable_gqa)
+
+    function = torch.compile(attend, fullgraph=True, dynamic=True, backend="aot_eager") if how == "compiled" else attend
+    actual = with_gradients(function, *inputs)
+    with recording() as ran:
+        with_gradients(function, *inputs)
+    assert "flash_attn::fwd" in ran and "aten::_softmax" not in ran
+    assert_matches_oracle(actual, inputs, lambda *xs, **named: by_definition(*xs, mask, **named))
+    restore()
+    assert actual[0].stride() == attend(*inputs).stride()
+
+
+@pytest.mark.parametrize("outer_k", [(3, 4), (2, 2)])
+def test_outer_axes_that_clash_get_pytorchs_error(backend, outer_k):
+    with pytest.raises(RuntimeError, match="must match the size"):
+        F.scaled_dot_product_attention(noise(backend, 2, 4, 40), *[noise(backend, *outer_k, 56)] * 2)
 
 
 def test_a_bad_mask_gets_pytorchs_error(backend):

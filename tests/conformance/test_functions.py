@@ -111,6 +111,16 @@ def test_expanded_output_gradient(backend):
     assert_same_results(results_of(out, leaves), (out, *expected))
 
 
+@pytest.mark.parametrize("axis", [0, 2], ids=["batch", "heads"])
+@pytest.mark.parametrize("which", [0, 1, 2], ids=["q", "k", "v"])
+def test_expanded_input(backend, which, axis):
+    leaves = leaves_of(backend, SMALL.but(batch=2, heads=4, heads_k=2))
+    leaves[which] = leaves[which].narrow(axis, 0, 1).expand_as(leaves[which])
+    copies = [x.contiguous() for x in leaves]
+    actual, expected = (results_of(flash_attn.flash_attn_func(*xs, deterministic=True), xs) for xs in (leaves, copies))
+    assert_same_results(actual, expected)
+
+
 def with_dropout(*leaves):
     return flash_attn.flash_attn_func(*leaves, dropout_p=0.5, deterministic=True)
 

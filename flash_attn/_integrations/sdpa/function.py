@@ -17,7 +17,7 @@ from flash_attn._dispatch.arguments import draw_seed
 from flash_attn._dispatch.autograd import attend
 from flash_attn._dispatch.options import Options
 from flash_attn._integrations.sdpa.eager import attend_eagerly
-from flash_attn._integrations.sdpa.ranks import in_four_dimensions
+from flash_attn._integrations.sdpa.ranks import broadcast, in_four_dimensions
 from flash_attn._reference import backend as reference
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -135,12 +135,16 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    served = _serves(query, key, value, dropout_p, enable_gqa)
-    if not served or (attn_mask is not None and not _serves_mask(attn_mask, query, key)):
+    q, k, v = query, key, value
+    served = as_given = _serves(q, k, v, dropout_p, enable_gqa)
+    if not served and (views := broadcast(q, k, v, enable_gqa)):
+        q, k, v = views
+        served = _serves(q, k, v, dropout_p, True)
+    if not served or (attn_mask is not None and not _serves_mask(attn_mask, q, k)):
         return SDPA.decompose(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    if query.dim() != 4:
+    if not as_given or q.dim() != 4:  # PyTorch would leave its fused kernels, and give a contiguous result.
         four = partial(_attend, dropout_p=dropout_p, is_causal=is_causal, scale=scale)
-        return in_four_dimensions(four, query, key, value, attn_mask).contiguous()
+        return in_four_dimensions(four, q, k, v, attn_mask).contiguous()
     order = _pytorchs_order(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)
     out = _attend(query, key, value, attn_mask, dropout_p, is_causal, scale)
     if order is None or out.permute(order).is_contiguous():

@@ -1,4 +1,4 @@
-"""Brings a call of scaled_dot_product_attention with any number of dimensions to calls with four."""
+"""Brings a call of scaled_dot_product_attention, whose outer axes may be any and may broadcast, to calls with four."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,20 @@ import torch
 from torch import Tensor
 
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+def broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> list[Tensor] | None:
+    """Views that agree on their outer axes, or None if they do already, or cannot. K and V keep a single head."""
+    own = 3 if enable_gqa else 2
+    if min(q.dim(), k.dim(), v.dim()) < own or q.shape[:-own] == k.shape[:-own] == v.shape[:-own]:
+        return None
+    if q.dim() > 2 and k.shape[-3:-2] == v.shape[-3:-2] == (1,):
+        own = 3
+    try:
+        outer = torch.broadcast_shapes(*(x.shape[:-own] for x in (q, k, v)))
+    except RuntimeError:
+        return None
+    return [x.expand(*outer, *x.shape[-own:]) for x in (q, k, v)]
 
 
 def in_four_dimensions(attend: Attend, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
