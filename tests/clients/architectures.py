@@ -1,9 +1,12 @@
 """Builds any of transformers' architectures at a small size, and runs it in the ways that shape its mask."""
 
 import copy
+import inspect
 import itertools
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 import transformers
 from transformers.models.auto import modeling_auto
 
@@ -11,6 +14,8 @@ KINDS = {
     "causal": (modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForCausalLM),
     "seq2seq": (modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES, transformers.AutoModelForSeq2SeqLM),
 }
+_GENERATING = {family for families, _ in KINDS.values() for family in families}
+KINDS["other"] = ([x for x in modeling_auto.MODEL_MAPPING_NAMES if x not in _GENERATING], transformers.AutoModel)
 LENGTH, VOCABULARY, MOST_PARAMETERS = 20, 128, 30_000_000
 
 # Each size, under the names that configurations give it. The window and the chunk are shorter than the input.
@@ -39,19 +44,19 @@ SIZES = {
 SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()}
 
 
-def _small_settings(config, keep_depth, fill_gaps):
+def _small_settings(config, decoder, keep_depth, fill_gaps):
     settings, defaults = {}, config.to_dict()
     depth_name = config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
     depth = defaults.get(depth_name)
     for name, value in defaults.items():
         if isinstance(part := vars(config).get(name), transformers.PretrainedConfig):
             own = {key: value[key] for key in value if key != "per_layer_config"}
-            settings[name] = own | _small_settings(part, keep_depth, fill_gaps)
+            settings[name] = own | _small_settings(part, decoder, keep_depth, fill_gaps)
         elif name in SIZE_OF and (type(value) is int or (value is None and (fill_gaps or name.endswith("_token_id")))):
             settings[name] = value if keep_depth and name == depth_name else SIZE_OF[name]
         elif isinstance(value, list) and len(value) == depth and not keep_depth:
             settings[name] = value[:2] + value[-2:]  # One entry for each layer. The last layers often differ.
-        elif name == "is_decoder" and not config.is_encoder_decoder:
+        elif name == "is_decoder" and decoder and not config.is_encoder_decoder:
             settings[name] = True
     if "head_dim" in settings and "qk_rope_head_dim" in settings:
         settings["head_dim"] = settings["qk_rope_head_dim"]
@@ -61,7 +66,7 @@ def _small_settings(config, keep_depth, fill_gaps):
 def small_configs(family):
     """Ways to make one. Some architectures need sizes that they leave open, or place their layers by number."""
     kind = transformers.CONFIG_MAPPING[family]
-    choices = itertools.product((False, True), repeat=2)
+    choices = itertools.product([family in _GENERATING], (False, True), (False, True))
     return [lambda choice=choice: kind(**_small_settings(kind(), *choice)) for choice in choices]
 
 
@@ -87,9 +92,14 @@ def _inputs(padding):
     return {"input_ids": tokens * mask, "attention_mask": mask}
 
 
+def _seeing(mask):
+    """The tokens from the first live one on. Eager attention and SDPA disagree on those that see no key."""
+    return mask.cumsum(1) > 0
+
+
 def _logits(model, padding):
     inputs = _inputs(padding)
-    live = inputs["attention_mask"].bool()
+    live = _seeing(inputs["attention_mask"])
     if model.config.is_encoder_decoder:
         inputs |= {f"decoder_{name}": value for name, value in inputs.items()}
     if padding is None:
@@ -112,3 +122,46 @@ SCENARIOS = {
     "static": lambda model: _generated_logits(model, None, "static"),
     "static_left": lambda model: _generated_logits(model, "left", "static"),
 }
+
+
+def _setting(config, name, default):
+    parts = [*(getattr(config, f"{kind}_config", None) for kind in ("vision", "audio", "encoder")), config]
+    return next(filter(None, (getattr(part, name, None) for part in parts)), default)
+
+
+def _media_shapes(config):
+    """The shapes that a model's picture or sound may have."""
+    side, mels = _setting(config, "image_size", 64), _setting(config, "num_mel_bins", 80)
+    image = _setting(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)
+    return {
+        "pixel_values": [(2, *image), (2, _setting(config, "num_frames", 2), *image)],
+        "input_values": [(2, 8000), (2, 1, 32000)],
+        "input_features": [(2, 200, mels), (2, mels, 2 * _setting(config, "max_source_positions", 100))],
+    }
+
+
+def _states(model, media, padded):
+    takes = inspect.signature(model.forward).parameters
+    torch.manual_seed(1)
+    inputs, text = {name: torch.randn(shape) for name, shape in media.items()}, _inputs("right" if padded else None)
+    if "input_ids" in takes:
+        inputs |= text if padded else {"input_ids": text["input_ids"]}
+    elif padded and "pixel_values" not in media:
+        frames = max(next(iter(media.values()))[1:])
+        inputs["attention_mask"] = (torch.arange(frames) < torch.tensor([[frames], [frames * 2 // 3]])).long()
+    if "decoder_input_ids" in takes:
+        inputs["decoder_input_ids"] = text["input_ids"]
+    results = [x.flatten() for x in model(**inputs).values() if torch.is_tensor(x) and x.is_floating_point()]
+    return torch.cat([F.normalize(x.nan_to_num(0, 0, 0), dim=0) for x in results])
+
+
+def scenario_choices(kind, model):
+    """Tables of scenarios, of which one may suit this model. Each begins with "unpadded"."""
+    if kind != "other":
+        return [SCENARIOS]
+    takes = inspect.signature(model.forward).parameters
+    media = [{name: shape} for name, shapes in _media_shapes(model.config).items() if name in takes for shape in shapes]
+    return [
+        {name: partial(_states, media=choice, padded=name == "right") for name in ("unpadded", "right")}
+        for choice in [*media, {}]
+    ]

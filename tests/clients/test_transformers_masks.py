@@ -54,6 +54,39 @@ def test_a_model_with_attention_code_of_its_own_gets_eagers_mask():
     assert_same_logits(models, input_ids=torch.randint(128, (2, 9)))
 
 
+def test_a_mask_made_with_vmap_can_be_read():
+    arguments = {"inputs_embeds": torch.randn(2, 6, 8), "attention_mask": None}
+    arguments["and_mask_function"] = lambda batch, head, query, key: query // 2 >= key // 2
+    ours, eager = (transformers.masking_utils.create_bidirectional_mask(x.config, **arguments) for x in llama())
+    assert (ours == 0).equal(eager == 0)
+    with pytest.raises(NotImplementedError, match="reads its mask as booleans"):
+        ours.logical_not()
+
+
+def test_is_causal_counts_only_in_a_model_that_declares_another_attention():
+    """BridgeTower's image layers say that they are causal, get no mask, and see everything in eager attention."""
+    from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerSelfAttention
+
+    q, config = torch.randn(1, 2, 5, 8), transformers.BridgeTowerTextConfig(hidden_size=16, num_attention_heads=2)
+    layers = {False: BridgeTowerSelfAttention(config, is_causal=True), True: llama()[0].model.layers[0].self_attn}
+    for causal, layer in layers.items():
+        expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=causal).transpose(1, 2)
+        for attend in (attention, torch.compile(attention, fullgraph=True, backend="eager")):
+            torch.testing.assert_close(attend(layer, q, q, q, None)[0], expected)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("lengths", [[6], [9, 6], [7, 6]])
+@pytest.mark.parametrize("window", [None, 5])
+def test_padding_tokens_see_what_they_do_in_eager_attention(monkeypatch, window, lengths, mode):
+    """FLUX.2, for one, conditions on its text encoder's states at every position."""
+    monkeypatch.setattr("flash_attn._integrations.transformers.attention.attend_densely", None)
+    models = pair(transformers.MistralConfig(**TEXT, sliding_window=window))
+    live = torch.arange(9) < torch.tensor(lengths)[:, None]
+    with mode():
+        assert_same_logits(models, input_ids=torch.randint(128, live.shape), attention_mask=live)
+
+
 def test_an_image_prefix_sees_itself_whole():
     config = transformers.PaliGemmaConfig(
         text_config=TEXT | {"model_type": "gemma"}, vision_config=VISION, image_token_index=127, projection_dim=64
@@ -147,9 +180,12 @@ def patterns(draw):
         "band": (key - at).abs() <= size,
         "noise": noise < 0.7,
     }
-    kind, holes = draw(st.sampled_from(list(kinds))), draw(st.booleans())
-    live = noise[:, :1] < 0.8 if holes else key >= torch.tensor([0, draw(st.integers(0, keys))])[:, None, None]
-    return (kinds[kind] & live).expand(2, queries, keys)[:, None], kind not in ("band", "noise") and not holes
+    padded = torch.tensor([0, draw(st.integers(0, keys))])[:, None, None]
+    paddings = {"left": key >= padded, "right": key < keys - padded, "holes": noise[:, :1] < 0.8}
+    kind, padding = draw(st.sampled_from(list(kinds))), draw(st.sampled_from(list(paddings)))
+    windowed = kind in ("full", "causal", "window", "band") and at[-1] == keys - 1
+    unread = windowed or (kind not in ("band", "noise") and padding == "left")
+    return (kinds[kind] & paddings[padding]).expand(2, queries, keys)[:, None], unread
 
 
 @given(patterns(), st.booleans(), st.booleans())
@@ -162,7 +198,8 @@ def test_any_mask_is_applied_exactly(pattern, training, additive):
         if additive and ragged:
             patch.setattr("flash_attn._integrations.transformers.attention.attend_densely", None)
         out, _ = attention(None, q, k, v, given)
-    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2)
+    exact = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask)
+    expected = exact.float().transpose(1, 2)
     torch.testing.assert_close(out, expected)
     if training and mask.any():
         torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), (q, k, v)) for x in (out, expected)))

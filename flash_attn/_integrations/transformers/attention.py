@@ -1,10 +1,14 @@
 """transformers' attention interface. As in eager attention, the mask alone says which keys a query sees."""
 
+import inspect
+import sys
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from flash_attn._api.serving import flash_attn_with_kvcache
 from flash_attn._api.training import flash_attn_func, flash_attn_varlen_func
@@ -22,6 +26,19 @@ def _refuse_extras(extras: dict[str, Any], masked: bool) -> None:
                 f"this model's attention takes {name}, which flash_attn does not support. "
                 'Load it with attn_implementation="sdpa" or "eager".'
             )
+
+
+@cache
+def _models_in(source: str) -> list[type[PreTrainedModel]]:
+    classes = inspect.getmembers(sys.modules.get(source), inspect.isclass)
+    return [kind for _, kind in classes if kind.__module__ == source and issubclass(kind, PreTrainedModel)]
+
+
+@torch.compiler.assume_constant_result
+def _is_eager_only(source: str) -> bool:
+    """Whether a file's models declare no other attention. Nothing reads their is_causal then, and it may be wrong."""
+    models = _models_in(source)
+    return bool(models) and not any(x._supports_sdpa or x._supports_flash_attn or x._supports_flex_attn for x in models)
 
 
 def _declared_call(causal: bool, sliding_window: int | tuple[int, int] | None) -> Call:
@@ -97,13 +114,14 @@ def attention(
     if q.shape[0] != k.shape[0]:
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     if attention_mask is None:
-        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
-        calls: tuple[Call, ...] | None = (_declared_call(causal, sliding_window),)
+        if is_causal is None:
+            is_causal = getattr(module, "is_causal", False) and not _is_eager_only(type(module).__module__)
+        calls: tuple[Call, ...] | None = (_declared_call(is_causal, sliding_window),)
     else:
         calls = calls_of(attention_mask, batch, q.shape[1], k.shape[1], not (torch.is_grad_enabled() or dropout))
     scores: dict[str, Any] = {"softmax_scale": scaling, "softcap": softcap or 0.0, "learnable_sink": s_aux}
     training: dict[str, Any] = {"dropout_p": dropout, "deterministic": torch.are_deterministic_algorithms_enabled()}
-    whole_rows = calls and calls[0].segments is None and calls[0].key_span is None
+    whole_rows = calls and calls[0].has_whole_rows
     if calls is None or position_bias is not None:
         mask, window = (None, calls[0].window) if calls and whole_rows else (attention_mask, None)
         if window and _packing(q, k, window[1] == 0, extras):
@@ -111,6 +129,8 @@ def attention(
         out = attend_densely(q, k, v, mask, position_bias, window, **scores, **training)
     elif calls and calls[0].key_span is not None:
         out = _attend_in_place(q, k, v, calls[0], **scores)
+    elif calls and calls[0].live_keys is not None:
+        out = flash_attn_func(q, k, v, window_size=calls[0].window, attn_mask=calls[0].live_keys, **scores, **training)
     elif whole_rows:
         out = _attend_whole_rows(q, k, v, calls[0], extras, **scores, **training)
     else:

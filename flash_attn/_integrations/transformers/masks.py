@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
@@ -45,7 +44,13 @@ class _LazyMask(Tensor):
             alias = cls(mask.shape, mask.dtype, mask.device, mask.compute)
             alias.flash_attn_calls, alias.flash_attn_booleans = mask.flash_attn_calls, mask.flash_attn_booleans
             return alias
-        arguments, keywords = tree_map_only(cls, lambda mask: mask.compute(), (arguments, keywords or {}))
+        if op is torch.ops.aten.logical_not.default:  # It would hide the visible keys, in eager attention too.
+            raise NotImplementedError(
+                "this model reads its mask as booleans, which flash_attn's is not. "
+                'Load it with attn_implementation="sdpa", and activate the SDPA switch.'
+            )
+        with torch.overrides.enable_reentrant_dispatch():  # transformers may make the mask with vmap.
+            arguments, keywords = tree_map_only(cls, lambda mask: mask.compute(), (arguments, keywords or {}))
         return op(*arguments, **keywords)
 
 
@@ -55,17 +60,11 @@ def _row_ranges(batch: int, queries: int, keys: int) -> Iterator[slice]:
 
 
 def _visible_blocks(request: dict[str, Any]) -> Iterator[Tensor]:
-    padding, positions = request.get("attention_mask"), request["cache_position"]
-    # What a padding token sees is left out, as under "flash_attention_2". In a mask that is neither causal nor
-    # windowed, the queries may belong to another sequence than the one that the padding describes.
-    positional = "allow_is_bidirectional_skip" not in request or request.get("local_size") is not None
+    positions = request["cache_position"]
     for rows in _row_ranges(request["batch_size"], len(positions), request["kv_length"]):
         part: dict[str, Any] = request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
         part.update(cache_position=positions[rows], q_length=rows.stop - rows.start, q_offset=positions[rows.start])
-        block = cast(Tensor, masking_utils.sdpa_mask(**part))[:, 0]
-        if padding is not None and positional:
-            block = block & F.pad(padding, (0, 1), value=True)[:, positions[rows].clamp(max=padding.shape[1]), None]
-        yield block
+        yield cast(Tensor, masking_utils.sdpa_mask(**part))[:, 0]
 
 
 def _is_plain_causal(request: dict[str, Any]) -> bool:

@@ -2,9 +2,10 @@
 
 Reading a mask costs the kernels time, and memory for every score. They also take a ragged batch of segments, each a run
 of queries with a run of keys, and one window that is aligned at every segment's bottom right. Once the keys that no
-query sees are left out, that describes padding, packing, sliding windows, chunks and the unused slots of a cache. A
-prefix whose tokens all see each other, as an image's do, takes a second call. Every call is checked against the mask,
-and one that does not fit is read after all.
+query sees are left out, that describes most padding, packing, sliding windows, chunks and the unused slots of a cache.
+Padding tokens that see earlier keys lose that alignment, and take a window with one boolean for each key. A prefix
+whose tokens all see each other, as an image's do, takes a second call. Every call is checked against the mask, and one
+that does not fit is read after all.
 """
 
 from collections.abc import Iterable
@@ -29,11 +30,15 @@ class Segments(NamedTuple):
 
 
 class Call(NamedTuple):
-    """With neither segments nor a span, each batch entry is one segment, with all of its queries and keys."""
-
     window: tuple[int, int]
     segments: Segments | None = None
     key_span: Tensor | None = None  # (2, batch): the first key and the end of those that all of an entry's queries use
+    live_keys: Tensor | None = None  # (batch, 1, 1, keys)
+
+    @property
+    def has_whole_rows(self) -> bool:
+        """Each batch entry is one segment, with all of its queries and keys."""
+        return self.segments is None and self.key_span is None and self.live_keys is None
 
 
 class _Rows(NamedTuple):
@@ -95,6 +100,18 @@ def _fit_blocks_and_diagonal(rows: _Rows, keys: Tensor) -> list[tuple[tuple[int,
     return fits
 
 
+def _window_over_seen_keys(first: Tensor, last: Tensor, count: Tensor, seen: Tensor) -> tuple[int, int] | None:
+    """The narrowest window that holds each query's keys, if it holds no other key that is seen."""
+    queries, keys = count.shape[1], seen.shape[1]
+    diagonal = torch.arange(keys - queries, keys)
+    left, right = (max(int(reach[count > 0].max()), 0) for reach in (diagonal - first, last - diagonal))
+    before = F.pad(seen.cumsum(1), (1, 0))
+    inside = before[:, (diagonal + right + 1).clamp(0, keys)] - before[:, (diagonal - left).clamp(0, keys)]
+    if not inside.equal(count):
+        return None
+    return -1 if left >= keys - 1 else left, -1 if right >= queries - 1 else right
+
+
 def _key_span(segments: Segments, batch: int, queries: int, keys: int) -> Tensor | None:
     if len(segments.cu_seqlens_q) != batch + 1 or len(segments.queries) != batch * queries:
         return None
@@ -120,6 +137,8 @@ def calls_for(blocks: Iterable[Tensor], device: torch.device, forward_only: bool
         return None
     keys = seen.flatten().nonzero()[:, 0]
     whole = _fit(rows, _disjoint(rows), keys)
+    if whole is None and (over_seen_keys := _window_over_seen_keys(first, last, count, seen)):
+        return (Call(over_seen_keys, live_keys=seen[:, None, None].to(device)),)
     calls = []
     for fit in [whole] if whole else _fit_blocks_and_diagonal(rows, keys):
         if fit is None:
