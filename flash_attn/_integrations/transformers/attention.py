@@ -130,7 +130,8 @@ def attention(
     elif calls and calls[0].key_span is not None:
         out = _attend_in_place(q, k, v, calls[0], **scores)
     elif calls and calls[0].live_keys is not None:
-        out = flash_attn_func(q, k, v, window_size=calls[0].window, attn_mask=calls[0].live_keys, **scores, **training)
+        live_keys = calls[0].live_keys.to(q.device)
+        out = flash_attn_func(q, k, v, window_size=calls[0].window, attn_mask=live_keys, **scores, **training)
     elif whole_rows:
         out = _attend_whole_rows(q, k, v, calls[0], extras, **scores, **training)
     else:
