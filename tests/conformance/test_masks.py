@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.support.case import Case
-from tests.support.checks import PASSES, check, each_pass, run_backward, run_forward
-from tests.support.compare import assert_identical
+from tests.support.checks import PASSES, check, each_pass, forward_faults, run_backward, run_forward
+from tests.support.compare import assert_identical, report
 from tests.support.inputs import Inputs
 from tests.support.masks import MASK_LAYOUTS
 
@@ -73,6 +73,17 @@ def test_deterministic_gradients_repeat(backend, axes):
     case = LEARNED.but(batch=5, mask_axes=axes, bias="fp32", alibi="head", deterministic=True)
     for first, second in zip(check(backend, "backward", case), check(backend, "backward", case), strict=True):
         assert_identical("a gradient", first, second)
+
+
+@pytest.mark.parametrize(("dtype", "head_dim"), [("fp16", 64), ("bf16", 128), ("bf16", 256)])
+@pytest.mark.parametrize("options", [{}, {"causal": True, "sink": True, "softcap": 9.0}], ids=["plain", "general"])
+def test_split_keys_of_which_a_whole_part_is_hidden(backend, dtype, head_dim, options):
+    case = Case(dtype, head_dim, len_q=70, len_k=1100, heads=2, heads_k=1, mask="squares", **options)
+    backend.require_case(case, False)
+    inputs = Inputs(case)
+    inputs.visible[..., 192:832] = inputs.visible[..., 5, :] = False
+    exact, plain = inputs.expected(False)
+    report(*forward_faults(inputs, *run_forward(backend, inputs, num_splits=4), exact, plain))
 
 
 @pytest.mark.parametrize("direction", PASSES)

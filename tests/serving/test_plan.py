@@ -18,6 +18,7 @@ CACHE = {"batch": 8, "seqlen_k": 8192, "heads": 32, "heads_k": 8}
         ({"seqlen_q": 1, "kv_dtype": torch.float8_e4m3fnuz, "softcap": 1.0}, ["decode"]),
         ({"seqlen_q": 1, "dropout_p": 0.1}, ["forward"]),
         ({"seqlen_q": 512}, ["forward"]),
+        ({"seqlen_q": 130, "batch": 1, "heads": 8, "attn_mask": True}, ["forward"]),  # It skips hidden tiles.
         ({"seqlen_q": 512, "varlen": True}, ["forward"]),
         ({"seqlen_q": 512, "page_size": 16, "varlen": True}, ["forward", "decode"]),
         ({"seqlen_q": 64, "batch": 1, "page_size": 16, "num_splits": 1}, ["forward"]),

@@ -84,9 +84,8 @@ def instance_of(arch: str, role: str, dtype: str, tile: Tile, features: Feature 
         queries = 0 if options["queries_in_registers"] else tile.block_q * tile.head_dim
         shared_bytes = 2 * (queries + tile.block_k * (tile.head_dim + tile.head_dim_v))
         options["resident_blocks"] = max(tile.resident_blocks, min(options["shared_limit"] // shared_bytes, 2))
-    if role == "forward" and Feature.TILE_MASK not in features:
         # A warp's rows stay with one head. A mask's lists of tiles are for whole tiles of one head.
-        sizes |= {"packs": tile.block_q // tile.warps, "splits_keys": True}
+        sizes |= {"packs": 0 if Feature.TILE_MASK in features else tile.block_q // tile.warps, "splits_keys": True}
     writes_dq = role == "backward"
     return Instance(arch, "sm80", role, dtype, features=features, writes_dq=writes_dq, options=options, **sizes)
 
