@@ -35,7 +35,7 @@ BUDGETS = {
     "gfx942_forward_bf16_d128_tilemask": 272,
     "gfx942_decode_bf16_d128_general_paged": 316,
     "gfx942_backward_bf16_d128": 436,
-    "gfx942_backward_bf16_d128_general": 765,
+    "gfx942_backward_bf16_d128_general": 742,
     "gfx942_backward_bf16_d128_masked": 844,
     "gfx942_backward_bf16_d128_tilemask": 519,
     "gfx942_backward_dq_bf16_d128": 255,

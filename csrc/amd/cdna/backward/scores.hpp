@@ -105,9 +105,9 @@ class BackwardModifier {
     const Accumulator dp_less_delta = dp;
     auto variant = variant_;
     variant.scale_products(score_unit);
-    // ALiBi alone may follow the LSE, and so leave the scale to that multiply-add.
+    // Without a bias, a scale of either sign waits for the LSE's multiply-add, and ALiBi follows that.
     const bool alibi_last = variant.uses(kAlibi) && !variant.uses(kBias);
-    if (alibi_last) variant.used &= kSoftCap;
+    if (!variant.uses(kBias)) variant.used &= kSoftCap;
     layout_.before_bias(variant).template apply_with_gradient</*kWithBias=*/false>([&](auto visit) FA_LAMBDA {
       layout_.for_each_score(first, [&](int element, const At<>& at) FA_LAMBDA {
         float s = scores[element], ds = dp[element];
