@@ -143,10 +143,11 @@ def test_a_mask_made_for_inference_also_serves_a_gradient():
     torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), (q, k)) for x in (out, expected)))
 
 
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("padded", [None, "left", "right"])
 def test_a_compiled_model_is_right(padded):
     torch.compiler.reset()
-    (ours, eager), mask = llama(), torch.arange(9) >= torch.tensor([[0], [3 * padded]])
+    (ours, eager), mask = llama(), torch.arange(9) >= torch.tensor([[0], [3 if padded else 0]])
+    mask = mask.flip(1) if padded == "right" else mask
     inputs = {"input_ids": torch.randint(128, (2, 9)), "attention_mask": mask if padded else None}
     assert_same_logits((torch.compile(ours, backend="eager"), eager), mask, **inputs)
 
