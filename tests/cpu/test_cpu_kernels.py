@@ -20,6 +20,8 @@ SHAPES = {
     "scores": Case(head_dim=24, len_q=45, len_k=150, heads_k=1, window=(41, 6), softcap=2.0, alibi="head", dropout=0.3),
     "ragged": Case(head_dim=1, len_q=(0, 70, 3, 1), len_k=(5, 31, 120, 0), used_k=(5, 30, 99, 0), margins=(1, 2)),
     "decode": Case(head_dim=72, len_q=1, len_k=301, heads=6, heads_k=2, window=(250, 0), softcap=3.0, alibi="head"),
+    "one_row": Case(head_dim=48, head_dim_v=208, len_q=1, len_k=301, heads=2, heads_k=2, window=(250, 0), sink=True),
+    "one_paged_row": Case(head_dim=64, len_q=(1, 1), len_k=(205, 3), heads=1, page_size=7),
     "squares": Case(head_dim=16, len_q=150, len_k=700, heads=1, mask="squares"),
     "biased": Case(
         head_dim=16, len_q=45, len_k=150, heads_k=1, mask="blocks", bias="own", mask_axes="qk", learned=True

@@ -1,9 +1,9 @@
 // The forward pass for a sequence with too few packed rows to fill the lanes: here the lanes hold channels and keys.
 #pragma once
 
+#include "cpu/decode/keys.h"
 #include "cpu/forward/epilogue.h"
 #include "cpu/mask_patch.h"
-#include "cpu/simd/gemm.h"
 
 namespace fa::cpu {
 namespace {
@@ -26,23 +26,10 @@ class Decode {
       maximum_[row] = -kInfinity;
       sum_[row] = 0.f;
     }
-    const KeyWalk<kBlockKeys> walk(keys);
-    for (int step = 0; step < walk.steps(); ++step) {
-      if (problem.has_boolean_mask() && MaskPatch::hides(problem, panel_, block_.within(walk.tile(step), keys)))
-        continue;
-      block_.stage(problem, tile, walk.tile(step), keys);
-      const int count = block_.keys.size(), k_pitch = row_pitch(problem.head_dim);
-      clear(block_.k + count * k_pitch, (round_up(count, kLanes) - count) * k_pitch);
-      for (int first = 0; first < count; first += kLanes) {
-        for (int row = 0; row < tile.rows; ++row) {
-          store(scores_[row] + first, dot_products(q_[row], block_.k + first * k_pitch, k_pitch, problem.head_dim));
-        }
-      }
-      const float* added = problem.masked() ? mask_.by_row(problem, panel_, block_.keys) : nullptr;
-      for (int row = 0; row < tile.rows; ++row)
-        softmax(row, added ? added + row * kBlockKeys : nullptr, problem.head_dim_v);
-      multiply<Fp32Operands>({scores_[0], kBlockKeys, 1}, {block_.v, row_pitch(problem.head_dim_v)},
-                             {out_[0], kMaxChannels, true}, tile.rows, problem.head_dim_v, count);
+    if (KeysInPlace::serves(problem, tile.rows)) {
+      attend(problem, tile, keys, in_place_);
+    } else {
+      attend(problem, tile, keys, staged_);
     }
     for (int row = 0; row < tile.rows; ++row) {
       if (partials) {
@@ -54,20 +41,22 @@ class Decode {
   }
 
  private:
-  // Of one query with kLanes keys.
-  FA_INLINE static Floats dot_products(const float* q, const float* k, int64_t pitch, int channels) {
-    Floats sums[kLanes] = {};
-    for (int channel = 0; channel < channels; channel += kLanes) {
-      const Floats query = load(q + channel);
-      FA_UNROLL
-      for (int key = 0; key < kLanes; ++key)
-        sums[key] = multiply_add(query, load(k + key * pitch + channel), sums[key]);
+  template <class Block>
+  void attend(const Problem& problem, const Tile& tile, Interval keys, Block& block) {
+    const KeyWalk<kBlockKeys> walk(keys);
+    for (int step = 0; step < walk.steps(); ++step) {
+      if (problem.has_boolean_mask() && MaskPatch::hides(problem, panel_, block.within(walk.tile(step), keys)))
+        continue;
+      block.stage(problem, tile, walk.tile(step), keys);
+      block.multiply_keys(problem, q_, tile.rows, scores_);
+      const float* added = problem.masked() ? mask_.by_row(problem, panel_, block.keys) : nullptr;
+      for (int row = 0; row < tile.rows; ++row)
+        softmax(row, block.keys, added ? added + row * kBlockKeys : nullptr, problem.head_dim_v);
+      block.add_values(problem, scores_, tile.rows, out_);
     }
-    return sum_each(sums);
   }
 
-  void softmax(int row, const float* added, int channels) {
-    const Interval keys = block_.keys;
+  void softmax(int row, Interval keys, const float* added, int channels) {
     LaneRows lanes = panel_.one_row(row);
     lanes.key_end = Ints{} + min_of(panel_.key_end[row], keys.end);
     Floats maximum = splat(maximum_[row]);
@@ -95,10 +84,12 @@ class Decode {
 
   Panel panel_;
   MaskPatch mask_;
-  KeyBlock<Fp32Operands> block_;
-  alignas(64) float q_[kMaxRows][kMaxChannels];
-  float out_[kMaxRows][kMaxChannels];
-  float scores_[kMaxRows][kBlockKeys];
+  union {
+    StagedKeys staged_;
+    KeysInPlace in_place_;
+  };
+  alignas(64) Channels q_[kMaxRows], out_[kMaxRows];
+  BlockScores scores_[kMaxRows];
   float maximum_[kMaxRows], sum_[kMaxRows];
 };
 

@@ -10,6 +10,27 @@ namespace {
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
+template <DType kDType>
+struct DTypeTag {
+  static constexpr DType kValue = kDType;
+};
+
+template <class Body>
+FA_INLINE void with_dtype(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kFp16:
+      return body(DTypeTag<DType::kFp16>{});
+    case DType::kBf16:
+      return body(DTypeTag<DType::kBf16>{});
+    case DType::kFp32:
+      return body(DTypeTag<DType::kFp32>{});
+    case DType::kE4m3:
+      return body(DTypeTag<DType::kE4m3>{});
+    case DType::kE4m3Fnuz:
+      return body(DTypeTag<DType::kE4m3Fnuz>{});
+  }
+}
+
 FA_INLINE char* row_at(const Strided& tensor, DType dtype, int batch, int row, int head) {
   return static_cast<char*>(tensor.data) + tensor.offset(batch, row, head) * element_bytes(dtype);
 }
@@ -111,18 +132,7 @@ FA_INLINE void clear(float* to, int count) { memset(to, 0, round_up(count, kLane
 // Fills whole vectors, the last one's spare lanes with zeros. A null row reads as zeros.
 inline void load_row(const char* from, DType dtype, int count, float* to) {
   if (!from) return clear(to, count);
-  switch (dtype) {
-    case DType::kFp16:
-      return widen_row<DType::kFp16>(from, count, to);
-    case DType::kBf16:
-      return widen_row<DType::kBf16>(from, count, to);
-    case DType::kFp32:
-      return widen_row<DType::kFp32>(from, count, to);
-    case DType::kE4m3:
-      return widen_row<DType::kE4m3>(from, count, to);
-    case DType::kE4m3Fnuz:
-      return widen_row<DType::kE4m3Fnuz>(from, count, to);
-  }
+  with_dtype(dtype, [&](auto tag) FA_INLINE_LAMBDA { widen_row<decltype(tag)::kValue>(from, count, to); });
 }
 
 FA_ONE_COPY inline void store_row(const float* from, int count, float factor, DType dtype, char* to) {
