@@ -106,11 +106,13 @@ struct KeyBlock : BlockOfKeys<Operands, kBlockKeys> {
     const int dim = problem.head_dim, dim_v = problem.head_dim_v;
     KeyRows rows[kBlockKeys + kPrefetchRows];
     this->locate(problem, tile, block, wanted, kPrefetchRows, nullptr, rows);
-    for (int row = 0; row < this->keys.size(); ++row) {
+    // No earlier block has prefetched the first one's leading rows.
+    for (int row = this->keys.begin <= wanted.begin ? -kPrefetchRows : 0; row < this->keys.size(); ++row) {
       if (const KeyRows ahead = rows[row + kPrefetchRows]; ahead.k) {
         prefetch(ahead.k, dim * element_bytes(dtype));
         prefetch(ahead.v, dim_v * element_bytes(dtype));
       }
+      if (row < 0) continue;
       Operands::stage(rows[row].k, dtype, dim, k + row * row_pitch(dim));
       Operands::stage(rows[row].v, dtype, dim_v, v + row * row_pitch(dim_v));
     }
