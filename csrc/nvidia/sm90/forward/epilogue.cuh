@@ -36,12 +36,11 @@ struct Epilogue {
   const int warp;
   float out_scale[2] = {};
 
-  // Writes the LSE, and finds the factors for store(). This needs no output, so it runs under the last P V.
-  template <class Softmax>
-  FA_DEVICE void finish_rows(const WorkTile& work, const Softmax& softmax, float scale) {
-    if (__builtin_expect(is_part() || holds_several_heads(), false)) return finish_each_row(work, softmax, scale);
+  // Writes the LSE, and finds the factors for store(). This needs no output, so it need not wait for the last P V.
+  FA_DEVICE void finish_rows(const WorkTile& work, const RowTotals& totals) {
+    if (__builtin_expect(is_part() || holds_several_heads(), false)) return finish_each_row(work, totals);
     RowResult rows[2];
-    softmax.finish(scale, params.finisher, rows);
+    finish_two_rows(params.finisher, totals.offsets, {totals.sums[0].sum(), totals.sums[1].sum()}, rows);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = lane_row(half);
@@ -108,11 +107,10 @@ struct Epilogue {
   FA_DEVICE bool holds_several_heads() const { return Config::kPacks == 1 && order.packing.queries.value < kWarpRows; }
   FA_DEVICE PackedRow packed_row(int row) const { return order.packing.row(warp * kWarpRows + row); }
 
-  template <class Softmax>
-  FA_DEVICE void finish_each_row(const WorkTile& work, const Softmax& softmax, float scale) {
+  FA_DEVICE void finish_each_row(const WorkTile& work, const RowTotals& totals) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float offset = softmax.row_offset(half, scale), sum = softmax.row_sum(half);
+      const float offset = totals.offsets[half], sum = totals.sums[half].sum();
       if (is_part()) {
         if (lane_column() == 0)
           order.parts.store_statistics(params.slot, warp * kWarpRows + lane_row(half), offset, sum);

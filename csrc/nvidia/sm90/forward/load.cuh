@@ -50,6 +50,8 @@ FA_DEVICE void schedule_forward(const ForwardArguments& arguments, ForwardStorag
     state.advance();
   };
   shared.queue.run_scheduler(ForwardSchedule{arguments.order, arguments.counter}, problem, describe, load);
+  // Consumers wait only for Q, so the end of the work comes that way too.
+  for (auto& pipeline : shared.q_pipeline) pipeline.producer_acquire(state).arrive();
 }
 
 template <class Config>
@@ -59,10 +61,11 @@ FA_DEVICE void divide_items(const ForwardArguments& arguments, ForwardStorage<Co
   const int warp = min(lane_index(), Storage::kWarps - 1);
   const PackedRow rows = arguments.order.packing.row(warp * kWarpRows);
   const int queries = min(arguments.order.packing.queries.value, kWarpRows);
-  for (uint32_t number = 0; !shared.queue.wait_for(number).walk.empty(); ++number) {
-    const auto& work = shared.queue[number];
+  for (uint32_t number = 0, ended = false; !ended; ++number) {
+    const auto& work = shared.queue.wait_for(number);
+    ended = work.walk.empty();
     const WorkTile tile{work.sequence, work.head + rows.head, work.first_row + rows.query};
-    if (lane_index() == warp) {
+    if (lane_index() == warp && !ended) {
       WarpWork<Config>& own = shared.warp_work[number % Storage::kWarpWorkStages][warp];
       own.head = tile.head;
       own.first_query = tile.first_row;

@@ -34,6 +34,16 @@ class ForwardConsumer {
   static constexpr bool kHasFunction = has_any(Config::kFeatures, kScoreFunction);
   using ScoreTile = Accumulator[kScoreBlocks];
 
+  // A single stage of Q is refilled only after an item's last Q K^T, so the wait for it has time to end the rows.
+  static constexpr bool kQComesLate = Config::kQStages == 1;
+
+  // What an item's first step needs to know.
+  struct Opening {
+    int steps, first_dead_row, first_query;
+    float scale;
+    Mask mask;
+  };
+
   // What a step reads ahead of its scores, since shared memory and L2 answer slowly.
   struct StepMask {
     StepBits<Storage::kListed, kScoreBlocks> bits;
@@ -52,62 +62,72 @@ class ForwardConsumer {
 
   FA_DEVICE void run() {
     if (group_ == 0) ping_pong_signal(0);
-    while (open_item()) {
-      first_step();
+    for (;;) {
+      // Close the old item, and open the next. Shared memory answers slowly while GEMMs run, so these reads go
+      // together.
+      const RowTotals totals = softmax_.totals(scale_);
+      if (!kQComesLate) wait_for_queries();
+      Epilogue<Config> epilogue = epilogue_of_item();
+      if (kQComesLate) {
+        if (items_ > 0) epilogue.finish_rows(work(), totals);
+        wait_for_queries();
+      }
+      const Opening opening = open_item();
+      steps_left_ = uniform(opening.steps);
+      if (steps_left_ == 0) return drain(epilogue, totals);
+
+      ++items_;
+      first_step(opening, epilogue, totals);
 #pragma unroll 1
       while (steps_left_ > 0) later_step();
     }
-    if (items_ == 0) return;
-
-    // Drain: the last P V, and its epilogue.
-    Epilogue<Config> epilogue = epilogue_of(0);
-    shared_.v_pipeline.consumer_wait(v_state_);
-    start_pv_gemm();
-    epilogue.finish_rows(work(), softmax_, scale_);
-    wait_for_gemms<0>(out_, p_);
-    store_output(epilogue);
-    if (Storage::kStagesOut) wait_until_boxes_are_read();
   }
 
  private:
-  FA_DEVICE const auto& work(int items_ago = 0) const { return shared_.queue[items_ - 1 - items_ago]; }
+  FA_DEVICE const auto& work(int later = 0) const { return shared_.queue[items_ - 1 + later]; }
   FA_DEVICE auto& q_pipeline() const { return shared_.q_pipeline[Storage::kQParts > 1 ? group_ : 0]; }
   FA_DEVICE Mask mask() const { return Mask(problem_.window, work().sequence); }
   // The bits of a row's number within the warp that count its queries. The others count packed heads.
   FA_DEVICE int query_bits() const {
     return Config::kPacks == 1 && order_.packing.queries.value < kWarpRows ? order_.packing.queries.value - 1 : ~0;
   }
-  FA_DEVICE const WarpWork<Config>& own(int items_ago = 0) const {
-    return shared_.warp_work[(items_ - 1 - items_ago) % Storage::kWarpWorkStages][warp_];
+  FA_DEVICE const WarpWork<Config>& own(int later = 0) const {
+    return shared_.warp_work[(items_ - 1 + later) % Storage::kWarpWorkStages][warp_];
   }
-  FA_DEVICE Epilogue<Config> epilogue_of(int items_ago) const {
-    const WarpWork<Config>& rows = own(items_ago);
-    return {problem_, order_, rows.epilogue, query_origin(work(items_ago).sequence, rows.first_query, rows.head),
-            warp_};
+  FA_DEVICE Epilogue<Config> epilogue_of_item() const {
+    return {problem_, order_, own().epilogue, query_origin(work().sequence, own().first_query, own().head), warp_};
   }
 
-  FA_DEVICE bool open_item() {
+  FA_DEVICE void wait_for_queries() {
     if (Config::kQStages > 1 && !Config::kQInRegisters && items_ > 0) release_queries();
-    steps_left_ = uniform(shared_.queue.wait_for(items_).walk.steps());
-    if (steps_left_ == 0) return false;
-    ++items_;
     q_pipeline().consumer_wait(q_state_);
+  }
+
+  // After the last item, this gives no steps, and nothing else of use.
+  FA_DEVICE Opening open_item() {
     if constexpr (Config::kQInRegisters) shared_.q[q_state_.stage].load_operands(queries_, warp_ * kWarpRows);
-    first_key_ = work().walk.first_row(0);
-    masking_ = own().masking;
-    if constexpr (kHasFunction) function_ = {own().variant.user_stage(), position()};
-    return true;
+    const auto& next = work(1);
+    first_key_ = next.walk.first_row(0);
+    masking_ = own(1).masking;
+    return {next.walk.steps(), next.first_dead_row, own(1).first_query,
+            has_bias() ? kLog2e : own(1).variant.exponent_scale(), Mask(problem_.window, next.sequence)};
+  }
+
+  // The last P V, and its epilogue.
+  FA_DEVICE void drain(Epilogue<Config>& epilogue, const RowTotals& totals) {
+    if (items_ == 0) return;
+    shared_.v_pipeline.consumer_wait(v_state_);
+    start_pv_gemm();
+    if (!kQComesLate) epilogue.finish_rows(work(), totals);
+    wait_for_gemms<0>(out_, p_);
+    store_output(epilogue);
+    if (Storage::kStagesOut) wait_until_boxes_are_read();
   }
 
   // The block's first item has no P V to pair with: it multiplies whatever is there, and discards the result.
-  FA_DEVICE void first_step() {
+  FA_DEVICE void first_step(const Opening& opening, Epilogue<Config>& epilogue, const RowTotals& totals) {
     const bool has_values = items_ > 1;
-    // Shared memory answers slowly while GEMMs run, so these reads come before them.
-    Epilogue<Config> epilogue = epilogue_of(1);
-    const float next_scale = has_bias() ? kLog2e : own().variant.exponent_scale();
-    const int first_dead_row = work().first_dead_row;
-    const Mask mask = this->mask();
-    const int first_row = own().first_query;
+    if constexpr (kHasFunction) function_ = {own().variant.user_stage(), position()};
 
     // Issue this item's first S = Q K^T, and the last O += P V of the item before.
     ScoreTile scores;
@@ -115,11 +135,14 @@ class ForwardConsumer {
     start_gemms(scores, step_mask, has_values);
     if (Config::kQInRegisters) release_queries();
 
-    // Under these GEMMs, end the old item's rows. Then take the new rows' maxima.
-    if (has_values) epilogue.finish_rows(work(1), softmax_, scale_);
-    scale_ = next_scale;
-    take_scores(scores, step_mask,
-                [&] { return visible_bits<kScoreBlocks>(mask, first_row, first_key_, query_bits()); });
+    // Under these GEMMs, end the old item's rows and find the mask. Then take the new rows' maxima.
+    if (!kQComesLate && has_values) epilogue.finish_rows(work(-1), totals);
+    ValueBits<kScoreBlocks> visible{};
+    if (masking_.needed(first_key_))
+      visible = visible_bits<kScoreBlocks>(opening.mask, opening.first_query, first_key_, query_bits());
+    for (auto& row : visible.word) asm volatile("" : "+r"(row[0]));  // Or it would sink below the wait for S.
+    scale_ = opening.scale;
+    take_scores(scores, step_mask, [&] { return visible; });
     softmax_.start(scores, scale_);
 
     // Wait for P V, release V, and exponentiate.
@@ -133,9 +156,9 @@ class ForwardConsumer {
     if (has_values) store_output(epilogue);
 
     // Zero the rows of V that lie past the sequence.
-    if (uniform(first_dead_row) < kBlockK) {
+    if (uniform(opening.first_dead_row) < kBlockK) {
       shared_.v_pipeline.consumer_wait(v_state_);
-      shared_.v[v_state_.stage].clear_rows(first_dead_row, kBlockK, group_);
+      shared_.v[v_state_.stage].clear_rows(opening.first_dead_row, kBlockK, group_);
     }
   }
 

@@ -16,6 +16,24 @@ struct TileSums {
   FA_DEVICE float of_row(int half) const { return part[2 * half] + part[2 * half + 1]; }
 };
 
+// A value from each lane of the quad. A shuffle is slow beside GEMMs, so none of these waits for another.
+struct QuadValues {
+  float of[4];
+
+  FA_DEVICE static QuadValues gather(float own) {
+    const auto from = [&](int distance) { return __shfl_xor_sync(kAllLanes, own, distance); };
+    return {{own, from(1), from(2), from(3)}};
+  }
+  FA_DEVICE float sum() const { return (of[0] + of[1]) + (of[2] + of[3]); }
+  FA_DEVICE float maximum() const { return fmaxf(fmaxf(of[0], of[1]), fmaxf(of[2], of[3])); }
+};
+
+// What a lane's two rows have come to.
+struct RowTotals {
+  float offsets[2];
+  QuadValues sums[2];
+};
+
 // The whole warp calls this.
 FA_DEVICE void finish_two_rows(RowFinisher finisher, const float (&offsets)[2], const float (&sums)[2],
                                RowResult (&rows)[2]) {
@@ -40,11 +58,9 @@ class OnlineSoftmax {
   FA_DEVICE void start(Values& tile, float scale) {
     float rescale[2];
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      maximum_[half] = -kInfinity;
-      sum_[half] = 0.f;
-    }
+    for (int half = 0; half < 2; ++half) maximum_[half] = -kInfinity;
     raise_maximum(tile, scale, {true, true}, rescale);
+    sum_[0] = sum_[1] = -0.f;
   }
 
   FA_DEVICE Accumulator exponentiate(const Accumulator& values, float scale, TileSums& sums) const {
@@ -75,11 +91,9 @@ class OnlineSoftmax {
     sum_[1] += sums.of_row(1);
   }
 
-  // The whole warp calls these.
-  FA_DEVICE float row_offset(int half, float scale) const { return maximum_[half] * scale; }
-  FA_DEVICE float row_sum(int half) const { return quad_sum(sum_[half]); }
-  FA_DEVICE void finish(float scale, const RowFinisher& finisher, RowResult (&rows)[2]) const {
-    finish_two_rows(finisher, {row_offset(0, scale), row_offset(1, scale)}, {row_sum(0), row_sum(1)}, rows);
+  // The whole warp calls this.
+  FA_DEVICE RowTotals totals(float scale) const {
+    return {{maximum_[0] * scale, maximum_[1] * scale}, {QuadValues::gather(sum_[0]), QuadValues::gather(sum_[1])}};
   }
 
  private:
@@ -101,7 +115,7 @@ class OnlineSoftmax {
     bool huge[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float top = saturated(quad_maximum(fmaxf(tops[2 * half], tops[2 * half + 1])));
+      const float top = saturated(QuadValues::gather(fmaxf(tops[2 * half], tops[2 * half + 1])).maximum());
       const bool grows = moves[half] && top > maximum_[half];
       rescale[half] = grows ? fast_exp2((maximum_[half] - top) * scale) : 1.f;
       if (grows) maximum_[half] = top;
