@@ -38,7 +38,9 @@ class LayerStack:
     has_backward: ClassVar[bool] = False  # Its one row has both passes.
 
     def label(self) -> str:
-        return f"{self.layers} layers of 1x{self.length}x{self.heads}x{self.head_dim}, both passes"
+        return (
+            f"{self.layers} layer{'s' * (self.layers > 1)} of 1x{self.length}x{self.heads}x{self.head_dim}, both passes"
+        )
 
     def contenders(self, dtype: torch.dtype, device: torch.device, backward: bool) -> Contenders:
         inputs = torch.randn(4, 1, self.length, self.heads, self.head_dim, dtype=dtype, device=device)

@@ -41,17 +41,17 @@ bool has_aligned_pages(const Geometry& geometry) {
 
 // A quantized kernel's operands can be made from any dtype and from pages.
 bool serves(const KernelInfo& kernel, const Problem& problem) {
+  const bool quantized = kernel.scheme != Scheme::kExact;
+  if (!quantized && (kernel.dtype != problem.dtype || !reads(kernel, problem.kv_dtype))) return false;
+  if (kernel.head_dim < problem.head_dim || kernel.head_dim_v < problem.head_dim_v) return false;
   // Without pages such a kernel reads whole tiles, but an FP8 cache may hold anything before a window.
   const bool reads_unseen_keys =
       !problem.geometry.block_table && is_fp8(problem.kv_dtype) && problem.window.bounded_left();
   if (kernel.aligned_pages && (!has_aligned_pages(problem.geometry) || reads_unseen_keys)) return false;
-  const bool quantized = kernel.scheme != Scheme::kExact;
-  const bool takes_inputs = quantized || (kernel.dtype == problem.dtype && reads(kernel, problem.kv_dtype));
   if (has_any(kernel.features, kLatent) != problem.latent) return false;
   if (is_wide(kernel.head_dim) && !is_wide(max_of(problem.head_dim, problem.head_dim_v))) return false;
   if (has_any(kernel.features, kCacheMask) && !suits_cache_mask(problem)) return false;
-  return takes_inputs && kernel.head_dim >= problem.head_dim && kernel.head_dim_v >= problem.head_dim_v &&
-         has_all(kernel.features | (quantized ? kPages : 0), needed_of(kernel, problem));
+  return has_all(kernel.features | (quantized ? kPages : 0), needed_of(kernel, problem));
 }
 
 }  // namespace
@@ -73,6 +73,8 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
   };
   const KernelInfo* best = nullptr;
   for (const KernelInfo* kernel : kernels_of(arch, wanted.role)) {
+    // Most kernels are too wide, and every call's host time pays for looking at them.
+    if (best && breadth(*kernel).first > breadth(*best).first && !requested(*kernel)) continue;
     if (kernel->scheme != wanted.scheme || !serves(*kernel, problem)) continue;
     if (wanted.deterministic && !kernel->deterministic) continue;
     if (kernel->on_request && !tuned(*kernel) && !requested(*kernel)) continue;
