@@ -52,6 +52,8 @@ class IndexByTensors(TorchFunctionMode):
             indices = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:]
             if all(isinstance(index, torch.Tensor) for index in indices):
                 return torch.ops.aten.index(arguments[0], indices)
+        if function is torch.nn.functional.logsigmoid:  # torch 2.11 cannot vmap it on a GPU.
+            return -torch.nn.functional.softplus(-arguments[0])
         return function(*arguments, **(named or {}))
 
 
