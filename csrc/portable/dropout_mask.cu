@@ -20,7 +20,8 @@ struct Queries {
   int head, first;
 
   FA_FUSED static Pack channels(const Strided& tensor, int batch, int row, int head, int channel) {
-    return load({reinterpret_cast<char*>(tensor.at<uint16_t>(batch, row, head) + channel), kDType}, Slot(0, 0, kPack));
+    return load({reinterpret_cast<char*>(tensor.at<uint16_t>(batch, row, head) + channel), kDType},
+                Slot::of(0, 0, kPack));
   }
 
   // In log2 units, and -inf where hidden.

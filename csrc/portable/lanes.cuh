@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cuda_runtime.h>
+#include <stdint.h>
 
 namespace fa::portable {
 
@@ -11,6 +12,15 @@ __device__ inline __attribute__((always_inline)) float from_lane_xor(float value
   return __shfl_xor(value, distance);
 #else
   return __shfl_xor_sync(0xffffffffu, value, distance);
+#endif
+}
+
+// `lane` counts modulo 32, within the caller's 32 lanes.
+__device__ inline __attribute__((always_inline)) uint32_t from_lane(uint32_t value, int lane) {
+#if defined(__HIP__)
+  return __shfl(value, lane % 32, 32);
+#else
+  return __shfl_sync(0xffffffffu, value, lane);
 #endif
 }
 

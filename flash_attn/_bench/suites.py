@@ -124,7 +124,8 @@ def _cache(gpu: bool) -> list[Row]:
 
 def _host(gpu: bool) -> list[Row | ContestRow]:
     length, heads = (128, 8) if gpu else (2, 1)
-    return [Row(_square(1, length, heads, heads, 64, True)), ContestRow(LayerStack(16, length, heads, 64))]
+    stacks = [ContestRow(LayerStack(layers, length, heads, 64)) for layers in (1, 16)]
+    return [Row(_square(1, length, heads, heads, 64, True)), *stacks]
 
 
 def _memory(gpu: bool) -> list[Row]:
@@ -134,12 +135,12 @@ def _memory(gpu: bool) -> list[Row]:
 
 def _fused(gpu: bool) -> list[ContestRow]:
     widths = {
-        "cross-entropy": (128, 4099, 32000, 50257, 128256, 262144),
+        "cross-entropy": (65, 128, 4099, 32000, 50257, 128256, 262144),
         "RMS norm": (64, 65, 72, 100, 128, 768, 1152, 4096, 4099, 8192, 18432, 32768, 65536),
-        "layer norm": (64, 768, 1152, 4096, 4099, 16384, 32768),
+        "layer norm": (64, 65, 768, 1152, 4096, 4099, 16384, 32768),
         "RMS norm, fp32 residual": (768, 4096),
-        "SwiGLU": (128, 2730, 14336),
-        "merge": (64, 72, 128, 256),
+        "SwiGLU": (65, 128, 2730, 14336),
+        "merge": (64, 65, 72, 128, 256),
     }
     elements = 1 << (28 if gpu else 22)
     return [ContestRow(FusedCase(op, elements // width, width)) for op in widths for width in widths[op]]

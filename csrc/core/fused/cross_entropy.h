@@ -53,11 +53,12 @@ struct CrossEntropyBackward : CrossEntropy {
 
 // The gradient of one row's logits.
 struct LogitGradient {
-  bool ignored;  // the gradient is zero, whatever the logits hold
+  int ignored;  // The gradient is zero, whatever the logits hold. A bool's padding would be copied through scratch.
   int label_column;
   float logit_scale, lse;
   float per_probability, everywhere, at_label;
 
+  LogitGradient() = default;
   FA_INLINE LogitGradient(const CrossEntropyBackward& call, int row)
       : logit_scale(call.logit_scale), lse(call.lses[row]) {
     const int64_t label = call.labels[row];

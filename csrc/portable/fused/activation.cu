@@ -1,5 +1,6 @@
 // A team for each chunk of each row.
 #include "portable/fused/team.cuh"
+#include "portable/fused/tiled/tiled.h"
 
 namespace fa::portable {
 namespace {
@@ -36,6 +37,7 @@ __global__ __launch_bounds__(kSmallBlock) void activation_kernel(const Activatio
 }  // namespace
 
 void run(const Activation& call, const Launch& launch) {
+  if (run_tiled(call, launch)) return;
   const Teams<kPacks> teams(call.width, has_aligned_rows(call.out), kThreads, kThreads);
   const unsigned blocks = teams.blocks_for(call.rows, teams.chunks);
   const auto fits = [&](const Matrix& input) { return input.in_phase(call.rows, call.width); };

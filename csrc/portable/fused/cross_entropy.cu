@@ -1,6 +1,8 @@
 // The forward pass gives each row to a team, whose lanes keep running sums. The backward pass needs no sums, so there
 // each chunk of a row has a team of its own.
+#include "portable/fused/logit_gradient.cuh"
 #include "portable/fused/team.cuh"
+#include "portable/fused/tiled/tiled.h"
 
 namespace fa::portable {
 namespace {
@@ -61,14 +63,8 @@ __global__ __launch_bounds__(kSmallBlock) void cross_entropy_backward_kernel(con
   Load loads[kBackwardPacks];
   FA_EACH (p, kBackwardPacks) loads[p] = Load(call.logits[row], slots[p]);
   const LogitGradient gradient(call, row);
-  FA_EACH (p, kBackwardPacks) {
-    Pack pack = loads[p].widen(call.logits.dtype);
-    FA_EACH (j, kPack) pack[j] = gradient.of<ScalarMath>(pack[j]);
-    const uint32_t label = gradient.label_column - slots[p].column;
-    if (label < kPack)
-      FA_EACH (j, kPack) pack[j] += j == label ? gradient.at_label : 0.f;
-    store(call.dlogits[row], slots[p], gradient.ignored ? Pack{} : pack);
-  }
+  FA_EACH (p, kBackwardPacks)
+    store(call.dlogits[row], slots[p], gradient_of(gradient, slots[p], loads[p].widen(call.logits.dtype)));
 }
 
 // A lane takes at least 32 packs for each reduction, unless that would leave the device half idle.
@@ -82,6 +78,7 @@ int most_lanes(const CrossEntropy& call, const Launch& launch) {
 }  // namespace
 
 void run(const CrossEntropyForward& call, const Launch& launch) {
+  if (run_tiled(call, launch)) return;
   const bool reads = call.reads_all_logits();
   const Teams<kForwardPacks> teams(reads ? call.width : 1, has_aligned_rows(call.logits), most_lanes(call, launch),
                                    kThreads);
@@ -94,6 +91,7 @@ void run(const CrossEntropyForward& call, const Launch& launch) {
 }
 
 void run(const CrossEntropyBackward& call, const Launch& launch) {
+  if (run_tiled(call, launch)) return;
   const Teams<kBackwardPacks> teams(call.width, has_aligned_rows(call.dlogits), kThreads, kThreads);
   const unsigned blocks = teams.blocks_for(call.rows, teams.chunks);
   const bool same_phase = call.logits.data == call.dlogits.data || call.logits.in_phase(call.rows, call.width);

@@ -1,6 +1,7 @@
 // A team of up to 32 lanes for each (token, head).
 #include "portable/fused/instance.cuh"
 #include "portable/fused/team.cuh"
+#include "portable/fused/tiled/tiled.h"
 
 namespace fa::fused {
 
@@ -138,10 +139,12 @@ void launch_merge(const Call& call, const Launch& launch, Kernels kernel_of) {
 }  // namespace
 
 void run(const MergeForward& call, const Launch& launch) {
+  if (run_tiled(call, launch)) return;
   launch_merge(call, launch, [](auto instance) { return merge_attention_kernel<decltype(instance)>; });
 }
 
 void run(const MergeBackward& call, const Launch& launch) {
+  if (run_tiled(call, launch)) return;
   launch_merge(call, launch, [](auto instance) { return merge_attention_backward_kernel<decltype(instance)>; });
 }
 

@@ -12,26 +12,31 @@ namespace fa::fused {
 // The lean instances take 16-bit rows, and weights of their dtype or of fp32. Those of the backward pass also serve a
 // 16-bit residual; in the forward pass, its bytes leave time for the tests.
 template <class Instance>
-FA_INLINE void describe_norm(Norm& call, Instance& instance) {
-  instance.is_weight(call.weight[0]);
+FA_INLINE void describe_plain(NormForward& call, Instance& instance) {
   instance.is(call.rowscale.data, nullptr), instance.is(call.dropout.seed, nullptr);
+  instance.is(call.residual.data, nullptr), instance.is(call.total.data, nullptr);
+  instance.is(call.x[1].data, nullptr), instance.is(call.out[1].data, nullptr);
+}
+
+template <class Instance>
+FA_INLINE void describe_plain(NormBackward& call, Instance& instance) {
+  instance.is(call.rowscale.data, nullptr), instance.is(call.dropout.seed, nullptr);
+  instance.is(call.dresidual.data, nullptr), instance.is(call.dx[1].data, nullptr);
+  instance.is(call.dout[1].data, nullptr);
 }
 
 template <class Instance>
 FA_INLINE void describe(NormForward& call, Instance&& instance) {
-  describe_norm(call, instance);
+  describe_plain(call, instance);
   instance.is_16_bit(call.x[0]), instance.is_16_bit(call.out[0]);
-  instance.is(call.residual.data, nullptr), instance.is(call.total.data, nullptr);
-  instance.is_weight(call.bias[0]), instance.is(call.x[1].data, nullptr), instance.is(call.out[1].data, nullptr);
+  instance.is_weight(call.weight[0]), instance.is_weight(call.bias[0]);
 }
 
 template <class Instance>
 FA_INLINE void describe(NormBackward& call, Instance&& instance) {
-  describe_norm(call, instance);
-  instance.is_16_bit(call.total);
+  describe_plain(call, instance);
+  instance.is_16_bit(call.total), instance.is_weight(call.weight[0]);
   instance.is_16_bit(call.dout[0]), instance.is_16_bit(call.dtotal), instance.is_16_bit(call.dx[0]);
-  instance.is(call.dresidual.data, nullptr), instance.is(call.dx[1].data, nullptr);
-  instance.is(call.dout[1].data, nullptr);
 }
 
 }  // namespace fa::fused
@@ -42,6 +47,13 @@ template <class Call, class Body>
 void with_norm_instance(const Call& call, Body body) {
   constexpr DType kBf16 = DType::kBf16, kFp16 = DType::kFp16, kFp32 = DType::kFp32;
   with_instance<Lean<kBf16>, Lean<kFp16>, Lean<kBf16, kFp32>, Lean<kFp16, kFp32>>(call, body);
+}
+
+template <class Call>
+bool is_plain(Call call) {
+  Lean<DType::kBf16>::Check check;
+  describe_plain(call, check);
+  return check.fits;
 }
 
 struct Sweep {
@@ -57,17 +69,6 @@ struct Sweep {
   FA_FUSED bool turning() const { return step == chunks - 1; }
   FA_FUSED bool writing() const { return step >= chunks - 1; }
 };
-
-// Hides that a value is the same in every step of a loop. Otherwise the address of each tensor's row would be worked
-// out before the loop, and take more registers than there are.
-FA_FUSED int recomputed(int value) {
-#if defined(__HIP_DEVICE_COMPILE__)
-  asm volatile("" : "+v"(value));
-#elif defined(__CUDA_ARCH__)
-  asm volatile("" : "+r"(value));
-#endif
-  return value;
-}
 
 // The phase of a contiguous tensor, as the results are. A pack is then one of dropout's groups.
 FA_FUSED int phase_of(const Norm& call, int row) { return static_cast<uint32_t>(row) * call.width % kPack; }

@@ -1,8 +1,9 @@
-// The gradients of the weights and biases are sums over all the rows. So a fixed number of teams share the rows, and
-// each lane keeps running sums for its own columns. Each block then adds up its teams' sums, and a second kernel adds
-// up the blocks', always in the same order.
+// A fixed number of teams share the rows, and each lane keeps running sums of the parameters' gradients for its own
+// columns. At its end a block adds up its teams' sums.
 #include "portable/fused/norm.cuh"
+#include "portable/fused/norm_parameters.h"
 #include "portable/fused/read_ahead.cuh"
+#include "portable/fused/tiled/tiled.h"
 
 namespace fa::portable {
 namespace {
@@ -23,11 +24,11 @@ constexpr int kBlockQuads = (kReducerBytes + kReservedBytes) / sizeof(Quad);
 // The running sums lie in shared memory, as quads[pack][warp][parameter][half of the pack][lane]. If it cannot hold
 // those of all of a lane's packs, further launches sweep the rest of each row again, only to sum.
 struct RunningSums {
+  BlockSums by_block;
   int parameters;  // up to the last one whose gradient is wanted
-  int first_pack, packs;
   int quads_per_pack;
-  float* by_block[kParameters];  // (blocks, width), or null
   Divisor lanes;
+  int first_pack = 0, packs = 0;
 
   static FA_FUSED int threads() { return blockDim.x * blockDim.y; }
   static FA_FUSED int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
@@ -68,7 +69,7 @@ struct RunningSums {
         const int pack = lanes.quotient(shifted / kPack), lane = shifted / kPack - pack * lanes.value;
         total += quads_of(pack, place_of(team * lanes.value + lane))[(2 * parameter + j / 4) * kWarp].value[j % 4];
       }
-      by_block[parameter][int64_t{blockIdx.x} * call.width + column] = total;
+      by_block.of[parameter][int64_t{blockIdx.x} * call.width + column] = total;
     }
   }
 };
@@ -87,6 +88,7 @@ FA_FUSED void read_row_ahead(const ReadAhead& ahead, const NormBackward& call, i
     if (with_weights) ahead.start(weight_word(call, p), call.weight[0][row & (kPack - 1)], slots[p]);
   }
   ahead.start(kStatisticsWord, call.statistics + row);
+  ahead.commit();
 }
 
 // Turns a pack of dout[kOutput] into its share of the normalised row's gradient.
@@ -134,7 +136,8 @@ __global__ __launch_bounds__(kResidentThreads<Instance>) void norm_backward_kern
     float means[2] = {};
 #pragma unroll 1
     for (Sweep sweep{chunks, first_step}; sweep.step < steps; ++sweep.step) {
-      const int wanted = first_row + recomputed(threadIdx.y), row = min_of(wanted, call.rows - 1);
+      // Otherwise the address of each tensor's row would be worked out before the loop.
+      const int wanted = first_row + recomputed<int>(threadIdx.y), row = min_of(wanted, call.rows - 1);
       const Slots<kPacks> slots(sweep.chunk(), phase_of(call, row), row == wanted ? call.width : kNoWidth);
       Load totals[kPacks], douts[kPacks];
       if (kReadsAhead) ahead.wait();
@@ -194,30 +197,8 @@ __global__ __launch_bounds__(kResidentThreads<Instance>) void norm_backward_kern
   __syncthreads();
 #pragma unroll 1
   for (int parameter = 0; parameter < kParameters; ++parameter) {
-    if (sums.by_block[parameter]) sums.add_up_teams(parameter, call);
+    if (sums.by_block.of[parameter]) sums.add_up_teams(parameter, call);
   }
-}
-
-constexpr int kAdders = 16;
-
-// A block takes 32 columns of the parameter blockIdx.y.
-__global__ __launch_bounds__(kWarp* kAdders) void add_up_blocks_kernel(FA_IN_PLACE const NormBackward call,
-                                                                       FA_IN_PLACE const RunningSums sums,
-                                                                       const int blocks) {
-  __shared__ float by_adder[kAdders][kWarp];
-  const float* by_block = sums.by_block[blockIdx.y];
-  if (!by_block) return;
-  const int column = blockIdx.x * kWarp + threadIdx.x;
-  float total = 0.f;
-#pragma unroll 8
-  for (int block = column < call.width ? threadIdx.y : blocks; block < blocks; block += kAdders) {
-    total += by_block[int64_t{block} * call.width + column];
-  }
-  by_adder[threadIdx.y][threadIdx.x] = total;
-  __syncthreads();
-  if (threadIdx.y != 0 || column >= call.width) return;
-  FA_EACH (adder, kAdders - 1) total += by_adder[adder + 1][threadIdx.x];
-  call.dparameters[blockIdx.y][0].set(column, total);
 }
 
 // Such an instance has a second kernel.
@@ -252,29 +233,23 @@ int shared_memory_for_sums(int device) {
 
 template <class Instance>
 void run_instance(const NormBackward& call, const Launch& launch) {
-  RunningSums sums{};
-  for (int parameter = 0; parameter < kParameters; ++parameter) {
-    if (call.dparameters[parameter]) sums.parameters = parameter + 1;
-  }
+  const int parameters = wanted_parameters(call);
   const int room = shared_memory_for_sums<Instance>(launch.device) / sizeof(Quad);
-  const int quads_per_lane = max_of(sums.parameters, 1) * 2;
+  const int quads_per_lane = max_of(parameters, 1) * 2;
   const int most_lanes = min_of(kResidentThreads<Instance>, room / quads_per_lane / kWarp * kWarp);
   const bool aligned = call.width % kPack == 0;
   const Teams<kPacks> teams(call.width, aligned, most_lanes, kThreads);
   const int packs = ceil_div(aligned ? call.width : call.width + kPack - 1, kPack * teams.lanes);
-  sums.lanes = Divisor::of(teams.lanes), sums.quads_per_pack = sums.parameters * 2 * teams.threads();
+  const int quads_per_pack = parameters * 2 * teams.threads();
   // A multiprocessor has about as much shared memory as one block may take.
   const int ahead_quads = weight_word(call, kPacks) * teams.threads();
-  const int fit_reading_ahead = (room + kBlockQuads) / (packs * sums.quads_per_pack + ahead_quads + kBlockQuads);
+  const int fit_reading_ahead = (room + kBlockQuads) / (packs * quads_per_pack + ahead_quads + kBlockQuads);
   const bool reads_ahead = kMayReadAhead<Instance> && teams.chunks == 1 && !call.dtotal && fit_reading_ahead > 0;
   const int fit = kResidentThreads<Instance> / teams.threads();
   const int resident = launch.multiprocessors * (reads_ahead ? min_of(fit, fit_reading_ahead) : fit);
   int blocks = min_of(resident, ceil_div(call.rows, teams.per_block));
   if (!aligned && blocks * teams.per_block < call.rows) blocks = max_of(blocks / kPack, 1) * kPack;
-  for (int parameter = 0; parameter < kParameters; ++parameter) {
-    if (!call.dparameters[parameter]) continue;
-    sums.by_block[parameter] = static_cast<float*>(launch.workspace->allocate(sizeof(float) * blocks * call.width));
-  }
+  RunningSums sums{{call, blocks, launch}, parameters, quads_per_pack, Divisor::of(teams.lanes)};
 
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   for (; sums.first_pack < packs; sums.first_pack += sums.packs) {
@@ -284,15 +259,13 @@ void run_instance(const NormBackward& call, const Launch& launch) {
     kernel_of<Instance>(reads_ahead)<<<blocks, teams.block(), bytes, stream>>>(call, sums, teams.chunks);
     check_launch("the norm's backward pass");
   }
-  if (!sums.parameters) return;
-  const dim3 grid(ceil_div(call.width, kWarp), sums.parameters);
-  add_up_blocks_kernel<<<grid, dim3(kWarp, kAdders), 0, stream>>>(call, sums, blocks);
-  check_launch("summing the norm's weight gradients");
+  sums.by_block.add_up(call, launch);
 }
 
 }  // namespace
 
 void run(const NormBackward& call, const Launch& launch) {
+  if (run_tiled(call, launch)) return;
   with_norm_instance(call, [&](auto instance) { run_instance<decltype(instance)>(call, launch); });
 }
 

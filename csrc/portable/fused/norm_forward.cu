@@ -1,5 +1,6 @@
 // A team for each row.
 #include "portable/fused/norm.cuh"
+#include "portable/fused/tiled/tiled.h"
 
 namespace fa::portable {
 namespace {
@@ -87,6 +88,7 @@ __global__ __launch_bounds__(kMostThreads) void norm_kernel(NormForward call, co
   float mean = 0.f, rstd = 0.f;
 #pragma unroll 1
   for (Sweep sweep{kSweeps ? chunks : 1}; sweep.step < sweep.steps(); ++sweep.step) {
+    // Otherwise the address of each tensor's row would be worked out before the loop.
     const int row = recomputed(min_of(team_in_grid(), call.rows - 1));
     const Slots<kPacks> slots(sweep.chunk(), phase_of(call, row), row == team_in_grid() ? call.width : kNoWidth);
     Load xs[kPacks], residuals[kPacks];
@@ -140,6 +142,7 @@ void run_instance(const NormForward& call, const Launch& launch) {
 }  // namespace
 
 void run(const NormForward& call, const Launch& launch) {
+  if (run_tiled(call, launch)) return;
   const bool held = call.width + (call.width % kPack ? kPack - 1 : 0) <= kWidestHeldRow;
   with_norm_instance(call, [&](auto instance) {
     using Instance = decltype(instance);

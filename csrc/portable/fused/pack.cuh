@@ -29,18 +29,30 @@ struct alignas(16) Word128 {
 
 // Where a pack lies in its row.
 struct Slot {
-  int column, width;
-  int loaded_column;  // A slot past the row's end loads the row's first pack, so that loads need no test.
+  int column, width, loaded_column;
 
-  Slot() = default;
-  FA_FUSED Slot(int pack, int phase, int width)
-      : column(pack * kPack - phase), width(width), loaded_column(column < width ? column : -phase) {}
+  // A slot past the row's end loads the row's first pack, so that loads need no test.
+  static FA_FUSED Slot of(int pack, int phase, int width) {
+    const int column = pack * kPack - phase;
+    return {column, width, column < width ? column : -phase};
+  }
 
   FA_FUSED bool present() const { return column < width; }
   FA_FUSED bool whole() const { return uint32_t(column) < uint32_t(max_of(width - (kPack - 1), 0)); }
   // Bit j is set if column + j is inside the row.
   FA_FUSED uint32_t live() const { return ~(~0u << clamp_to(width - column, 0, kPack)) & ~0u << max_of(-column, 0); }
 };
+
+// Hides that a value is the same as before, so that what follows from it is worked out again and holds no registers.
+template <class Integer>
+FA_FUSED Integer recomputed(Integer value) {
+#if defined(__HIP_DEVICE_COMPILE__)
+  asm volatile("" : "+v"(value));
+#elif defined(__CUDA_ARCH__)
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
 
 // Makes a rarely taken path a real branch. As predicated instructions, it would cost every warp its time.
 FA_FUSED void rarely() { asm volatile(""); }
@@ -135,6 +147,11 @@ FA_FUSED Pack load(const Row& row, const Slot& slot) {
 }
 
 template <DType kDType>
+FA_FUSED Pack widen_pack(const Word128& word) {
+  return Load(word, {}).widen(kDType);
+}
+
+template <DType kDType>
 FA_FUSED uint32_t narrow_pair(float low, float high) {
 #if defined(__CUDA_ARCH__)
   uint32_t pair;
@@ -147,6 +164,13 @@ FA_FUSED uint32_t narrow_pair(float low, float high) {
 #else
   return uint32_t{narrow<kDType>(high)} << 16 | narrow<kDType>(low);
 #endif
+}
+
+template <DType kDType>
+FA_FUSED Word128 narrow_pack(const Pack& pack) {
+  Word128 word;
+  FA_EACH (i, 4) word.part[i] = narrow_pair<kDType>(pack[2 * i], pack[2 * i + 1]);
+  return word;
 }
 
 // Stores the live part of a 16-bit pack in the widest aligned pieces, since each store is a request to L2.
@@ -182,9 +206,9 @@ FA_FUSED void store(const Row& row, const Slot& slot, const Pack& pack) {
     return;
   }
   if (row.dtype == DType::kBf16) {
-    FA_EACH (i, 4) word.part[i] = narrow_pair<DType::kBf16>(pack[2 * i], pack[2 * i + 1]);
+    word = narrow_pack<DType::kBf16>(pack);
   } else {
-    FA_EACH (i, 4) word.part[i] = narrow_pair<DType::kFp16>(pack[2 * i], pack[2 * i + 1]);
+    word = narrow_pack<DType::kFp16>(pack);
   }
   if (whole) {
     *reinterpret_cast<Word128*>(address) = word;

@@ -24,12 +24,22 @@ class ReadAhead {
   template <class Value>
   FA_FUSED void start([[maybe_unused]] int word, [[maybe_unused]] const Value* source) const {
 #if defined(__CUDA_ARCH__)
-    const auto target = static_cast<uint32_t>(__cvta_generic_to_shared(own_ + word * threads_));
+    const auto target = address_of(word);
     if constexpr (sizeof(Value) == 16) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target), "l"(source) : "memory");
     } else {
       asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(target), "l"(source) : "memory");
     }
+#endif
+  }
+
+  // 16 bytes, or zeros without touching the source.
+  FA_FUSED void start_or_zero([[maybe_unused]] int word, [[maybe_unused]] const void* source,
+                              [[maybe_unused]] bool present) const {
+#if defined(__CUDA_ARCH__)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(word)), "l"(source),
+                 "r"(present ? 16 : 0)
+                 : "memory");
 #endif
   }
 
@@ -39,9 +49,15 @@ class ReadAhead {
     if (row.dtype == DType::kFp32) start(word + 1, source + 1);
   }
 
+  // wait() covers the copies that were started before this.
+  FA_FUSED void commit() const {
+#if defined(__CUDA_ARCH__)
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+  }
   FA_FUSED void wait() const {
 #if defined(__CUDA_ARCH__)
-    asm volatile("cp.async.wait_all;" ::: "memory");
+    asm volatile("cp.async.wait_group 0;" ::: "memory");
 #endif
   }
 
@@ -54,6 +70,10 @@ class ReadAhead {
   }
 
  private:
+#if defined(__CUDA_ARCH__)
+  FA_FUSED uint32_t address_of(int word) const { return __cvta_generic_to_shared(own_ + word * threads_); }
+#endif
+
   Word128* const own_;
   const int threads_;
 };

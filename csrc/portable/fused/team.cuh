@@ -54,7 +54,7 @@ struct Slots {
   Slot slot[kPacks];
 
   FA_FUSED Slots(int chunk, int phase, int width) {
-    FA_EACH (p, kPacks) slot[p] = Slot((chunk * kPacks + p) * blockDim.x + threadIdx.x, phase, width);
+    FA_EACH (p, kPacks) slot[p] = Slot::of((chunk * kPacks + p) * blockDim.x + threadIdx.x, phase, width);
   }
   FA_FUSED const Slot& operator[](int p) const { return slot[p]; }
 };
