@@ -31,6 +31,15 @@ bool may_want_split(const Problem& problem, const Workload& load, const SplitLim
   return load.longest > kPartCost + kMergeCost && !plenty;
 }
 
+// Under a causal mask, a group's first items are its longest. The last group must have enough short ones to fill the
+// card while those run, however few heads the cache or the remainder would give it.
+void enlarge_last_group(WorkOrder& order, int granule, int workers) {
+  constexpr int kRounds = 3;
+  const int64_t wanted = ceil_div(kRounds * workers, max_of(order.slots.per_dense_sequence(), 1));
+  const int64_t pairs = max_of<int64_t>(round_up<int64_t>(wanted, granule), order.heads_together);
+  order.last_pairs = static_cast<int>(min_of(pairs, int64_t{order.slots.batch} * order.heads));
+}
+
 Parts new_parts(int64_t slots, int rows, int channels, Workspace& workspace) {
   const int64_t floats = slots * rows * channels;
   auto* partials =
@@ -51,13 +60,16 @@ ForwardOrder forward_order(const Problem& problem, const ForwardTile& tile, int 
   Problem packed = problem;
   packed.heads /= packing.heads;
   ForwardOrder order{query_tile_order(packed, packing.queries.value, cache_bytes), packing, tile.block_k};
-  const int64_t together = round_up<int64_t>(order.tiles.heads_together, heads_k_together * packed.group_size());
+  const int granule = heads_k_together * packed.group_size();
+  const int64_t together = round_up<int64_t>(order.tiles.heads_together, granule);
   order.tiles.heads_together = static_cast<int>(min_of<int64_t>(together, INT32_MAX));
 
   SplitLimits limits = split_limits(tile, launch.multiprocessors * resident_blocks, launch.num_splits);
   const Workload load = expected_workload(problem, packing, tile.block_k);
   if (!lengths_on_device(problem.geometry)) {
     order.split = choose_split(load, load.items, limits);
+    if (problem.window.bounded_right() && order.split.items == 0)
+      enlarge_last_group(order.tiles, granule, limits.workers);
   } else {
     const int most_steps = ceil_div(problem.geometry.rows_k, tile.block_k);
     limits.most_parts = may_want_split(problem, load, limits) ? min_of(limits.most_parts, most_steps) : 1;
