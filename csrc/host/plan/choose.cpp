@@ -78,7 +78,9 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
     if (kernel->scheme != wanted.scheme || !serves(*kernel, problem)) continue;
     if (wanted.deterministic && !kernel->deterministic) continue;
     if (kernel->on_request && !tuned(*kernel) && !requested(*kernel)) continue;
-    if (kernel->most_keys && (!wanted.tuned || longest_sequence(problem.geometry).len_k > kernel->most_keys)) continue;
+    if (kernel->most_keys && longest_sequence(problem.geometry).len_k > kernel->most_keys) continue;
+    // Tiles of as many keys give the same bits.
+    if (!wanted.tuned && best && fit(*kernel) == fit(*best) && kernel->block_k != best->block_k) continue;
     if (!best || fit(*kernel) < fit(*best) || (fit(*kernel) == fit(*best) && cost(*kernel) < cost(*best)))
       best = kernel;
   }

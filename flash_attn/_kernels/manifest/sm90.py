@@ -48,8 +48,10 @@ PLAIN_FORWARD = (
     ForwardTile(192, 192, 128, 112, q_stages=1),
     ForwardTile(256, 256, 128, 80, q_stages=1),
 )
-# For lengths that waste much of the taller tile. A bucket's tiles share block_k, so that they give the same bits.
+# For lengths that waste much of the taller tile.
 SHORT_FORWARD = (ForwardTile(64, 64, 128, 128, stages=4, q_in_registers=True, early_steps=3),)
+# A third consumer hides more of the softmax, but has registers for fewer keys.
+TALL_FORWARD = tuple(ForwardTile(size, size, 192, 96) for size in (80, 96))
 # For cross-attention to a short text, whose keys fit one narrow tile. Over several steps the wider tile is quicker.
 FEW_KEYS_FORWARD = ForwardTile(64, 64, 192, 80, stages=3)
 GENERAL_FORWARD = (
@@ -93,6 +95,7 @@ def instances() -> Iterator[Instance]:
             yield from (replace(instance_of(tile, dtype, pages), tag="short") for tile in SHORT_FORWARD)
             yield from (instance_of(tile, dtype, pages | GENERAL) for tile in GENERAL_FORWARD)
             yield from (instance_of(tile, dtype, pages | Feature.CACHE_MASK) for tile in LISTED_FORWARD)
+        yield from (replace(instance_of(tile, dtype), tag="tall") for tile in TALL_FORWARD)
         yield replace(instance_of(FEW_KEYS_FORWARD, dtype), tag="few_keys", most_keys=FEW_KEYS_FORWARD.block_k)
         for features, tiles in (
             (Feature.TILE_MASK, LISTED_FORWARD),

@@ -56,6 +56,7 @@ struct ForwardStorage {
   // A single stage of Q is refilled a warpgroup at a time, so that each copy runs under the other warpgroup's GEMMs.
   static constexpr int kQParts = Config::kQStages == 1 && !Config::kQInRegisters ? kGroups : 1;
   static constexpr int kQPartRows = Config::kBlockQ / kQParts;
+  static_assert(kQParts < 3 || Config::kPacks % kQPartRows == 0, "a packed head would straddle two parts");
 
   using QTile = Tile<Config::kBlockQ, Config::kHeadDim>;
   using KTile = Tile<Config::kBlockK, Config::kHeadDim>;
