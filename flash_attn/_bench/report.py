@@ -66,6 +66,7 @@ class Report:
         tables = self._tables()
         figure = Figure(figsize=(11, 3.8 * len(tables)), layout="constrained")
         figure.suptitle(f"{self.environment['device']}, {self.environment['dtype']}")
+        colors = {name: f"C{index}" for index, name in enumerate([OURS, *_peer_columns(self.entries)])}
         for index, (title, entries) in enumerate(tables.items()):
             axes = figure.add_subplot(len(tables), 1, index + 1)
             metric = entries[0][0].metric
@@ -74,7 +75,8 @@ class Report:
             width = 0.8 / len(names)
             for slot, name in enumerate(names):
                 heights = [(_value(metric, results.get(name)) or math.nan) / scale for _, results in entries]
-                axes.bar([row + (slot + 0.5) * width - 0.4 for row in range(len(entries))], heights, width, label=name)
+                places = [row + (slot + 0.5) * width - 0.4 for row in range(len(entries))]
+                axes.bar(places, heights, width, label=name, color=colors[name])
             axes.set_xticks(range(len(entries)), [task.row.label() for task, _ in entries], rotation=30, ha="right")
             axes.set(title=title, ylabel=unit)
             axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
