@@ -103,8 +103,14 @@ def aimed(arch, kernel, direction, case):
         case = case.but(len_k=lengths if case.ragged else lengths[0])
     if case.len_q == 1:
         return case
-    first, *others = case.lengths_q
-    longer = (case.but(len_q=(length, *others) if case.ragged else length) for length in range(first, first + 512, 64))
+
+    def grown(lengths, more):
+        return (lengths[0] + more, *lengths[1:]) if case.ragged else lengths[0] + more
+
+    longer = (
+        case.but(len_q=grown(case.lengths_q, queries), len_k=grown(case.lengths_k, keys))
+        for keys, queries in itertools.product(range(0, 256, 64), range(0, 512, 64))
+    )
     return next((each for each in longer if reaches(arch, kernel, direction, each)), case)
 
 

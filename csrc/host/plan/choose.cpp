@@ -62,6 +62,7 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
   // A call of fewer microseconds is bound by its launch, and gets the tile with the least work.
   constexpr double kShortCall = 10;
   const int64_t rows = wanted.rows;
+  const int64_t keys = longest_sequence(problem.geometry).len_k;
   const bool forward = wanted.role == Role::kForward || wanted.role == Role::kQuantizedForward;
   const auto tuned = [&](const KernelInfo& kernel) { return wanted.tuned && preferred(kernel, problem); };
   const auto fit = [&](const KernelInfo& kernel) { return std::tuple(!requested(kernel), breadth(kernel)); };
@@ -69,7 +70,7 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
     const auto misfit = std::pair(kernel.block_q < rows, rows > 0 ? std::abs(kernel.block_q - rows) : 0);
     const double time = forward ? max_of(forward_time(kernel, problem, wanted.tuned ? 0 : 1), kShortCall) : 0;
     const double work = forward ? query_tiles(problem.geometry, kernel.block_q) * rows_with_overhead(kernel) : 0;
-    return std::tuple(!tuned(kernel), time, work * kernel.block_k, misfit);
+    return std::tuple(!tuned(kernel), time, work * round_up<int64_t>(keys, kernel.block_k), misfit);
   };
   const KernelInfo* best = nullptr;
   for (const KernelInfo* kernel : kernels_of(arch, wanted.role)) {
@@ -78,7 +79,7 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
     if (kernel->scheme != wanted.scheme || !serves(*kernel, problem)) continue;
     if (wanted.deterministic && !kernel->deterministic) continue;
     if (kernel->on_request && !tuned(*kernel) && !requested(*kernel)) continue;
-    if (kernel->most_keys && longest_sequence(problem.geometry).len_k > kernel->most_keys) continue;
+    if (kernel->most_keys && keys > kernel->most_keys) continue;
     // Tiles of as many keys give the same bits.
     if (!wanted.tuned && best && fit(*kernel) == fit(*best) && kernel->block_k != best->block_k) continue;
     if (!best || fit(*kernel) < fit(*best) || (fit(*kernel) == fit(*best) && cost(*kernel) < cost(*best)))
