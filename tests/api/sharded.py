@@ -8,6 +8,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import flash_attn
 from flash_attn import flash_attn_func, v3
+from tests.support.ranks import leave
 
 
 def check(mesh, function, tensors, dims, out_dim, communicates=False):
@@ -70,7 +71,7 @@ def main():
     own = flash_attn_func(*[distribute_tensor(q, mesh)] * 3, 0.5).to_local()
     assert torch.equal(own, distribute_tensor(own.clone(), mesh).to_local())
     print("DTensors agree")
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

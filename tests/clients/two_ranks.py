@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from flash_attn import flash_attn_func, flash_attn_varlen_func
 from flash_attn.ops.triton.cross_entropy import cross_entropy_loss
 from flash_attn.utils.distributed import all_gather
+from tests.support.ranks import leave
 
 
 def with_gradients(function, inputs, dout):
@@ -74,4 +75,4 @@ if __name__ == "__main__":
     for check in (collectives, ring_flash_attn):
         check(dist.get_rank())
         print(f"{check.__name__} agrees", flush=True)
-    dist.destroy_process_group()
+    leave()

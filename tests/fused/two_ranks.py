@@ -6,6 +6,7 @@ import torch.distributed as dist
 from flash_attn.ops.triton.cross_entropy import cross_entropy_loss
 from tests.fused.common import assert_rounded_from, both_passes
 from tests.fused.test_cross_entropy import EVERYTHING, PLAIN, truth
+from tests.support.ranks import leave
 
 
 def check(dtype, scales, precomputed=False, inplace=False, compiled=False):
@@ -36,4 +37,4 @@ if __name__ == "__main__":
     check(torch.bfloat16, EVERYTHING, inplace=True)
     check(torch.float32, EVERYTHING, inplace=True, compiled=True)
     print("all agree", flush=True)
-    dist.destroy_process_group()
+    leave()

@@ -15,6 +15,7 @@ from flash_attn.ops import fused_dense
 from flash_attn.utils import distributed
 from flash_attn.utils.generation import InferenceParams
 from tests.modules.common import assert_close, randomised
+from tests.support.ranks import leave
 
 dist.init_process_group("gloo")
 GROUP, RANK = dist.group.WORLD, dist.get_rank()
@@ -167,4 +168,4 @@ for check in (mlps, linear_layers, attention, decoding, embeddings, blocks):
 collectives()
 bad_input()
 print("all agree", flush=True)
-dist.destroy_process_group()
+leave()
