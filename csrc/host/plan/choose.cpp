@@ -80,7 +80,7 @@ const KernelInfo* choose(Arch arch, const Problem& problem, const Wanted& wanted
     if (wanted.deterministic && !kernel->deterministic) continue;
     if (kernel->on_request && !tuned(*kernel) && !requested(*kernel)) continue;
     if (kernel->most_keys && keys > kernel->most_keys) continue;
-    // Tiles of as many keys give the same bits.
+    // block_k decides a row's bits, so a call that must not depend on its batch keeps that of the first kernel to fit.
     if (!wanted.tuned && best && fit(*kernel) == fit(*best) && kernel->block_k != best->block_k) continue;
     if (!best || fit(*kernel) < fit(*best) || (fit(*kernel) == fit(*best) && cost(*kernel) < cost(*best)))
       best = kernel;
