@@ -19,10 +19,12 @@ class DqRows {
     floats_ = tile.chunk_address(first_row + lane % 8 + lane / 16 * 8, lane / 8 % 2);
   }
 
+  // TMA drops the channels past the head size, and shared memory's bandwidth is scarce.
   template <int kBlocks>
-  FA_DEVICE void store(const Accumulator (&part)[kBlocks]) const {
+  FA_DEVICE void store(const Accumulator (&part)[kBlocks], int channels = kPanelChannels) const {
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
+      if (8 * block >= channels) continue;
       const auto word = [&](int index) { return __float_as_uint(part[block].value[index]); };
       store_matrices(tile_.further(floats_, 2 * block), word(0), word(1), word(2), word(3));
     }

@@ -203,7 +203,7 @@ class FullConsumer {
     if (Pass::kListed ? DqTurn{tile}.is_last() : place_.is_last(tile)) {
       rows.finish<kDType>(dq, Pass::kListed ? DqTurn{tile}.is_first() : place_.is_first(tile), own_.problem.scale);
     } else {
-      rows.store(dq);
+      rows.store(dq, Storage::kDqSplitsQueries || leads() ? kPanelChannels : Config::kHeadDim - kPanelChannels);
     }
     __syncwarp();
     handover.staged.arrive_as_warp();
