@@ -36,11 +36,13 @@ def test_a_late_record_of_any_height_in_a_flat_row(backend, scheme):
     check_noisy(backend, "forward", case, plant)
 
 
-def test_a_rows_bits_do_not_depend_on_how_sharp_its_neighbours_are(backend):
+@pytest.mark.parametrize("head_dim", [64, 256])
+def test_a_rows_bits_do_not_depend_on_how_sharp_its_neighbours_are(backend, head_dim):
     """A warp skips the maximum only while all its rows are flat. Inputs that already are FP8 share no scales."""
     if backend.arch.startswith("gfx"):
         pytest.skip("an AMD wave moves the maxima of all its rows together")
-    inputs = Inputs(Case(len_q=32, len_k=700, heads=1, q_dtype="e4m3", kv_dtype="e4m3"))
+    inputs = Inputs(Case(len_q=1024, len_k=1500, heads=1, head_dim=head_dim, q_dtype="e4m3", kv_dtype="e4m3"))
+    inputs.q[:, 2::8] *= 2  # These turn flat and sharp again.
     among_flat = run_passes(backend, inputs)
     inputs.q[:, 1::2] *= 8
     among_sharp = run_passes(backend, inputs)

@@ -61,6 +61,9 @@ struct WorkOrder {
     band = clamp_to(tiles / 4, 4, 8);
   }
 
+  // The same for a kernel whose keys are small enough for the cache to hold a larger last group, without bands.
+  void end_with_shortest_items(int blocks) { end_evenly(blocks * 3 / 2), band = 1; }
+
   FA_INLINE WorkItem locate(const Problem& problem, uint32_t index) const {
     return list && index >= list->items ? WorkItem{} : locate_within(problem, index);
   }

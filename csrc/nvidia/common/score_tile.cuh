@@ -26,6 +26,11 @@ FA_DEVICE void for_each_value(Visit visit) {
   }
 }
 
+template <int kBlocks>
+FA_DEVICE void scale_rows(Accumulator (&tile)[kBlocks], const float (&factor)[2]) {
+  for_each_value<kBlocks>([&](int block, int index) { tile[block].value[index] *= factor[index / 2]; });
+}
+
 // One bit for each of a lane's values. The compiler turns a word of them into predicates seven at a time.
 template <int kBlocks>
 struct ValueBits {

@@ -7,17 +7,16 @@
 
 namespace fa::nvidia {
 
-// `channel_scales` is in shared memory. Rows come first: a plain sum times a large scale of V could overflow.
+// `channel_scales` is in shared memory. Rows are scaled first: a plain sum times a large scale of V could overflow.
 template <int kBlocks>
-FA_DEVICE void scale_permuted_rows(Accumulator (&tile)[kBlocks], const float (&row_scales)[2],
-                                   const float* channel_scales) {
+FA_DEVICE void scale_permuted_channels(Accumulator (&tile)[kBlocks], const float* channel_scales) {
   const uint32_t first = shared_address(channel_scales + 4 * lane_column());
 #pragma unroll
   for (int block = 0; block < kBlocks; block += 2) {
     const auto scales = bit_cast<Accumulator>(load_shared_16(first + block / 4 * 128 + block % 4 * 8));
     for_each_value<2>([&](int later, int index) {
       float& value = tile[block + later].value[index];
-      value = value * row_scales[index / 2] * scales.value[2 * later + index % 2];
+      value *= scales.value[2 * later + index % 2];
       pin(value);
     });
   }
@@ -34,7 +33,7 @@ FA_DEVICE void store_permuted_rows(const Accumulator (&tile)[kBlocks], const flo
   for (int half = 0; half < 2; ++half) {
     const int64_t start = offset + lane_row(half) * tensor.row_stride + first_channel;
     auto* chunks = reinterpret_cast<uint4*>(static_cast<uint8_t*>(tensor.data) + start * kBytes);
-    const int live_channels = lane_row(half) < rows ? channels - first_channel : 0;
+    const int live_channels = lane_row(half) < rows ? min_of(channels, 8 * kBlocks) - first_channel : 0;
     const int summed_channels = row_scales[half] != 0.f ? live_channels : 0;
 #pragma unroll
     for (int first = 0; first < kBlocks; first += 4) {

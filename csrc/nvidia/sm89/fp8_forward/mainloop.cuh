@@ -111,7 +111,8 @@ class QuantizedForward {
         *problem_.lse.at(sequence.batch_q, row + lane_row(half), item_.head) = result.lse;
       }
     });
-    scale_permuted_rows(out_[strip], out_scales, terms().v_scales);
+    scale_rows(out_[strip], out_scales);
+    scale_permuted_channels(out_[strip], terms().v_scales);
     store_permuted_rows_as(problem_.dtype, out_[strip], out_scales, problem_.out,
                            problem_.out.offset(sequence.batch_q, row, item_.head), rows, problem_.head_dim_v);
   }

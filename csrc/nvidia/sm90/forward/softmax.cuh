@@ -139,9 +139,4 @@ class OnlineSoftmax {
   float largest_sum_[2] = {};  // negative for a row that has no usable offset, and so fails every tile
 };
 
-template <int kBlocks>
-FA_DEVICE void scale_rows(Accumulator (&tile)[kBlocks], const float (&factor)[2]) {
-  for_each_value<kBlocks>([&](int block, int index) { tile[block].value[index] *= factor[index / 2]; });
-}
-
 }  // namespace fa::sm90

@@ -15,6 +15,12 @@ struct QuantizedForwardArguments {
   Schedule schedule;
 };
 
+// V then was E4M3 already, and no operand has scales.
+template <class Config>
+FA_DEVICE bool transposes_v(const QuantizedForwardArguments& arguments) {
+  return Config::kScheme == Scheme::kFp8 && arguments.operands.kernel_transposes_v;
+}
+
 template <Features kFeatures>
 struct QuantizedForwardWork : QuantizedWork<Streams::kKeys> {
   Variant<kFeatures> variant;

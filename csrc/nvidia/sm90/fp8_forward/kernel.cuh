@@ -13,24 +13,27 @@ __global__ __launch_bounds__(QuantizedForwardStorage<Config>::kThreads, 1) void 
   using Storage = QuantizedForwardStorage<Config>;
   run_roles<Storage>(
       [&](Storage& shared, int warp) { QuantizedForwardProducer<Config>(arguments, shared).run(warp); },
-      [&](Storage& shared, int warp) { QuantizedForwardConsumer<Config>(arguments.problem, shared, warp).run(); });
+      [&](Storage& shared, int warp) { QuantizedForwardConsumer<Config>(arguments, shared, warp).run(); });
 }
 
 // A short tile ends early, so even dense work is worth drawing if it has one.
-inline Schedule quantized_schedule(const Problem& problem, int block, const Launch& launch) {
-  WorkOrder order = query_tile_order(in_bytes(problem), block, cache_share(launch));
-  if (uneven_work(problem)) order.end_evenly(launch.multiprocessors);
+inline bool draws_items(const Problem& problem, int block) {
   const int rows = problem.geometry.rows_q;
-  const bool has_short_tiles = rows > block && round_up(rows, block) - rows >= kGroupRows;
-  if (has_short_tiles && order.count() > launch.multiprocessors) return {order, new_counters(1, launch)};
-  return schedule_of(order, problem, launch);
+  return uneven_work(problem) || (rows > block && round_up(rows, block) - rows >= kGroupRows);
 }
 
 template <class Config>
 void launch_quantized_forward(const Problem& problem, const ForwardOperands& operands, const Launch& launch) {
   using Storage = QuantizedForwardStorage<Config>;
-  const Schedule schedule = quantized_schedule(problem, Config::kBlockQ, launch);
-  const VTransposeArguments transpose = v_transpose_arguments(problem, operands, schedule.order, launch);
+  WorkOrder order = query_tile_order(in_bytes(problem), Config::kBlockQ, cache_share(launch));
+  if (uneven_work(problem)) order.end_with_shortest_items(launch.multiprocessors);
+  const bool draws = draws_items(problem, Config::kBlockQ) && order.count() > launch.multiprocessors;
+  VTransposeArguments transpose = v_transpose_arguments(problem, operands, order);
+  // One clearing serves both.
+  const int64_t counters = draws + (operands.kernel_transposes_v ? transpose.counters() : 0);
+  uint32_t* first_counter = counters ? new_counters(counters, launch) : nullptr;
+  const Schedule schedule{order, draws ? first_counter : nullptr};
+  transpose.counter = first_counter + draws;
   const CUtensorMap v = transposed_map(operands.v, problem.heads_k);
   QuantizedForwardArguments arguments{{}, {}, v, transpose, problem, operands, schedule};
   if (operands.in_place) {

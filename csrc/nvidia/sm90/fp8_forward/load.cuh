@@ -27,9 +27,7 @@ class QuantizedForwardProducer {
   }
 
  private:
-  FA_DEVICE bool kernel_transposes_v() const {
-    return Config::kScheme == Scheme::kFp8 && operands_.kernel_transposes_v;
-  }
+  FA_DEVICE bool kernel_transposes_v() const { return transposes_v<Config>(arguments_); }
   FA_DEVICE bool has_scales(const Work& work) const { return work.has_operands() && !kernel_transposes_v(); }
 
   FA_DEVICE void schedule() {

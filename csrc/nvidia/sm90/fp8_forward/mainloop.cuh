@@ -10,8 +10,7 @@
 
 #include <type_traits>
 
-#include "nvidia/common/store_permuted_rows.cuh"
-#include "nvidia/sm90/fp8_forward/config.cuh"
+#include "nvidia/sm90/fp8_forward/epilogue.cuh"
 
 namespace fa::sm90 {
 
@@ -26,7 +25,9 @@ class QuantizedForwardConsumer {
   static constexpr int kPartChannels = min_of(kWidth, kOperandRows);
   static constexpr int kParts = kWidth / kPartChannels;
   static constexpr bool kSharesRegisters = kPartChannels == kOperandRows;
-  using PartialO = std::conditional_t<kSharesRegisters, QkTile, Accumulator[kPartChannels / 8]>;
+  using PartOfO = Accumulator[kPartChannels / 8];
+  using PartialO = std::conditional_t<kSharesRegisters, QkTile, PartOfO>;
+  using Epilogue = QuantizedEpilogue<Config>;
   // Beside 64 registers of O, three consumers have too few to keep S and still overlap the exponentials. After a failed
   // speculation they compute Q K^T again.
   static constexpr bool kRecomputesQk = Storage::kGroups > 2 && kWidth > 64;
@@ -36,20 +37,25 @@ class QuantizedForwardConsumer {
   static constexpr bool kSpeculates = !Storage::kHasStages && !kMayDrop;
 
  public:
-  FA_DEVICE QuantizedForwardConsumer(const Problem& problem, Storage& shared, int warp)
-      : problem_(problem), shared_(shared), group_(warp / kGroupWarps), warp_row_(warp * kWarpRows) {}
+  FA_DEVICE QuantizedForwardConsumer(const QuantizedForwardArguments& arguments, Storage& shared, int warp)
+      : arguments_(arguments),
+        problem_(arguments.problem),
+        shared_(shared),
+        group_(warp / kGroupWarps),
+        warp_row_(warp * kWarpRows) {}
 
   FA_DEVICE void run() {
     GroupPingPong::begin(group_);
     for (; open_item(); ++item_) {
       skip_unseen_tiles();
       if (tile_ >= 0) {
-        mainloop();
-        epilogue();
+        attend();
       } else {
         shared_.items.release_early_part(item_state());
-        shared_.items.consumer_release(item_state());
       }
+      shared_.items.consumer_release(item_state());
+      // Without this, the assembler treats the loop as divergent.
+      __syncwarp();
     }
   }
 
@@ -61,6 +67,13 @@ class QuantizedForwardConsumer {
   FA_DEVICE auto item_state() const { return PipelineState<Storage::kItemStages>::after(item_); }
   FA_DEVICE const auto& terms() const { return shared_.terms[item_state().stage]; }
   FA_DEVICE const Interval& unmasked() const { return terms().unmasked[group_]; }
+
+  // Whether rows may turn flat after the tile that follows so many unmasked ones. A masked tile says little about the
+  // sums of the others, and to ask after every tile would take longer than Q K^T hides.
+  FA_DEVICE static bool is_sampled(uint32_t earlier) { return earlier < 2 || earlier % 8 == 0; }
+
+  // For this tile's V and the next one's K.
+  FA_DEVICE void wait_for_operands() { shared_.steps.consumer_wait(step_state(1)); }
 
   // The four warps must run the very same GEMM, so they take every branch together.
   FA_DEVICE bool any(bool vote) const { return any_in_group(group_, vote); }
@@ -86,7 +99,7 @@ class QuantizedForwardConsumer {
     return true;
   }
 
-  FA_DEVICE void mainloop() {
+  FA_DEVICE void attend() {
     for (Accumulator& block : out_) block = {};
     softmax_ = {};
     for (int half = 0; half < 2; ++half) row_scales_[half] = terms().rows[warp_row_ + lane_row(half)].scale;
@@ -96,13 +109,14 @@ class QuantizedForwardConsumer {
     const int top_unmasked = uniform(unmasked().end) - 1, lowest_unmasked = uniform(unmasked().begin);
     bool flat = false;
     ScoreScales scales = read_scales();
+    float weights[2] = {};
+    const auto add_weighted = [&](float sum, float term, int half) { return fmaf(term, weights[half], sum); };
     // S = Q K^T for the first tile.
     start_qk(qk);
     finish_qk(qk);
 #pragma unroll 1
     for (;;) {
       // P = exp2(S - offset). A failed speculation is done again with the maximum.
-      float weights[2] = {1.f, 1.f};
       const bool whole = tile_ >= lowest_unmasked && tile_ <= top_unmasked;
       if (!kSpeculates || !flat || !whole) {
         exponentiate_with_maximum(qk, !whole, scales, weights);
@@ -116,23 +130,24 @@ class QuantizedForwardConsumer {
           flat = false;
           continue;
         }
+        if (!kPaced) wait_for_operands();
+        weights[0] = weights[1] = 1.f;
       }
       softmax_.add_sums(weights);
-      if (tile_ == 0) shared_.items.release_early_part(item_state());
-      // Wait for V and the next K. O += weight * P V.
-      shared_.steps.consumer_wait(step_state(1));
-      add_pv(partial, scales, [&](float sum, float term, int half) { return fmaf(term, weights[half], sum); });
-      if (tile_ < 0) break;
-      // S = Q K^T for the next tile. Meanwhile rows turn flat or sharp.
+      if (tile_ == 0) break;
+      // O += weight * P V.
+      const bool sampled = whole && is_sampled(top_unmasked - tile_);
+      add_pv(partial, scales, add_weighted);
+      // S = Q K^T for the next tile. Meanwhile rows turn sharp or flat.
       start_qk(qk);
       GroupPingPong::signal(group_);
       if constexpr (kSpeculates) {
-        keep_instruction_order();
-        flat = !any(!softmax_.update_states(out_, weights, whole));
+        softmax_.let_rows_turn_sharp();
+        flat = sampled && !any(!softmax_.let_rows_turn_flat(out_, weights));
       }
       finish_qk(qk);
     }
-    GroupPingPong::signal(group_);
+    add_last_pv_and_store(partial, add_weighted);
   }
 
   // Stops once it has exponentiated tile `lowest`, or one after which a row is no longer flat.
@@ -142,9 +157,9 @@ class QuantizedForwardConsumer {
       // P = exp2(S - offset), with the base as the offset.
       softmax_.template speculate<kPaced>(qk, scales, p_);
       // Here the wait hides behind the last exponentials, but only pacing keeps it from splitting them.
-      if (kPaced) shared_.steps.consumer_wait(step_state(1));
+      if (kPaced) wait_for_operands();
       if (any(!softmax_.stays_flat() | (tile_ == lowest))) break;
-      if (!kPaced) shared_.steps.consumer_wait(step_state(1));
+      if (!kPaced) wait_for_operands();
       // O += P V.
       softmax_.add_sums({1.f, 1.f});
       add_pv(partial, scales, [](float sum, float term, int) { return sum + term; });
@@ -158,7 +173,7 @@ class QuantizedForwardConsumer {
   FA_DEVICE void exponentiate_with_maximum(const QkTile& qk, bool masked, ScoreScales scales, float (&weights)[2]) {
     ScoreTile scores;
     to_scores(qk, masked, scores, scales);
-    softmax_.exponentiate_with_maximum(scores, scales, p_, out_, weights);
+    softmax_.exponentiate_with_maximum(scores, scales, p_, out_, weights, [&] { wait_for_operands(); });
     if (kMayDrop && problem_.dropout.rng_state) apply_dropout();
   }
 
@@ -222,50 +237,72 @@ class QuantizedForwardConsumer {
                                 });
   }
 
+  FA_DEVICE void start_pv(PartialO& partial, int part) {
+    if (part == 0) GroupPingPong::wait(group_);
+    start_gemm8_rs(partial, false, p_, shared_.v[step_state().stage].k_major(part * kPartChannels));
+  }
+
+  // A row at a time, so that its weight is read from the registers only once.
+  template <class Add>
+  FA_DEVICE void add_part(const PartialO& partial, int part, Add add) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      for_each_value<kPartChannels / 8>([&](int block, int index) {
+        if (index / 2 != half) return;
+        float& sum = out_[part * kPartChannels / 8 + block].value[index];
+        sum = add(sum, bit_cast<float>(partial[block].value[index]), half);
+        pin(sum);
+      });
+    }
+  }
+
   // O += P V, in this warpgroup's turn of the ping-pong. It moves on to the next tile, whose scales are read here: a
   // load behind Q K^T would wait for that GEMM's end.
   template <class Add>
   FA_DEVICE void add_pv(PartialO& partial, ScoreScales& scales, Add add) {
     --tile_, ++step_;
-    GroupPingPong::wait(group_);
     pin(p_);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      start_gemm8_rs(partial, false, p_, shared_.v[step_state().stage].k_major(part * kPartChannels));
+      start_pv(partial, part);
       wait_for_gemms<0>(partial, p_);
       if (part == kParts - 1) {
         scales = read_scales();
         for (auto& row : scales.scale) pin(row[0]), pin(row[1]);
       }
-      for_each_value<kPartChannels / 8>([&](int block, int index) {
-        float& sum = out_[part * kPartChannels / 8 + block].value[index];
-        sum = add(sum, bit_cast<float>(partial[block].value[index]), index / 2);
-        pin(sum);
-      });
+      add_part(partial, part, add);
     }
     shared_.steps.release_early_part(step_state());
   }
 
-  FA_DEVICE void epilogue() {
-    const EpilogueParams params = work().epilogue;
-    const int rows[2] = {warp_row_ + lane_row(0), warp_row_ + lane_row(1)};
-    RowResult results[2];
-    softmax_.finish({terms().rows[rows[0]].shift, terms().rows[rows[1]].shift}, params.finisher, results);
-    float* lse = problem_.lse.data + params.lse_offset;
+  // The rows are finished under the first part of P V, and each part is stored under the next.
+  template <class Add>
+  FA_DEVICE void add_last_pv_and_store(PartialO& partial, Add add) {
+    const auto start = [&](int part) {
+      start_pv(partial, part);
+      if (part == kParts - 1) GroupPingPong::signal(group_);
+    };
+    const auto finish = [&](int part) {
+      wait_for_gemms<0>(partial, p_);
+      if (part == kParts - 1) shared_.steps.release_early_part(step_state());
+      add_part(partial, part, add);
+    };
+    ++step_;
+    pin(p_);
+    start(0);
+    keep_instruction_order();
+    shared_.items.release_early_part(item_state());
+    if (kRecomputesQk) finish(0);  // There are no registers to do it later.
+    const Epilogue epilogue(arguments_, work().epilogue, terms(), softmax_, warp_row_);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if (lane_column() == 0 && rows[half] < params.rows) lse[rows[half]] = results[half].lse;
+    for (int part = 0; part < kParts; ++part) {
+      if (!kRecomputesQk) finish(part);
+      if (part + 1 < kParts) start(part + 1);
+      epilogue.store(reinterpret_cast<PartOfO&>(out_[part * kPartChannels / 8]), part * kPartChannels);
     }
-    const float out_scales[2] = {results[0].out_scale, results[1].out_scale};
-    scale_permuted_rows(out_, out_scales, terms().v_scales);
-    __syncwarp();
-    shared_.items.consumer_release(item_state());
-    store_permuted_rows_as(problem_.dtype, out_, out_scales, problem_.out,
-                           params.out_offset + warp_row_ * problem_.out.row_stride, params.rows - warp_row_,
-                           problem_.head_dim_v);
-    __syncwarp();
   }
 
+  const QuantizedForwardArguments& arguments_;
   const Problem& problem_;
   Storage& shared_;
   const int group_, warp_row_;

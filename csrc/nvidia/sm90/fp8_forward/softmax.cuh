@@ -7,8 +7,8 @@
 //   - A sharp row takes the offset that makes the tile's largest P 256. Every row starts so.
 //   - A flat row takes its base, unless that would overflow E4M3. A lane's sum over the tile can prove that it did not,
 //     so flat rows need no maximum.
-// A row turns flat after a tile whose weight is spread over many keys, and sharp after one with a high or a low sum.
-// That comes a tile late for light keys after heavy ones, which costs at most 2^-10 of the row's sum.
+// A row turns flat after a sampled tile whose weight is spread over many keys, and sharp after any with a high or a low
+// sum. That comes a tile late for light keys after heavy ones, which costs at most 2^-10 of the row's sum.
 #pragma once
 
 #include "core/quant/operands.h"
@@ -29,7 +29,7 @@ struct ScoreScales {
 };
 
 // For each tile, the whole warp calls speculate() or exponentiate_with_maximum() or both, and then add_sums(). Unless
-// its rows are all flat and stay so, it calls update_states() before the next.
+// its rows are all flat and stay so, it calls let_rows_turn_sharp() before the next, and may call let_rows_turn_flat().
 class QuantizedSoftmax {
   static constexpr int kBlocks = kOperandRows / 8;
   using Values = Accumulator[kBlocks];
@@ -40,28 +40,23 @@ class QuantizedSoftmax {
   // Takes no maximum. The rows must be flat, and the tile's weight is 1.
   template <bool kPaced, class Block>
   FA_DEVICE void speculate(const Block (&tile)[kBlocks], const ScoreScales& scales, P& p) {
-    exponentiate<kPaced>(tile, scales, base_, p);
-    flat_[0] = flat_[1] = true;
+    exponentiate<kPaced>(tile, scales, base_, p, [] {});
+    headroom_[0] = headroom_[1] = kHeadroom;
   }
 
-  // Gives the tile's `weights`. It seldom has to raise a base, and then rescales `out`.
-  template <int kOutBlocks>
+  // Gives the tile's `weights`. It seldom has to raise a base, and then rescales `out`. Near its end it calls
+  // late().
+  template <int kOutBlocks, class Late>
   FA_DEVICE void exponentiate_with_maximum(Values& tile, ScoreScales scales, P& p, Accumulator (&out)[kOutBlocks],
-                                           float (&weights)[2]) {
-    float maxima[2][ScoreScales::kRuns];
-    for_each_value<kBlocks>([&](int block, int index) {
-      float& maximum = maxima[index / 2][block / kScaleBlocks];
-      maximum = block % kScaleBlocks == 0 && index % 2 == 0 ? tile[block].value[index]
-                                                            : fmaxf(maximum, tile[block].value[index]);
-    });
+                                           float (&weights)[2], Late late) {
     float tops[2], offsets[2], leads[2];
     bool rare = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float* scale = scales.scale[half];
-      tops[half] = quad_maximum(fmaxf(maxima[half][0] * scale[0], maxima[half][1] * scale[1]));
+      tops[half] = QuadValues::gather(lane_maximum(tile, scales, half)).maximum();
       const float own = tops[half] - kTopExponent;
-      offsets[half] = flat_[half] & (own - base_[half] <= kHeadroom) ? base_[half] : own;
+      offsets[half] = own - base_[half] < headroom_[half] ? base_[half] : own;
+      if (base_[half] == -kInfinity) base_[half] = offsets[half];  // This keeps a row's first tile from being rare.
       leads[half] = offsets[half] - base_[half];
       rare |= huge(offsets[half]) | huge(base_[half]) | (leads[half] > kLongestLead);
     }
@@ -73,7 +68,7 @@ class QuantizedSoftmax {
       if (__any_sync(kAllLanes, huge(offsets[0]) || huge(offsets[1]))) subtract_early(tile, scales, offsets);
     }
     for (int half = 0; half < 2; ++half) weights[half] = fast_exp2(leads[half]);
-    exponentiate<false>(tile, scales, offsets, p);
+    exponentiate<false>(tile, scales, offsets, p, late);
   }
 
   FA_DEVICE bool stays_flat() const { return in_range(sums_[0]) & in_range(sums_[1]); }
@@ -83,17 +78,22 @@ class QuantizedSoftmax {
     for (int half = 0; half < 2; ++half) totals_[half] = fmaf(sums_[half], weights[half], totals_[half]);
   }
 
-  // Says whether the lane's rows are now flat. `out` must include the latest tile. Only a `whole` one turns a row flat,
-  // since a masked tile says little about the sums of the others.
+  // A sharp row stays so, since its largest P alone is out of range.
+  FA_DEVICE void let_rows_turn_sharp() {
+    for (int half = 0; half < 2; ++half) headroom_[half] = all_in_quad(in_range(sums_[half])) ? kHeadroom : -kInfinity;
+  }
+
+  // Says whether the lane's rows are now flat. `out` must include the latest tile.
   template <int kOutBlocks>
-  FA_DEVICE bool update_states(Accumulator (&out)[kOutBlocks], const float (&weights)[2], bool whole) {
+  FA_DEVICE bool let_rows_turn_flat(Accumulator (&out)[kOutBlocks], const float (&weights)[2]) {
+    // A row's weight is spread if all four of its lanes pass this sum. With more channels, a turn costs more and gains
+    // less.
+    constexpr float kSpreadSum = kOutBlocks > kBlocks ? 300.f : kHighSum;
     bool turns_flat[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float sum = sums_[half];
-      const bool spread = whole & (sum > kHighSum) & (sum * weights[half] > kNegligibleShare * totals_[half]);
-      turns_flat[half] = all_in_quad(spread);
-      flat_[half] = all_in_quad(in_range(sum));  // A sharp row's largest P alone is out of range.
+      turns_flat[half] = all_in_quad((sum > kSpreadSum) & (sum * weights[half] > kNegligibleShare * totals_[half]));
     }
     if (__builtin_expect(__any_sync(kAllLanes, turns_flat[0] | turns_flat[1]), false)) {
       // The base moves by a whole number, so that the tile's sum would have been just under 256.
@@ -103,14 +103,14 @@ class QuantizedSoftmax {
         const int exponent = (bit_cast<int32_t>(quad_sum(sums_[half]) * weights[half]) >> 23) - 127;
         const float before = base_[half], after = before + (exponent + 1 - kTopExponent);
         const bool moves = turns_flat[half] & !huge(before) & !huge(after);
-        flat_[half] |= moves;
+        headroom_[half] = moves ? kHeadroom : headroom_[half];
         rescale[half] = moves ? fast_exp2(before - after) : 1.f;
         base_[half] = moves ? after : before;
         totals_[half] *= rescale[half];
       }
       scale_rows(out, rescale);
     }
-    return flat_[0] & flat_[1];
+    return (headroom_[0] > 0.f) & (headroom_[1] > 0.f);
   }
 
   // A shift is what all of a row's scores have lacked.
@@ -128,7 +128,7 @@ class QuantizedSoftmax {
   static constexpr int kTopExponent = p_exponent(DType::kE4m3);
   // 256 * exp2(kHeadroom) is 431: between kLargestSum and E4M3's 448, with a margin for rounding on both sides.
   static constexpr float kHeadroom = 0.75f;
-  // Of one lane's P in a tile. A row's weight is spread if all four of its lanes have a high sum.
+  // Of one lane's P in a tile.
   static constexpr float kLargestSum = 400.f, kHighSum = 200.f, kLowSum = 0.125f;
   // By which a tile's offset may pass the base.
   static constexpr float kLongestLead = 24.f;
@@ -140,6 +140,17 @@ class QuantizedSoftmax {
   FA_DEVICE static bool in_range(float sum) { return (sum <= kHighSum) & (sum >= kLowSum); }
   FA_DEVICE static bool all_in_quad(bool vote) {
     return (__ballot_sync(kAllLanes, !vote) >> (fresh_lane_index() & ~3) & 0xf) == 0;
+  }
+
+  FA_DEVICE static float lane_maximum(const Values& tile, const ScoreScales& scales, int half) {
+    float maxima[ScoreScales::kRuns][2];
+    for_each_value<kBlocks>([&](int block, int index) {
+      if (index / 2 != half) return;
+      float& maximum = maxima[block / kScaleBlocks][index % 2];
+      maximum = block % kScaleBlocks == 0 ? tile[block].value[index] : fmaxf(maximum, tile[block].value[index]);
+    });
+    const auto of_run = [&](int run) { return fmaxf(maxima[run][0], maxima[run][1]) * scales.scale[half][run]; };
+    return fmaxf(of_run(0), of_run(1));
   }
 
   // Also gives each offset's lead over its new base. Either may be huge, and is -inf where no key was seen.
@@ -161,9 +172,9 @@ class QuantizedSoftmax {
 
   // Left alone, the assembler puts the conversions first and the exponentials last, where their unit limits the rate.
   // kPaced holds it to a pipeline: each stage works on the value that lies its lag behind the one being converted.
-  template <bool kPaced, class Block>
-  FA_DEVICE void exponentiate(const Block (&tile)[kBlocks], const ScoreScales& scales, const float (&offsets)[2],
-                              P& p) {
+  template <bool kPaced, class Block, class Late>
+  FA_DEVICE void exponentiate(const Block (&tile)[kBlocks], const ScoreScales& scales, const float (&offsets)[2], P& p,
+                              Late late) {
     constexpr int kValues = 4 * kBlocks, kScaleLag = 1, kPowerLag = 3, kSumLag = 8, kRun = 16;
     // Values are numbered as they lie in P's bytes.
     const auto block = [](int value) { return value / 8 * 2 + value / 2 % 2; };
@@ -191,6 +202,7 @@ class QuantizedSoftmax {
           if (kPaced) asm volatile("" : "+r"(word));
         }
       }
+      if (lead == kValues - kRun - 1) late();
       if (kPaced && lead % kRun == kRun - 1 && lead < kValues) keep_instruction_order();
     }
   }
@@ -210,9 +222,9 @@ class QuantizedSoftmax {
   }
 
   float base_[2] = {-kInfinity, -kInfinity};
-  bool flat_[2] = {};
-  float totals_[2] = {};  // this lane's share
-  float sums_[2] = {};    // of this lane's P in the latest tile
+  float headroom_[2] = {-kInfinity, -kInfinity};  // kHeadroom while the row is flat
+  float totals_[2] = {};                          // this lane's share
+  float sums_[2] = {};                            // of this lane's P in the latest tile
 };
 
 }  // namespace fa::sm90

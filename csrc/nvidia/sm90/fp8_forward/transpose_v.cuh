@@ -12,11 +12,11 @@ namespace fa::sm90 {
 struct VTransposeArguments {
   CUtensorMap source;
   WorkOrder order;
-  uint32_t* counter;
-  uint32_t* flags;  // [KV head][tile of the operand]
+  uint32_t* counter;  // and behind it flags[KV head][tile of the operand]
 
+  int64_t counters() const { return 1 + int64_t{checked_grid(order.count(), 1)}; }
   FA_DEVICE uint32_t* flag(const QuantizedOperand& operand, int head, int row) const {
-    return flags + (int64_t{head} * operand.rows + row) / kOperandRows;
+    return counter + 1 + (int64_t{head} * operand.rows + row) / kOperandRows;
   }
 
   FA_DEVICE void wait_for(const QuantizedOperand& operand, int head, int row) const {
@@ -28,14 +28,13 @@ struct VTransposeArguments {
   }
 };
 
-// `queries` is the order of the kernel's own items.
+// `queries` is the order of the kernel's own items. The caller adds the counters.
 inline VTransposeArguments v_transpose_arguments(const Problem& problem, const ForwardOperands& operands,
-                                                 const WorkOrder& queries, const Launch& launch) {
+                                                 const WorkOrder& queries) {
   if (!operands.kernel_transposes_v) return {};
   const WorkOrder order{key_slots(problem.geometry, kOperandRows), problem.heads_k,
                         queries.heads_together / problem.group_size(), false};
-  uint32_t* counter = new_counters(1 + checked_grid(order.count(), 1), launch);
-  return {key_map(problem, in_pairs(problem.v), problem.head_dim_v / 2, kOperandRows), order, counter, counter + 1};
+  return {key_map(problem, in_pairs(problem.v), problem.head_dim_v / 2, kOperandRows), order, nullptr};
 }
 
 template <int kWidth>
