@@ -24,4 +24,13 @@ __device__ inline __attribute__((always_inline)) uint32_t from_lane(uint32_t val
 #endif
 }
 
+// For a value that the whole warp shares. The compiler then knows that it does.
+__device__ inline __attribute__((always_inline)) uint32_t from_first_lane(uint32_t value) {
+#if defined(__HIP__)
+  return __builtin_amdgcn_readfirstlane(value);
+#else
+  return __shfl_sync(0xffffffffu, value, 0);
+#endif
+}
+
 }  // namespace fa::portable

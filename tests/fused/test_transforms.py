@@ -9,7 +9,7 @@ from flash_attn import merge_attention
 from flash_attn.ops.activations import swiglu
 from flash_attn.ops.triton.cross_entropy import cross_entropy_loss
 from flash_attn.ops.triton.layer_norm import layer_norm_fn, layer_norm_linear_fn, rms_norm_fn
-from tests.fused.common import both_passes, normal
+from tests.fused.common import both_passes, laid_out, normal
 
 
 def labels_for(x):
@@ -141,5 +141,5 @@ def test_rows_more_than_four_billion_elements_apart(backend, name):
     function = (
         FUNCTIONS[name] if name != "cross_entropy" else lambda x, y: cross_entropy_loss(x, labels_for(x))[0] * y[0, 0]
     )
-    expected, douts = both_passes(function, (x, y))
+    expected, douts = both_passes(function, (laid_out(x, "padded"), y))
     torch.testing.assert_close(both_passes(function, (far.copy_(x), y), douts)[0], expected, rtol=0, atol=0)

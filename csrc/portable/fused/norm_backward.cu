@@ -3,6 +3,7 @@
 #include "portable/fused/norm.cuh"
 #include "portable/fused/norm_parameters.h"
 #include "portable/fused/read_ahead.cuh"
+#include "portable/fused/shared_memory.h"
 #include "portable/fused/tiled/tiled.h"
 
 namespace fa::portable {
@@ -205,36 +206,15 @@ __global__ __launch_bounds__(kResidentThreads<Instance>) void norm_backward_kern
 template <class Instance>
 constexpr bool kMayReadAhead = kCanReadAhead && Instance::kLean;
 
-template <class Instance>
-auto kernel_of(bool reads_ahead) {
-  if (reads_ahead) return norm_backward_kernel<Instance, kMayReadAhead<Instance>>;
-  return norm_backward_kernel<Instance, false>;
-}
-
-// Also lifts the kernels' limit to it.
-template <class Instance>
-int shared_memory_for_sums(int device) {
-  static thread_local int known_device = -1, bytes = 0;
-  if (device != known_device) {
-#if defined(__HIP__)
-    (void)hipDeviceGetAttribute(&bytes, hipDeviceAttributeMaxSharedMemoryPerBlock, device);
-    bytes -= kReducerBytes;
-#else
-    cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-    bytes -= kReducerBytes;
-    for (bool reads_ahead : {false, true})
-      cudaFuncSetAttribute(kernel_of<Instance>(reads_ahead), cudaFuncAttributeMaxDynamicSharedMemorySize, bytes);
-#endif
-    check_launch("preparing the norm's backward pass");
-    known_device = device;
-  }
-  return bytes;
+template <auto kKernel>
+auto with_all_shared_memory(int device) {
+  return lift_shared_memory_limit<kKernel>(device, kReducerBytes), kKernel;
 }
 
 template <class Instance>
 void run_instance(const NormBackward& call, const Launch& launch) {
   const int parameters = wanted_parameters(call);
-  const int room = shared_memory_for_sums<Instance>(launch.device) / sizeof(Quad);
+  const int room = (shared_memory_of(launch.device) - kReducerBytes) / sizeof(Quad);
   const int quads_per_lane = max_of(parameters, 1) * 2;
   const int most_lanes = min_of(kResidentThreads<Instance>, room / quads_per_lane / kWarp * kWarp);
   const bool aligned = call.width % kPack == 0;
@@ -251,12 +231,15 @@ void run_instance(const NormBackward& call, const Launch& launch) {
   if (!aligned && blocks * teams.per_block < call.rows) blocks = max_of(blocks / kPack, 1) * kPack;
   RunningSums sums{{call, blocks, launch}, parameters, quads_per_pack, Divisor::of(teams.lanes)};
 
+  const auto kernel =
+      reads_ahead ? with_all_shared_memory<norm_backward_kernel<Instance, kMayReadAhead<Instance>>>(launch.device)
+                  : with_all_shared_memory<norm_backward_kernel<Instance, false>>(launch.device);
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   for (; sums.first_pack < packs; sums.first_pack += sums.packs) {
     sums.packs = min_of(packs - sums.first_pack, sums.parameters ? room / sums.quads_per_pack : packs);
     const int quads = sums.packs * sums.quads_per_pack;
     const size_t bytes = (quads + reads_ahead * ahead_quads) * sizeof(Quad);
-    kernel_of<Instance>(reads_ahead)<<<blocks, teams.block(), bytes, stream>>>(call, sums, teams.chunks);
+    kernel<<<blocks, teams.block(), bytes, stream>>>(call, sums, teams.chunks);
     check_launch("the norm's backward pass");
   }
   sums.by_block.add_up(call, launch);

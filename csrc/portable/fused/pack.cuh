@@ -54,6 +54,11 @@ FA_FUSED Integer recomputed(Integer value) {
   return value;
 }
 
+FA_FUSED Word128 recomputed(Word128 word) {
+  FA_EACH (i, 4) word.part[i] = recomputed(word.part[i]);
+  return word;
+}
+
 // Makes a rarely taken path a real branch. As predicated instructions, it would cost every warp its time.
 FA_FUSED void rarely() { asm volatile(""); }
 

@@ -33,16 +33,6 @@ class ReadAhead {
 #endif
   }
 
-  // 16 bytes, or zeros without touching the source.
-  FA_FUSED void start_or_zero([[maybe_unused]] int word, [[maybe_unused]] const void* source,
-                              [[maybe_unused]] bool present) const {
-#if defined(__CUDA_ARCH__)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(word)), "l"(source),
-                 "r"(present ? 16 : 0)
-                 : "memory");
-#endif
-  }
-
   FA_FUSED void start(int word, const Row& row, const Slot& slot) const {
     const auto* source = reinterpret_cast<const Word128*>(row.address(slot.loaded_column));
     start(word, source);

@@ -1,62 +1,71 @@
-// Blocks that share a row, a chunk each, exchange their chunks' pieces through global memory.
+// Blocks that share a row, a chunk each, exchange their chunks' sums through global memory.
+//
+// They are neighbours in the grid, so they nearly always run together, but nothing promises that. So a block waits only
+// briefly. Then it marks the launch as late, and all go on without waiting, publishing their sums as before. A second
+// launch ends at once unless the first was late. Otherwise it finds every sum, and writes the results again.
 #pragma once
 
 #include "portable/fused/tiled/tile.cuh"
 
 namespace fa::portable {
 
-template <class Piece>
 class Exchange {
-  static constexpr int kWords = sizeof(Piece) / 4;
+  static constexpr uint64_t kUnset = ~uint64_t{0};  // two NaNs
 
  public:
-  // A piece that may not have been published yet.
-  struct Reading {
-    uint32_t words[kWords];
+  static constexpr int kMostReads = 17;  // of a thread, for one row
 
-    FA_FUSED bool known() const {
-      bool known = true;
-      FA_EACH (i, kWords) known &= words[i] != ~0u;  // a NaN, with which they start
-      return known;
+  // The sums of every `step`-th chunk of a row, from `first` on.
+  struct Readings {
+    int first, step, chunks;
+    SumPair sums[kMostReads];
+
+    // Calls visit(chunk, sums). Past the last chunk, the sums are zeros.
+    template <class Visit>
+    FA_FUSED void for_each(Visit visit) {
+      FA_EACH (n, kMostReads) {
+        if (n * step >= chunks) break;
+        visit(first + n * step, sums[n]);
+      }
     }
   };
 
+  bool second_launch = false;
+
   Exchange(const Tiling& tiling, const Launch& launch) : chunks_(tiling.chunks.value) {
-    if (chunks_ == 1) return;
-    const size_t bytes = sizeof(Piece) * tiling.rows * chunks_;
-    words_ = static_cast<uint32_t*>(launch.workspace->allocate(bytes));
+    const size_t bytes = sizeof(uint64_t) * (1 + int64_t{tiling.rows} * chunks_);
+    words_ = static_cast<uint64_t*>(launch.workspace->allocate(bytes));
     (void)cudaMemsetAsync(words_, 0xff, bytes, static_cast<cudaStream_t>(launch.stream));
   }
 
-  FA_FUSED void publish(int row, int chunk, const Piece& piece) const {
-    FA_EACH (i, kWords) words_of(row, chunk)[i] = bit_cast<Reading>(piece).words[i];
-  }
+  FA_FUSED bool is_done() const { return second_launch && late_mark() == kUnset; }
 
-  FA_FUSED Reading read(int row, int chunk) const {
-    Reading reading = bit_cast<Reading>(Piece{});
-    if (chunk < chunks_)
-      FA_EACH (i, kWords) reading.words[i] = words_of(row, chunk)[i];
-    return reading;
-  }
+  FA_FUSED void publish(int row, int chunk, SumPair sums) const { words_of(row)[chunk] = bit_cast<uint64_t>(sums); }
 
-  // Merges every `step`-th chunk's piece, from one that has been read already. False if one does not come soon.
-  FA_FUSED bool collect(int row, int chunk, int step, Reading reading, Piece& total) const {
-    constexpr int kPatience = 64;  // reads, of about a microsecond each
+  // Reads until they have all been published, or the launch is late.
+  FA_FUSED Readings collect(const OwnRow& own, int first, int step) const {
+    constexpr int kPatience = 256;  // reads, of about a microsecond each
+    bool late = second_launch;
 #pragma unroll 1
-    for (int reads = 0;; reading = read(row, chunk)) {
-      if (!reading.known() && ++reads < kPatience) continue;
-      total.merge(bit_cast<Piece>(reading));
-      if (!reading.known() || (chunk += step) >= chunks_) return reading.known();
+    for (int reads = 0;; ++reads) {
+      Readings readings{first, step, chunks_};
+      readings.for_each([&](int chunk, SumPair& sums) {
+        if (own.present && chunk < chunks_) sums = bit_cast<SumPair, uint64_t>(words_of(own.row)[chunk]);
+      });
+      if (reads > 0) late = late_mark() != kUnset;
+      bool unset = false;
+      readings.for_each([&](int, SumPair sums) { unset |= bit_cast<uint64_t>(sums) == kUnset; });
+      if (!unset || late) return readings;
+      if (reads == kPatience) late_mark() = 0;
     }
   }
 
  private:
-  FA_FUSED volatile uint32_t* words_of(int row, int chunk) const {
-    return words_ + (int64_t{row} * chunks_ + chunk) * kWords;
-  }
+  FA_FUSED volatile uint64_t& late_mark() const { return words_[0]; }
+  FA_FUSED volatile uint64_t* words_of(int row) const { return words_ + 1 + int64_t{row} * chunks_; }
 
   int chunks_;
-  uint32_t* words_ = nullptr;  // (rows, chunks) pieces
+  uint64_t* words_;  // the late mark, and then (rows, chunks) sums
 };
 
 }  // namespace fa::portable

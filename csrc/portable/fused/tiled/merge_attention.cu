@@ -6,7 +6,7 @@ namespace fa::portable {
 namespace {
 
 constexpr int kPasses = 4;
-constexpr int kBackwardThreads = 768;  // on a multiprocessor
+constexpr int kBackwardThreads = 640;  // on a multiprocessor
 
 struct alignas(8) Weights {
   float of[2];
@@ -30,12 +30,14 @@ __global__ __launch_bounds__(kMostThreads) void tiled_merge_kernel(const Tiling 
   const MergeTile tile(tiling, blockIdx.x);
   Word128 outs[2][kPasses];
   FA_EACH (part, 2) tile.load(as_matrix(call.outs[part]), outs[part]);
-  tile.share([&](int row) {
-    const Place at = call.place_of(row);
+  const OwnRow own = tile.own_row();
+  tile.share(own, [&] {
+    const Place at = call.place_of(own.row);
     const LogSum whole = call.sum_of_parts(at);
     const Weights weights = weights_of(call, at, whole);
     return call.lse.value(at) = whole.lse(), weights;
   });
+  __syncthreads();
   tile.store<kDType>(call.out, [&](int pass) {
     const Weights weights = tile.values(pass);
     Pack out{};
@@ -53,10 +55,11 @@ __global__ __launch_bounds__(kBackwardThreads) void tiled_merge_backward_kernel(
   Word128 outs[2][kPasses], douts[kPasses];
   tile.load(as_matrix(call.dout), douts);
   FA_EACH (part, 2) tile.load(as_matrix(call.outs[part]), outs[part]);
-  const Place at = call.place_of(tile.has_row() ? tile.own_row() : 0);
+  const OwnRow own = tile.own_row();
+  const Place at = call.place_of(own.present ? own.row : 0);
   Weights weights{};
   float dlse = 0.f;
-  if (tile.leads_row()) dlse = call.dlse_of(at), weights = weights_of(call, at, call.sum_of_parts(at));
+  if (own.leads) dlse = call.dlse_of(at), weights = weights_of(call, at, call.sum_of_parts(at));
   FA_EACH (pass, kPasses) {
     const Pack dout = widen_pack<kDType>(tile.filled(douts[pass]));
     const Pack first = widen_pack<kDType>(tile.filled(outs[0][pass])),
@@ -65,7 +68,8 @@ __global__ __launch_bounds__(kBackwardThreads) void tiled_merge_backward_kernel(
     FA_EACH (j, kPack) dots.merge({first[j] * dout[j], second[j] * dout[j]});
     tile.put(pass, dots);
   }
-  tile.share([&](int) { return weights; });
+  tile.share(own, [&] { return weights; });
+  __syncthreads();
 
   FA_EACH (part, 2) {
     tile.store<kDType>(call.douts[part], [&](int pass) {
@@ -74,8 +78,9 @@ __global__ __launch_bounds__(kBackwardThreads) void tiled_merge_backward_kernel(
       return gradient;
     });
   }
-  const auto [first_dot, second_dot] = tile.merge_pieces();
-  if (!tile.leads_row()) return;
+  if (!tile.warp_has_turn(0)) return;
+  const auto [first_dot, second_dot] = tile.merge_pieces(own, [](const SumPair& piece) { return piece; });
+  if (!own.leads) return;
   const float mean_dot = weighted(first_dot, weights.of[0]) + weighted(second_dot, weights.of[1]);
   call.finish(0, at, weights.of[0], first_dot, mean_dot, dlse);
   call.finish(1, at, weights.of[1], second_dot, mean_dot, dlse);
@@ -103,7 +108,7 @@ bool all_suit(const Merge& call, const Rows&... rows) {
 
 bool run_tiled(const MergeForward& call, const Launch& launch) {
   if (!all_suit(call, call.out)) return false;
-  const Tiling tiling(call.rows, call.width, kPasses, kMostThreads);
+  const Tiling tiling = Tiling::once(call.rows, call.width, kPasses, kMostThreads);
   const auto kernel =
       call.out.dtype == DType::kBf16 ? tiled_merge_kernel<DType::kBf16> : tiled_merge_kernel<DType::kFp16>;
   launch_tiled("merging attention", kernel, tiling, MergeTile::shared_bytes(tiling), launch, call);
@@ -112,7 +117,7 @@ bool run_tiled(const MergeForward& call, const Launch& launch) {
 
 bool run_tiled(const MergeBackward& call, const Launch& launch) {
   if (!all_suit(call, call.dout, call.douts[0], call.douts[1])) return false;
-  const Tiling tiling(call.rows, call.width, kPasses, kBackwardThreads);
+  const Tiling tiling = Tiling::once(call.rows, call.width, kPasses, kBackwardThreads);
   const auto kernel = call.dout.dtype == DType::kBf16 ? tiled_merge_backward_kernel<DType::kBf16>
                                                       : tiled_merge_backward_kernel<DType::kFp16>;
   launch_tiled("merging attention", kernel, tiling, MergeTile::shared_bytes(tiling), launch, call);

@@ -1,19 +1,13 @@
-// The blocks that the device holds share the tiles. A thread's columns never change, so its sums for the gradients of
-// the weight and the bias stay in registers.
+// A thread's columns never change, so its sums for the gradients of the weight and the bias stay in registers.
 #include "portable/fused/norm.cuh"
 #include "portable/fused/norm_parameters.h"
-#include "portable/fused/tiled/shared_rows.cuh"
+#include "portable/fused/tiled/chunks.cuh"
 #include "portable/fused/tiled/tiled.h"
 
 namespace fa::portable {
 namespace {
 
-constexpr int kPasses = 4, kResidentThreads = 2 * kMostTileThreads;
-
-struct Held {
-  Word128 total[kPasses], dout[kPasses];
-  RowStatistics statistics;  // in a row's leader
-};
+constexpr int kPasses = 4;
 
 struct alignas(16) RowTerms {
   float mean, rstd;
@@ -24,121 +18,151 @@ struct alignas(16) RowTerms {
 using NormTile = Tile<kPasses, RowTerms, SumPair>;
 
 // Adds up the threads' sums that belong to the same column, into the block's `row` of sums.
-FA_FUSED void store_block_sums(const NormTile& tile, int chunk, const Pack& sums, float* row) {
-  const int span = tile.tiling.lanes.value * kPack, begin = chunk * span - tile.phase_of(0);
+FA_FUSED void store_block_sums(const NormTile& tile, const Pack& sums, float* row) {
+  const int span = tile.tiling.lanes.value * kPack;
+  float* scratch = reinterpret_cast<float*>(tile.shared_memory());
   __syncthreads();
-  FA_EACH (j, kPack) tile.scratch()[threadIdx.x * kPack + j] = sums[j];
+  FA_EACH (j, kPack) scratch[tile.thread() * kPack + j] = sums[j];
   __syncthreads();
 #pragma unroll 1
-  for (int column = max_of(begin, 0) + threadIdx.x; column < min_of(begin + span, tile.tiling.width);
-       column += tile.tiling.threads) {
+  for (int column = tile.thread(); column < tile.tiling.width; column += tile.tiling.threads) {
     float total = 0.f;
 #pragma unroll 1
     for (int team = 0; team < tile.tiling.pass_rows.value; ++team)
-      total += tile.scratch()[(team - chunk) * span + tile.phase_of(team) + column];
+      total += scratch[team * span + tile.phase_of(team) + column];
     row[column] = total;
   }
 }
 
-template <DType kDType, bool kShared>
-__global__ __launch_bounds__(kResidentThreads) void tiled_norm_backward_kernel(Tiling tiling, const NormBackward call,
-                                                                               const Exchange<SumPair> exchange,
-                                                                               const BlockSums block_sums) {
-  if (kShared) tiling.take_chunks(kPasses);
-  const int number = tiling.chunks.quotient(blockIdx.x), chunk = tiling.chunks.remainder(blockIdx.x);
-  NormTile tile(tiling, number, chunk);
-  Held held;
-  Pack weight, dweight{}, dbias{};
-  // Blocks that share rows have longer steps, and so less time for their loads.
-  constexpr bool kReadsAhead = kShared && kCanReadAhead;
-  const ReadAhead ahead(tile.spare_words() + kChunkLanes * sizeof(Held) / sizeof(Word128), threadIdx.x, kChunkLanes);
-  const auto start = [&](Step step) {
-    held.statistics = tile.leads_row() ? call.statistics[tile.own_row()] : RowStatistics{};
-    if (kReadsAhead && step.follows) {
-      ahead.wait();
-      FA_EACH (pass, kPasses)
-        held.total[pass] = ahead.read<Word128>(pass), held.dout[pass] = ahead.read<Word128>(kPasses + pass);
-    } else {
-      tile.load(call.total, held.total), tile.load(call.dout[0], held.dout);
-    }
-    if (!kReadsAhead) {
-      tile.prefetch_next(call.total), tile.prefetch_next(call.dout[0]);
-    } else if (step.leads_on) {
-      tile.read_next_ahead(call.total, ahead, 0), tile.read_next_ahead(call.dout[0], ahead, kPasses);
-      ahead.commit();
-    }
-    if (!step.follows) {
-      weight = tile.load_parameter(call.weight[0]).widen(call.weight[0].dtype);
-      FA_EACH (j, kPack) weight[j] += call.weight_offset;
-    }
+template <DType kDType, bool kChunked>
+class BackwardOp {
+ public:
+  using Tile = NormTile;
+  using Packs = HeldPacks<2, kPasses>;  // of the total and of dout
+
+  Pack gradients[2] = {};  // of the weight and of the bias
+
+  FA_FUSED BackwardOp(const NormBackward& call, const NormTile& tile) : call_(call) {
+    weight_ = tile.load_parameter(call.weight[0]).widen(call.weight[0].dtype);
+    FA_EACH (j, kPack) weight_[j] += call.weight_offset;
+    weight_.fill_outside(tile.slot(), 0.f);
+  }
+
+  FA_FUSED Packs load(const NormTile& tile) const {
+    Packs packs;
+    return tile.load_ahead(call_.total, packs.of[0]), tile.load_ahead(call_.dout[0], packs.of[1]), packs;
+  }
+  FA_FUSED RowStatistics load_row(const OwnRow& own) const {
+    return own.leads ? call_.statistics[own.row] : RowStatistics{};
+  }
+
+  FA_FUSED void put(const NormTile& tile, const Packs& packs) const {
     FA_EACH (pass, kPasses) {
-      const Pack total = widen_pack<kDType>(tile.filled(held.total[pass])),
-                 dout = widen_pack<kDType>(tile.filled(held.dout[pass]));
+      const Pack total = widen_pack<kDType>(packs.of[0][pass]), dout = widen_pack<kDType>(packs.of[1][pass]);
       SumPair piece{-0.f, -0.f};
-      FA_EACH (j, kPack) piece.merge({dout[j] * weight[j], dout[j] * weight[j] * total[j]});
+      FA_EACH (j, kPack) piece.merge({dout[j] * weight_[j], dout[j] * weight_[j] * total[j]});
       tile.put(pass, piece);
     }
-  };
-  const auto finish = [&](const SumPair& sums) {
-    tile.share([&](int) {
-      const auto [mean, rstd] = held.statistics;
-      return RowTerms{mean, rstd, call.rms ? 0.f : sums.first * call.inverse_width,
-                      (sums.second - mean * sums.first) * rstd * call.inverse_width};
-    });
-    tile.store<kDType, !kShared>(call.dx[0], [&](int pass) {
+  }
+
+  FA_FUSED SumPair sum(const NormTile& tile, const OwnRow& own) const {
+    return tile.merge_pieces(own, [](const SumPair& piece) { return piece; });
+  }
+
+  FA_FUSED SumPair combine(const NormTile& tile, Exchange::Readings& readings) const {
+    SumPair sums;
+    readings.for_each([&](int, SumPair own) { sums.merge(own); });
+    return tile.merge_lanes(sums);
+  }
+
+  FA_FUSED RowTerms find(const OwnRow&, RowStatistics statistics, const SumPair& sums) const {
+    const auto [mean, rstd] = statistics;
+    return {mean, rstd, call_.rms ? 0.f : sums.first * call_.inverse_width,
+            (sums.second - mean * sums.first) * rstd * call_.inverse_width};
+  }
+
+  FA_FUSED void write(const NormTile& tile, const Packs& packs) {
+    tile.store<kDType, !kChunked>(call_.dx[0], [&](int pass) {
       const auto [mean, rstd, mean_dunit, mean_product] = tile.values(pass);
-      const Pack total = widen_pack<kDType>(held.total[pass]), dout = widen_pack<kDType>(held.dout[pass]);
+      const Pack total = widen_pack<kDType>(recomputed(packs.of[0][pass]));
+      const Pack dout = widen_pack<kDType>(recomputed(packs.of[1][pass]));
       Pack dx;
       FA_EACH (j, kPack) {
         const float unit = total[j] * rstd - mean * rstd;
-        dweight[j] += dout[j] * unit, dbias[j] += dout[j];
-        dx[j] = through_norm(unit, dout[j] * weight[j], mean_dunit, mean_product, rstd);
+        gradients[0][j] += dout[j] * unit, gradients[1][j] += dout[j];
+        dx[j] = through_norm(unit, dout[j] * weight_[j], mean_dunit, mean_product, rstd);
       }
       return dx;
     });
-  };
-  if constexpr (kShared) {
-    walk_shared_rows(tile, exchange, held, start, finish);
-    ahead.wait();
-  } else {
-#pragma unroll 1
-    for (Step step{false, true}; tile.has_rows(); tile.move(1), step.follows = true)
-      start(step), finish(tile.merge_pieces());
   }
-  if (block_sums.of[0]) store_block_sums(tile, chunk, dweight, block_sums.of[0] + int64_t{number} * call.width);
-  if (block_sums.of[1]) store_block_sums(tile, chunk, dbias, block_sums.of[1] + int64_t{number} * call.width);
-}
 
-// Teams are quicker where their lanes fill whole warps, and as long as one block holds a row well.
-bool suits(int width) {
-  if (width < 1024) return width % 128 != 0;
-  return width > (width % kPack == 0 ? 16384 : 8192);
+ private:
+  const NormBackward& call_;
+  Pack weight_;
+};
+
+template <DType kDType>
+__global__ __launch_bounds__(kPersistentThreads, 1) void tiled_norm_backward_kernel(const Tiling tiling,
+                                                                                    const NormBackward call,
+                                                                                    const BlockSums block_sums) {
+  NormTile tile(tiling, blockIdx.x);
+  BackwardOp<kDType, false> op(call, tile);
+  walk_whole_rows(tile, op);
+  FA_EACH (parameter, 2) {
+    if (float* sums = block_sums.of[parameter])
+      store_block_sums(tile, op.gradients[parameter], sums + int64_t{blockIdx.x} * call.width);
+  }
 }
 
 template <DType kDType>
-auto kernel_of(bool shared) {
-  return shared ? tiled_norm_backward_kernel<kDType, true> : tiled_norm_backward_kernel<kDType, false>;
+__global__ __launch_bounds__(kPersistentThreads,
+                             1) void chunked_norm_backward_kernel(const Tiling tiling, const Exchange exchange,
+                                                                  const NormBackward call, const BlockSums block_sums) {
+  const auto store_sums = [&](const NormTile& tile, const auto& op) {
+    const int64_t first = int64_t{tiling.chunks.quotient(blockIdx.x)} * call.width + tile.slot().column;
+    FA_EACH (parameter, 2) {
+      FA_EACH (j, kPack)
+        if (block_sums.of[parameter] && tile.slot().live() >> j & 1)
+          block_sums.of[parameter][first + j] = op.gradients[parameter][j];
+    }
+  };
+  walk_chunks<BackwardOp<kDType, true>>(tiling, exchange, call, store_sums);
+}
+
+template <DType kDType>
+bool run_as(const NormBackward& call, const Launch& launch) {
+  using ChunkedOp = BackwardOp<kDType, true>;
+  constexpr const char* kWhat = "the norm's backward pass";
+  const bool whole = packs_of_row(call.width) <= kPersistentThreads;
+  const auto tiling = whole ? tiling_of_whole_rows(call.rows, call.width, kPasses, launch)
+                            : tiling_of_chunks<ChunkedOp>(call.rows, call.width, kPersistentThreads, launch);
+  if (!tiling) return false;
+  const BlockSums sums(call, tiling->tiles, launch);
+  if (whole) {
+    launch_tiled(kWhat, tiled_norm_backward_kernel<kDType>, *tiling, NormTile::shared_bytes(*tiling), launch, call,
+                 sums);
+  } else {
+    launch_chunks<chunked_norm_backward_kernel<kDType>, ChunkedOp>(kWhat, *tiling, launch, call, sums);
+  }
+  sums.add_up(call, launch);
+  return true;
+}
+
+// Where one team holds a row that is too wide for one tile, it is about as quick as chunks, and takes fewer launches.
+bool suits(const NormBackward& call) {
+  return call.width % kPack != 0 || call.width <= kPersistentThreads * kPack ||
+         call.width > (call.dparameters[1] ? 8192 : 16384);
 }
 
 }  // namespace
 
 bool run_tiled(const NormBackward& call, const Launch& launch) {
   const DType dtype = call.total.dtype;
-  if (!suits(call.width) || !is_plain(call) || call.dtotal) return false;
+  if (!suits(call) || !is_plain(call) || call.dtotal) return false;
   for (const Matrix& matrix : {call.total, call.dout[0], call.dx[0]}) {
     if (!is_tileable(matrix, dtype, call.rows, call.width)) return false;
   }
-  Tiling tiling(call.rows, call.width, kPasses, kResidentThreads);
-  if (!tiling.make_persistent(launch)) return false;
-  const bool shared = tiling.chunks.value > 1;
-  const auto kernel = dtype == DType::kBf16 ? kernel_of<DType::kBf16>(shared) : kernel_of<DType::kFp16>(shared);
-  // One tile waits, and another may be read ahead.
-  const int spare_bytes = shared ? (1 + kCanReadAhead) * kChunkLanes * sizeof(Held) : 0;
-  const BlockSums block_sums(call, tiling.tiles, launch);
-  launch_tiled("the norm's backward pass", kernel, tiling, NormTile::shared_bytes(tiling) + spare_bytes, launch, call,
-               Exchange<SumPair>(tiling, launch), block_sums);
-  block_sums.add_up(call, launch);
-  return true;
+  return dtype == DType::kBf16 ? run_as<DType::kBf16>(call, launch) : run_as<DType::kFp16>(call, launch);
 }
 
 }  // namespace fa::portable

@@ -1,5 +1,6 @@
 // Kernels for the 16-bit rows that teams (team.cuh) serve badly: narrow ones, where a team spends its time on finding
-// its row and on the row's two ends, and a norm's when they are too wide for one block.
+// its row and on the row's two ends, and many of a norm's, whose weights and their gradients a tile keeps in
+// registers.
 //
 // Each returns false, having done nothing, for a call that is not its own. The number of rows plays no part in that, so
 // that a row's bits do not depend on its batch.

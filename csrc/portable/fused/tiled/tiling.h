@@ -7,7 +7,8 @@
 //   packs      |               |               |               |               |               |
 //   threads    | 0             | 1             | 2     | 3     | 4             | 5             |
 //
-// A row that is too wide for a block is cut into chunks, and each has a block of its own.
+// A thread's rows must have one phase, which repeats every few rows. So its passes lie a multiple of that apart. A row
+// that is too wide for a block is cut into chunks (chunks.cuh).
 #pragma once
 
 #include <numeric>
@@ -16,7 +17,7 @@
 
 namespace fa::portable {
 
-constexpr int kMostTileThreads = 320, kChunkLanes = 128;
+constexpr int kMostTileThreads = 320;
 
 // Such a row's ends fall inside packs, and make up much of it.
 inline bool is_narrow_and_odd(int width) { return width % kPack != 0 && width < 320; }
@@ -27,40 +28,40 @@ inline bool is_tileable(const Matrix& matrix, DType dtype, int rows, int width) 
                      (rows == 1 || matrix.row_bytes == 2 * int64_t{width}));
 }
 
+// After so many rows, the phases repeat.
+inline int period_of(int width) { return kPack / std::gcd(width, kPack); }
+// In its worst phase.
+inline int packs_of_row(int width) { return ceil_div(width + kPack - kPack / period_of(width), kPack); }
+
 struct Tiling {
   int rows, width;
   Divisor chunks = Divisor::of(1), lanes;  // of a row, and of a chunk
   int threads;                             // of a block
-  int resident_blocks;                     // on a multiprocessor
   Divisor pass_rows;
-  int tile_rows;  // of all its passes
-  // A thread's rows must have one phase, which repeats every few rows. If a pass cannot hold that many, so many tiles
-  // take turns at the rows.
-  int interleaved;
-  int pass_step;  // in rows
+  int tile_rows;    // of all its passes
+  int interleaved;  // So many tiles take turns at the rows. A power of two.
+  int pass_step;    // in rows
   int64_t pass_bytes;
   int row_lanes_log2 = 0;  // So many threads add up one of the tile's rows.
   int tiles;               // in the grid
 
-  // `resident_threads` is what the kernel's registers allow.
-  Tiling(int rows, int width, int passes, int resident_threads) : rows(rows), width(width) {
-    const int period = kPack / std::gcd(width, kPack), packs = ceil_div(width + kPack - kPack / period, kPack);
-    if (packs > kMostTileThreads) {
-      chunks = Divisor::of(ceil_div(packs, kChunkLanes));
-      take_chunks(passes);
-    } else {
-      take_whole_rows(packs, period, passes, resident_threads);
+  // A block for each tile, which has as many rows in a pass as keeps most lanes busy, and a thread for every `turns` of
+  // its rows. `resident_threads` is what the kernel's registers allow.
+  static Tiling once(int rows, int width, int passes, int resident_threads, int turns = 1) {
+    constexpr int kFewestThreads = 128;
+    Tiling tiling{rows, width};
+    const int lanes = packs_of_row(width), spacing = max_of(lanes, passes / turns), most = kMostTileThreads / spacing;
+    int most_busy = 0, pass_rows = 0, step = period_of(width);
+    while (step > most) step /= 2;
+    for (int count = step; count <= most; count += step) {
+      const int block = max_of(round_up(count * spacing, kWarp), kFewestThreads);
+      const int busy = count * lanes * (resident_threads / block);
+      if (busy > most_busy) most_busy = busy, pass_rows = count, tiling.threads = block;
     }
-    resident_blocks = resident_threads / threads, interleaved = ceil_div(period, pass_rows.value);
-    pass_step = interleaved * pass_rows.value, pass_bytes = int64_t{2} * pass_step * width;
-    tiles = ceil_div(rows, interleaved * tile_rows) * interleaved;
-  }
-
-  // A kernel calls this too, and so has these as constants.
-  FA_INLINE void take_chunks(int passes) {
-    static_assert(kChunkLanes == 1 << 7);
-    lanes = {kChunkLanes, 1, 7}, pass_rows = {1, 1, 0};
-    threads = kChunkLanes, tile_rows = passes, row_lanes_log2 = 5;
+    tiling.interleaved = ceil_div(period_of(width), pass_rows);
+    tiling.tiles = ceil_div(rows, tiling.interleaved * passes * pass_rows) * tiling.interleaved;
+    tiling.lay_out(lanes, pass_rows, passes, tiling.interleaved, lanes / max_of(passes, 5));
+    return tiling;
   }
 
   FA_INLINE int first_row(int tile) const {
@@ -68,28 +69,16 @@ struct Tiling {
   }
   unsigned blocks() const { return checked_grid(int64_t{tiles} * chunks.value, threads); }
 
-  // Keeps the grid to the blocks that run at once, each of which then takes several tiles. False if one row needs more.
-  bool make_persistent(const Launch& launch) {
-    tiles = min_of(tiles, launch.multiprocessors * resident_blocks / chunks.value & -interleaved);
-    return tiles > 0;
+  // For `most_tiles` blocks, or groups of them, that each take tile after tile.
+  void lay_out_persistent(int chunk_lanes, int rows_of_pass, int passes, int most_tiles, int most_row_lanes) {
+    lay_out(chunk_lanes, rows_of_pass, passes, most_tiles, most_row_lanes);
+    interleaved = kMaxExtent, tiles = ceil_div(min_of(rows, pass_step), rows_of_pass);
   }
 
- private:
-  // Chooses the rows of a pass that keep most lanes busy. Each of a tile's rows needs a thread.
-  void take_whole_rows(int packs, int period, int passes, int resident_threads) {
-    constexpr int kFewestThreads = 128;
-    lanes = Divisor::of(packs);
-    const int row_threads = max_of(lanes.value, passes);
-    const int most = kMostTileThreads / row_threads;
-    int most_busy = 0, step = period;
-    while (step > most) step /= 2;
-    for (int count = step; count <= most; count += step) {
-      const int block = max_of(round_up(count * row_threads, kWarp), kFewestThreads);
-      const int busy = count * lanes.value * (resident_threads / block);
-      if (busy > most_busy) most_busy = busy, pass_rows = Divisor::of(count), threads = block;
-    }
-    tile_rows = passes * pass_rows.value;
-    while (2 << row_lanes_log2 <= min_of(packs / max_of(passes, 5), kWarp)) ++row_lanes_log2;
+  void lay_out(int chunk_lanes, int rows_of_pass, int passes, int tiles_between_passes, int most_row_lanes) {
+    lanes = Divisor::of(chunk_lanes), pass_rows = Divisor::of(rows_of_pass), tile_rows = passes * rows_of_pass;
+    pass_step = tiles_between_passes * rows_of_pass, pass_bytes = int64_t{2} * pass_step * width;
+    while (2 << row_lanes_log2 <= min_of(most_row_lanes, kWarp)) ++row_lanes_log2;
   }
 };
 
