@@ -134,13 +134,14 @@ def _memory(gpu: bool) -> list[Row]:
 
 
 def _fused(gpu: bool) -> list[ContestRow]:
+    norms = (8, 17, 33, 64, 65, 128, 768, 1152, 2051, 4096, 4099, 8192, 18432, 32768, 50257, 65536, 262144)
     widths = {
-        "cross-entropy": (65, 128, 4099, 32000, 50257, 128256, 262144),
-        "RMS norm": (64, 65, 72, 100, 128, 768, 1152, 4096, 4099, 8192, 18432, 32768, 65536),
-        "layer norm": (64, 65, 768, 1152, 4096, 4099, 16384, 32768),
-        "RMS norm, fp32 residual": (768, 4096),
-        "SwiGLU": (65, 128, 2730, 14336),
-        "merge": (64, 65, 72, 128, 256),
+        "cross-entropy": (8, 17, 33, 65, 128, 4099, 32000, 50257, 128256, 262144),
+        "RMS norm": norms,
+        "layer norm": norms,
+        "RMS norm, fp32 residual": (768, 4096, 16384),
+        "SwiGLU": (8, 17, 65, 128, 2730, 14336),
+        "merge": (8, 16, 33, 64, 65, 72, 128, 256),
     }
     elements = 1 << (28 if gpu else 22)
     return [ContestRow(FusedCase(op, elements // width, width)) for op in widths for width in widths[op]]
