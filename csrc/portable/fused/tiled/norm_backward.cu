@@ -148,7 +148,7 @@ bool run_as(const NormBackward& call, const Launch& launch) {
   return true;
 }
 
-// Where one team holds a row that is too wide for one tile, it is about as quick as chunks, and takes fewer launches.
+// A row that is too wide for one tile goes to a team if one can hold it, which takes fewer launches than chunks.
 bool suits(const NormBackward& call) {
   return call.width % kPack != 0 || call.width <= kPersistentThreads * kPack ||
          call.width > (call.dparameters[1] ? 8192 : 16384);
