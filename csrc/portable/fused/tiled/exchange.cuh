@@ -20,13 +20,13 @@ class Exchange {
     int first, step, chunks;
     SumPair sums[kMostReads];
 
-    // Calls visit(chunk, sums). Past the last chunk, the sums are zeros.
-    template <class Visit>
+    // Calls visit(chunk, sums). Past the last chunk, the sums are zeros. As a loop, clang would not unroll it, and the
+    // sums would go to scratch.
+    template <int kRead = 0, class Visit>
     FA_FUSED void for_each(Visit visit) {
-      FA_EACH (n, kMostReads) {
-        if (n * step >= chunks) break;
-        visit(first + n * step, sums[n]);
-      }
+      if (kRead * step >= chunks) return;
+      visit(first + kRead * step, sums[kRead]);
+      if constexpr (kRead + 1 < kMostReads) for_each<kRead + 1>(visit);
     }
   };
 
